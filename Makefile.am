@@ -1,0 +1,39 @@
+ACLOCAL_AMFLAGS = -I m4
+
+AM_CPPFLAGS = -I$(srcdir) -I$(srcdir)/src -I$(srcdir)/include $(FABRIC_CFLAGS) $(VERBS_CFLAGS)
+AM_CXXFLAGS = -std=c++20 -pthread -fvisibility=hidden $(WARNINGS)
+AM_CFLAGS = -std=gnu11 $(WARNINGS)
+
+bin_PROGRAMS =
+noinst_PROGRAMS =
+check_PROGRAMS =
+EXTRA_PROGRAMS =
+noinst_LTLIBRARIES =
+check_LTLIBRARIES =
+TESTS =
+EXTRA_DIST =
+CLEANFILES =
+
+include src/base/Makefile.include
+include src/memory/Makefile.include
+include src/core/Makefile.include
+include src/device/Makefile.include
+include src/link/Makefile.include
+include src/link/verbs/Makefile.include
+include src/protocol/Makefile.include
+include prov/Makefile.include
+include src/tools/Makefile.include
+include test/unit/base/Makefile.include
+include test/unit/memory/Makefile.include
+include test/unit/link/Makefile.include
+include test/unit/device/Makefile.include
+include test/unit/protocol/Makefile.include
+include test/unit/core/Makefile.include
+include test/tools/Makefile.include
+include test/api/Makefile.include
+include test/sim/Makefile.include
+include test/fuzz/Makefile.include
+include test/cmocka/Makefile.include
+include test/mpi/Makefile.include
+include test/bench/Makefile.include
+include fabtests-config/Makefile.include

@@ -1,0 +1,120 @@
+#include "base/address.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <string_view>
+
+namespace pinion {
+namespace {
+
+std::vector<Interface> read_interfaces() {
+  std::vector<Interface> found;
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return found;
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    if (auto address = Address::from_sockaddr(entry->ifa_addr, sizeof(sockaddr_in6))) {
+      found.push_back({entry->ifa_name, *address});
+    }
+  }
+  std::ranges::stable_sort(found, {}, [](const Interface& interface) {
+    if (interface.address.is_loopback()) return 2;
+    return interface.address.is_link_local() ? 1 : 0;
+  });
+  return found;
+}
+
+}  // namespace
+
+const std::vector<Interface>& node_interfaces() {
+  // Never destroyed: libfabric calls into the provider after static destructors have run.
+  static const auto* interfaces = new std::vector<Interface>(read_interfaces());
+  return *interfaces;
+}
+
+std::optional<Address> Address::from_sockaddr(const void* data, size_t length) noexcept {
+  if (data == nullptr || length < sizeof(sockaddr_in)) return std::nullopt;
+  Address address;
+  std::memcpy(&address.family, data, sizeof address.family);
+  if (address.family == AF_INET) {
+    sockaddr_in v4{};
+    std::memcpy(&v4, data, sizeof v4);
+    std::memcpy(address.ip.data(), &v4.sin_addr, sizeof v4.sin_addr);
+    address.port = ntohs(v4.sin_port);
+    return address;
+  }
+  if (address.family != AF_INET6 || length < sizeof(sockaddr_in6)) return std::nullopt;
+  sockaddr_in6 v6{};
+  std::memcpy(&v6, data, sizeof v6);
+  std::memcpy(address.ip.data(), &v6.sin6_addr, sizeof v6.sin6_addr);
+  address.port = ntohs(v6.sin6_port);
+  address.scope = v6.sin6_scope_id;
+  return address;
+}
+
+sockaddr_storage Address::to_sockaddr() const noexcept {
+  sockaddr_storage storage{};
+  if (family == AF_INET6) {
+    sockaddr_in6 v6{.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_scope_id = scope};
+    std::memcpy(&v6.sin6_addr, ip.data(), sizeof v6.sin6_addr);
+    std::memcpy(&storage, &v6, sizeof v6);
+  } else {
+    sockaddr_in v4{.sin_family = AF_INET, .sin_port = htons(port)};
+    std::memcpy(&v4.sin_addr, ip.data(), sizeof v4.sin_addr);
+    std::memcpy(&storage, &v4, sizeof v4);
+  }
+  return storage;
+}
+
+socklen_t Address::sockaddr_bytes() const noexcept {
+  return family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
+}
+
+std::string Address::ip_text() const {
+  std::array<char, INET6_ADDRSTRLEN> buffer{};
+  return inet_ntop(family, ip.data(), buffer.data(), buffer.size()) != nullptr ? buffer.data() : "unknown";
+}
+
+std::string Address::text() const {
+  return (family == AF_INET6 ? "[" + ip_text() + "]:" : ip_text() + ":") + std::to_string(port);
+}
+
+bool Address::is_wildcard() const noexcept { return ip == decltype(ip){}; }
+
+bool Address::is_loopback() const noexcept {
+  if (family == AF_INET) return ip[0] == 127;
+  return ip == decltype(ip){0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
+}
+
+bool Address::is_link_local() const noexcept {
+  if (family == AF_INET) return ip[0] == 169 && ip[1] == 254;
+  return ip[0] == 0xfe && (ip[1] & 0xc0) == 0x80;
+}
+
+bool Address::is_on_this_node() const noexcept {
+  if (is_wildcard() || is_loopback()) return true;
+  try {
+    return std::ranges::any_of(node_interfaces(),
+                               [this](const Interface& own) { return same_ip(own.address); });
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+Address Address::identity() const noexcept {
+  if (is_on_this_node()) return {.ip = {127, 0, 0, 1}, .port = port, .family = AF_INET};
+  return {.ip = ip, .port = port, .family = family};
+}
+
+size_t AddressHash::operator()(const Address& address) const noexcept {
+  static_assert(std::has_unique_object_representations_v<Address>);
+  return std::hash<std::string_view>{}({reinterpret_cast<const char*>(&address), sizeof address});
+}
+
+}  // namespace pinion

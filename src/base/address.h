@@ -1,0 +1,56 @@
+// An endpoint's name: an IPv4 or IPv6 address and a port.
+#pragma once
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace pinion {
+
+struct Address {
+  std::array<uint8_t, 16> ip{};  // network order; IPv4 uses the first four bytes
+  uint16_t port = 0;             // host order
+  uint16_t family = AF_UNSPEC;
+  uint32_t scope = 0;  // of a link-local IPv6 address
+
+  // `data` may be unaligned. Empty unless it holds a whole sockaddr_in or sockaddr_in6.
+  static std::optional<Address> from_sockaddr(const void* data, size_t length) noexcept;
+  [[nodiscard]] sockaddr_storage to_sockaddr() const noexcept;
+  [[nodiscard]] socklen_t sockaddr_bytes() const noexcept;
+  [[nodiscard]] std::string ip_text() const;
+  [[nodiscard]] std::string text() const;  // "10.0.0.1:47000" or "[fd00::1]:47000"
+
+  [[nodiscard]] bool is_wildcard() const noexcept;
+  [[nodiscard]] bool is_loopback() const noexcept;
+  [[nodiscard]] bool is_link_local() const noexcept;
+  [[nodiscard]] bool same_ip(const Address& other) const noexcept {
+    return family == other.family && ip == other.ip;
+  }
+  [[nodiscard]] bool is_on_this_node() const noexcept;
+  // What tables of peers are keyed by. A port names one endpoint on its node whichever of the node's
+  // addresses is used, so all of this node's addresses have one identity.
+  [[nodiscard]] Address identity() const noexcept;
+
+  friend auto operator<=>(const Address&, const Address&) = default;
+};
+
+struct AddressHash {
+  size_t operator()(const Address& address) const noexcept;
+};
+
+struct Interface {
+  std::string name;
+  Address address;  // port 0
+};
+
+// The addresses of interfaces that are up, read once: routable ones first, loopback last.
+const std::vector<Interface>& node_interfaces();
+
+}  // namespace pinion

@@ -1,0 +1,15 @@
+// Intrusive lists, which never allocate. An element leaves its list when it is destroyed.
+#pragma once
+
+#include <boost/intrusive/list.hpp>
+
+namespace pinion {
+
+using ListHook =
+    boost::intrusive::list_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
+
+template <class T, ListHook T::*Hook>
+using List = boost::intrusive::list<T, boost::intrusive::member_hook<T, ListHook, Hook>,
+                                    boost::intrusive::constant_time_size<false>>;
+
+}  // namespace pinion

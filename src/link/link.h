@@ -1,0 +1,154 @@
+// The seam between the protocol and a transport: ordered packets to one peer, and bulk access with opaque
+// keys. All calls on a link and its channels are serialised by the caller. A link calls upward only from
+// inside poll(), and its listener may call any Channel method or connect() from there.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "base/address.h"
+#include "base/stats.h"
+
+namespace pinion {
+
+class Pin;
+
+// Covers the links' handshakes and the protocol's packets alike.
+inline constexpr uint16_t wire_version = 1;
+// Every channel carries packets of at least this size, whatever the memlock limit.
+inline constexpr uint32_t min_packet_bytes = 1024 + 64;
+
+// Valid from on_opened on.
+struct ChannelLimits {
+  uint32_t packet_bytes = min_packet_bytes;  // the largest packet that the peer accepts
+  uint32_t eager_bytes = 1024;               // payloads up to this go in one packet
+  uint32_t segment_bytes = 1024;             // the payload of each packet of a longer message
+  uint32_t rendezvous_bytes = 16384;         // messages above this go by rendezvous; at most 128 KiB
+  bool commit_reaches_peer = false;          // a committed packet no longer depends on this side
+  bool direct_rma = false;                   // rma_read and rma_write work
+};
+
+struct CommitOptions {
+  bool more = false;     // another packet follows: the link may hold this one until then or the next poll
+  bool confirm = false;  // count it in on_confirmed once it has reached the peer's node
+};
+
+// A prefix of a buffer that the peer may read.
+struct Exposure {
+  size_t length = 0;
+  uint64_t key = 0;
+  uint64_t handle = 0;  // the link's own
+};
+
+struct RemoteBuffer {
+  uint64_t address;
+  uint64_t key;
+};
+
+// One connection. The link owns it, and frees it when on_closed returns.
+class Channel {
+ public:
+  // Room for one packet, aligned to 8 bytes. Null before on_opened, once closing, or when there is no room
+  // now: the caller tries again after a poll. Nothing else is called between reserve and commit.
+  [[nodiscard]] virtual std::byte* reserve(size_t bytes) noexcept = 0;
+  // Sends the reserved packet, whose size is the one given to reserve. A failure shows as on_closed.
+  virtual void commit(size_t bytes, CommitOptions options) noexcept = 0;
+
+  // Lets the peer read some prefix of the range. A `speculative` exposure may wait long for its reader, and
+  // is made only if that is cheap. False means that the bytes must be offered later, or copied.
+  // `hint`, here and below, is null or the application's own registration, to use where it fits.
+  [[nodiscard]] virtual bool expose(const void* address, size_t length, bool speculative, const Pin* hint,
+                                    Exposure& exposure) noexcept = 0;
+  // Each exposure is withdrawn once, at the latest inside on_closed. On a link without direct RMA, a read
+  // that the peer has not finished by then fails.
+  virtual void withdraw(const Exposure& exposure) noexcept = 0;
+  // Starts to read a prefix of what the peer exposed. Returns the bytes taken, for which on_transfer follows;
+  // -FI_EAGAIN to be tried again after a poll; or another error if the bytes must be copied instead.
+  [[nodiscard]] virtual ssize_t read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
+                                     uint64_t token) noexcept = 0;
+  // Without direct RMA only: on return, reads with this token place no more bytes and report nothing.
+  virtual void cancel_read(uint64_t /*token*/) noexcept {}
+
+  // Application RMA, with the adapter's rkey as key. Starts a prefix of at most four local pieces, through
+  // the link's own buffers if they cannot be pinned. Returns the bytes taken, for which on_transfer follows
+  // once they are visible at their destination; -FI_EAGAIN; or an error. Transfers execute in order. A bad
+  // key gives FI_EACCES, those behind it FI_ECANCELED, and no new one starts until all have been reported.
+  // With `whole`, a write that cannot be one work request gives -FI_EMSGSIZE. A write of up to 1024 bytes
+  // is copied before the call returns.
+  [[nodiscard]] virtual ssize_t rma_write(std::span<const iovec> /*from*/, RemoteBuffer /*to*/,
+                                          bool /*whole*/, const Pin* /*hint*/, uint64_t /*token*/) noexcept {
+    return -ENOSYS;
+  }
+  [[nodiscard]] virtual ssize_t rma_read(std::span<const iovec> /*into*/, RemoteBuffer /*from*/,
+                                         const Pin* /*hint*/, uint64_t /*token*/) noexcept {
+    return -ENOSYS;
+  }
+
+  // Called at each tick while something waits on this peer: close the channel if its node has died.
+  virtual void probe() noexcept {}
+  // Ends the connection once committed packets have left. Nothing more is reported but on_closed.
+  virtual void close() noexcept = 0;
+
+  LinkKind kind;
+  Address peer_address;  // as dialled, or the peer's own name if it dialled us
+  ChannelLimits limits;
+  void* owner = nullptr;  // the listener's own
+
+ protected:
+  Channel(LinkKind link_kind, const Address& peer) noexcept : kind(link_kind), peer_address(peer) {}
+  ~Channel() = default;
+};
+
+class LinkListener {
+ public:
+  // The channel can carry packets. It came from connect(), or the peer dialled and `owner` is null. A link
+  // keeps one channel for each Address::identity(): crossed connects open the channel that connect()
+  // returned, and a peer's earlier channel is closed before its next one opens.
+  virtual void on_opened(Channel& channel) noexcept = 0;
+  // `packet` is valid during the call only, and the peer may be able to change it meanwhile.
+  virtual void on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept = 0;
+  virtual void on_confirmed(Channel& channel, uint32_t packets) noexcept = 0;
+  // `error` is 0 or a positive FI_E code.
+  virtual void on_transfer(Channel& channel, uint64_t token, int error) noexcept = 0;
+  // The last call for every channel, after all packets that arrived. No application memory is touched any
+  // more, and transfers not yet reported never will be. `error` is 0 after our own close(), FI_ECONNREFUSED
+  // if nobody listens there, FI_ECONNRESET if the peer closed or died, or another positive FI_E code.
+  // The listener does the logging.
+  virtual void on_closed(Channel& channel, int error, std::string_view reason) noexcept = 0;
+
+ protected:
+  ~LinkListener() = default;
+};
+
+class Link {
+ public:
+  // Lets committed packets leave, within a deadline, then ends every channel without calling upward and
+  // drops their exposures. Afterwards no application memory is touched.
+  virtual ~Link() = default;
+
+  [[nodiscard]] virtual LinkKind kind() const noexcept = 0;
+  // Begins to accept connections. Both arguments outlive the link. Throws Error.
+  virtual void start(LinkListener& listener, TrafficStats& stats) = 0;
+  // Null if this link cannot reach the address at all. Otherwise on_opened or on_closed follows. Never
+  // called while the listener holds a channel to that peer. Throws bad_alloc.
+  [[nodiscard]] virtual Channel* connect(const Address& address) = 0;
+  // Returns whether anything happened. Its cost does not grow with idle peers.
+  virtual bool poll() noexcept = 0;
+  // Runs deadlines and retries; what they decide is reported by the next poll. Called about ten times a
+  // second while the endpoint is polled, and during sleep while needs_tick().
+  virtual void tick(uint64_t now_ns) noexcept = 0;
+  [[nodiscard]] virtual bool needs_tick() const noexcept = 0;
+
+  // Becomes readable, after prepare_sleep, on anything that poll would report and when a refused reserve or
+  // transfer may succeed. Only prepare_sleep drains it or changes the arming, as another thread may poll
+  // while one sleeps. -1 if nothing can happen from outside.
+  [[nodiscard]] virtual int wait_fd() = 0;
+  // False if poll has work already.
+  [[nodiscard]] virtual bool prepare_sleep() noexcept = 0;
+};
+
+}  // namespace pinion

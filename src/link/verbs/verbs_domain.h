@@ -1,0 +1,40 @@
+// What the layers above see of the verbs link.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/address.h"
+#include "base/settings.h"
+#include "link/link.h"
+#include "memory/registration_cache.h"
+
+namespace pinion {
+
+// An active InfiniBand or RoCE port that has an IP address.
+struct Adapter {
+  std::string device;
+  uint8_t port = 1;
+  std::vector<Address> addresses;  // routable ones first
+};
+
+// The usable ports that `settings` allow, nearest by NUMA first; empty on a machine without any. Throws
+// Error if FI_PINION_DEVICE names one that is missing or unusable.
+std::vector<Adapter> list_adapters(const Settings& settings);
+
+// One protection domain with its registration cache. It outlives its links.
+class VerbsDomain {
+ public:
+  // Throws Error.
+  static std::unique_ptr<VerbsDomain> open(const Adapter& adapter, const Settings& settings);
+  virtual ~VerbsDomain() = default;
+
+  [[nodiscard]] virtual RegistrationCache& cache() noexcept = 0;
+  // Holds the port of `name`, whose IP is one of the adapter's; port 0 is replaced by a free one. Throws
+  // Error, with FI_EADDRINUSE if the port is taken.
+  [[nodiscard]] virtual std::unique_ptr<Link> open_link(Address& name) = 0;
+};
+
+}  // namespace pinion

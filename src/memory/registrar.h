@@ -1,0 +1,37 @@
+// What pins pages and gives them keys: an adapter's protection domain, or a test's stand-in.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pinion {
+
+// Local reading is always allowed.
+enum class Access : uint8_t { local_read = 0, local_write = 1, remote_read = 2, remote_write = 4 };
+
+constexpr Access operator|(Access a, Access b) noexcept {
+  return static_cast<Access>(static_cast<uint8_t>(a) | static_cast<uint8_t>(b));
+}
+constexpr bool allows(Access granted, Access wanted) noexcept { return (granted | wanted) == granted; }
+
+struct MemoryKeys {
+  uint32_t lkey = 0;
+  uint32_t rkey = 0;
+  void* handle = nullptr;  // the registrar's own
+};
+
+struct RegistrarLimits {
+  size_t max_regions;
+  size_t max_region_bytes;
+};
+
+class Registrar {
+ public:
+  virtual ~Registrar() = default;
+  // Returns 0 or a positive errno. May be called from any thread.
+  [[nodiscard]] virtual int pin(void* address, size_t length, Access access, MemoryKeys& keys) noexcept = 0;
+  virtual void unpin(const MemoryKeys& keys) noexcept = 0;
+  [[nodiscard]] virtual RegistrarLimits limits() const noexcept = 0;
+};
+
+}  // namespace pinion

@@ -1,0 +1,20 @@
+// The arithmetic of remote atomics, done with the CPU's atomic instructions.
+#pragma once
+
+#include <rdma/fi_domain.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pinion {
+
+enum class AtomicForm : uint8_t { base, fetch, compare };
+
+// 0 for an unknown type.
+size_t atomic_element_bytes(fi_datatype datatype) noexcept;
+bool atomic_supported(fi_datatype datatype, fi_op op, AtomicForm form) noexcept;
+// Applies a supported operation to each element. No buffer need be aligned; `results` may be null.
+void apply_atomic(fi_datatype datatype, fi_op op, size_t count, std::byte* target, const std::byte* operands,
+                  const std::byte* compares, std::byte* results) noexcept;
+
+}  // namespace pinion
