@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 namespace pinion {
 
@@ -33,6 +34,10 @@ struct Settings {
 // Reads the environment as it is now. Throws Error(FI_EINVAL) with the name, the value and the accepted
 // forms of an unreadable setting, and warns about a misspelt name.
 Settings read_settings();
+// One sentence, with a suggestion, for each variable that looks like a setting and is none.
+std::vector<std::string> misspelt_settings();
+
+const char* name_of(MonitorChoice choice) noexcept;
 
 struct SettingDescription {
   const char* name;  // without FI_PINION_, in lower case, as fi_param_define wants it
