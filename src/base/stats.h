@@ -126,6 +126,11 @@ class StatsSlot {
 
 PinStats& pin_stats() noexcept;
 
+// What FI_PINION_STATS=yes writes to stderr when an endpoint or a domain closes: lines of key=value pairs.
+void print_summary(const EndpointStats& stats) noexcept;
+void print_summary(const CacheStats& stats) noexcept;
+
+const char* name_of(PinFailure failure) noexcept;
 const char* name_of(MissReason reason) noexcept;
 const char* name_of(LinkKind kind) noexcept;
 const char* name_of(RequestKind kind) noexcept;

@@ -40,10 +40,13 @@ enum class RequestState : uint8_t {
   failed = 15,
 };
 
+const char* name_of(TraceEvent event) noexcept;
 const char* name_of(RequestState state) noexcept;
 
 // Opens the process's trace file, once; %h and %p in `path` stand for host and process id. Throws Error.
 void start_trace(const std::string& path);
+// Stops recording, marks the file as complete and trims it. Runs by itself when the process exits.
+void finish_trace() noexcept;
 
 extern std::atomic<bool> tracing;
 // Safe on any thread; neither allocates nor locks.
