@@ -14,6 +14,24 @@ TESTS =
 EXTRA_DIST =
 CLEANFILES =
 
+pkgconfig_DATA = pinion.pc
+
+# Every GoogleTest and CMocka case is one line of the same report.
+LOG_COMPILER = $(srcdir)/test/as-tap
+LOG_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(srcdir)/aux/tap-driver.sh
+AM_LOG_DRIVER_FLAGS = --ignore-exit
+AM_TESTS_ENVIRONMENT = export FI_PROVIDER_PATH='$(abs_builddir)/.libs';
+
+# Named through a variable, so that Automake keeps its own rule and this only adds to it.
+before_checks = check-am
+$(before_checks): require-test-libraries
+.PHONY: require-test-libraries
+require-test-libraries:
+	@test -z '$(MISSING_FOR_TESTS)' || \
+	  { echo 'To build the tests, install $(MISSING_FOR_TESTS) and run configure again.' >&2; exit 1; }
+
+EXTRA_DIST += LICENSE README.md docs scripts test/as-tap .clang-format .clang-tidy .shellcheckrc
+
 include src/base/Makefile.include
 include src/memory/Makefile.include
 include src/core/Makefile.include
@@ -34,6 +52,7 @@ include test/api/Makefile.include
 include test/sim/Makefile.include
 include test/fuzz/Makefile.include
 include test/cmocka/Makefile.include
+include test/vm/Makefile.include
 include test/mpi/Makefile.include
 include test/bench/Makefile.include
 include fabtests-config/Makefile.include

@@ -1,0 +1,36 @@
+# Fails when a file includes a header of a layer above its own, or reaches around a seam.
+BEGIN {
+  split("include base memory core device link protocol prov", layers)
+  for (rank in layers) rank_of[layers[rank]] = rank + 0
+}
+
+function refuse(reason) {
+  printf "%s:%d: %s %s\n", FILENAME, FNR, header, reason
+  failed = 1
+}
+
+FNR == 1 {
+  split(FILENAME, parts, "/")
+  layer = parts[1] == "src" ? parts[2] : parts[1]
+}
+
+/^#include / {
+  header = substr($2, 2, length($2) - 2)
+  included = header
+  sub(/^src\//, "", included)
+  if (!sub(/\/.*/, "", included)) next
+
+  if (header ~ /\.\.\//) {
+    refuse("must be named from the top of src/")
+  } else if (layer == "tools") {
+    if (included in rank_of && included != "base") refuse("is private to the provider")
+  } else if (included == "tools" || included == "test") {
+    refuse("is not part of the provider")
+  } else if (included in rank_of && rank_of[included] > rank_of[layer]) {
+    refuse("is in a layer above " layer)
+  } else if (layer ~ /^(base|memory|core|protocol)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
+    refuse("is about verbs, which " layer " does not know")
+  }
+}
+
+END { exit failed }
