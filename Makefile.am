@@ -56,3 +56,4 @@ include test/vm/Makefile.include
 include test/mpi/Makefile.include
 include test/bench/Makefile.include
 include fabtests-config/Makefile.include
+include man/Makefile.include
