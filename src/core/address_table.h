@@ -3,6 +3,9 @@
 
 #include <rdma/fabric.h>
 
+#include <unordered_map>
+#include <vector>
+
 #include "base/address.h"
 
 namespace pinion {
@@ -13,10 +16,19 @@ class AddressTable {
   fi_addr_t insert(const Address& address);
   // False if the index is not in use.
   bool remove(fi_addr_t index) noexcept;
-  // Null if the index is not in use.
-  [[nodiscard]] const Address* at(fi_addr_t index) const noexcept;
+  // Null if the index is not in use. Valid until the next insert.
+  [[nodiscard]] const Address* at(fi_addr_t index) const noexcept {
+    return index < addresses_.size() && addresses_[index].family != AF_UNSPEC ? &addresses_[index] : nullptr;
+  }
   // An index whose address has the same identity, or FI_ADDR_NOTAVAIL.
   [[nodiscard]] fi_addr_t find(const Address& address) const noexcept;
+  // Every index in use is below this.
+  [[nodiscard]] fi_addr_t end() const noexcept { return addresses_.size(); }
+
+ private:
+  std::vector<Address> addresses_;
+  std::vector<fi_addr_t> free_;  // a min-heap, with room for every index so that remove cannot fail
+  std::unordered_multimap<Address, fi_addr_t, AddressHash> by_identity_;
 };
 
 }  // namespace pinion

@@ -3,8 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <vector>
 
 #include "core/counter.h"
+#include "core/region_key.h"
 #include "memory/registration_cache.h"
 
 namespace pinion {
@@ -24,7 +27,28 @@ class RegionTable {
   Region& insert(uint64_t address, size_t length, Access access, Pin pin, bool counted);
   void remove(Region& region) noexcept;
   // Null unless all 64 bits name an open region.
-  [[nodiscard]] Region* find(uint64_t key) const noexcept;
+  [[nodiscard]] Region* find(uint64_t key) const noexcept {
+    const size_t index = RegionKey::decode(key).slot;
+    if (index >= slots_.size() || key == 0) return nullptr;
+    Region& region = slots_[index]->region;
+    return region.key == key ? &region : nullptr;
+  }
+
+ private:
+  static constexpr uint32_t none = UINT32_MAX;
+  struct Slot {
+    Region region;  // with key 0, which no open region has, while the slot is free
+    uint32_t generation = 0;
+    uint32_t next_free = none;
+  };
+
+  uint32_t take_slot();
+
+  std::vector<std::unique_ptr<Slot>> slots_;
+  uint32_t oldest_free_ = none;
+  uint32_t newest_free_ = none;
+  size_t free_count_ = 0;
+  uint32_t serial_ = 0;
 };
 
 }  // namespace pinion
