@@ -17,9 +17,7 @@ CLEANFILES =
 pkgconfig_DATA = pinion.pc
 
 # Every GoogleTest and CMocka case is one line of the same report.
-LOG_COMPILER = $(srcdir)/test/as-tap
-LOG_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(srcdir)/aux/tap-driver.sh
-AM_LOG_DRIVER_FLAGS = --ignore-exit
+LOG_DRIVER = $(srcdir)/test/log-driver
 AM_TESTS_ENVIRONMENT = export FI_PROVIDER_PATH='$(abs_builddir)/.libs';
 
 # Named through a variable, so that Automake keeps its own rule and this only adds to it.
@@ -30,7 +28,7 @@ require-test-libraries:
 	@test -z '$(MISSING_FOR_TESTS)' || \
 	  { echo 'To build the tests, install $(MISSING_FOR_TESTS) and run configure again.' >&2; exit 1; }
 
-EXTRA_DIST += LICENSE README.md docs scripts test/as-tap .clang-format .clang-tidy .shellcheckrc
+EXTRA_DIST += LICENSE README.md docs scripts test/as-tap test/log-driver .clang-format .clang-tidy .shellcheckrc
 
 include src/base/Makefile.include
 include src/memory/Makefile.include

@@ -51,8 +51,6 @@ PKG_CHECK_MODULES([GTEST], [gtest_main gmock], [], [AS_VAR_APPEND([MISSING_FOR_T
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [], [AS_VAR_APPEND([MISSING_FOR_TESTS], [" libcmocka-dev"])])
 PKG_CHECK_MODULES([URING], [liburing], [], [AS_VAR_APPEND([MISSING_FOR_TESTS], [" liburing-dev"])])
 AC_SUBST([MISSING_FOR_TESTS])
-AC_REQUIRE_AUX_FILE([tap-driver.sh])
-AC_PROG_AWK
 
 PKG_CHECK_MODULES([UCS], [ucx-ucs], [have_ucs=yes], [have_ucs=no])
 AM_CONDITIONAL([HAVE_UCS], [test "$have_ucs" = yes])
