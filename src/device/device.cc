@@ -1,0 +1,197 @@
+#include "device/device.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "device/descriptors.h"
+#include "device/ports.h"
+
+namespace pinion {
+namespace {
+
+// No query reports the inline size. 220 bytes fill a 256-byte mlx5 work request; irdma stops at 101 or 48,
+// and bnxt_re at 96.
+constexpr std::array<uint32_t, 7> inline_trials{220, 128, 96, 64, 48, 32, 0};
+constexpr int max_reads_in_flight = 16;
+constexpr uint32_t max_transfer_bytes = 1U << 30;
+
+uint32_t at_least(int floor, int value) noexcept { return static_cast<uint32_t>(std::max(floor, value)); }
+
+uint8_t read_depth(int reported) noexcept {
+  return static_cast<uint8_t>(std::clamp(reported, 0, max_reads_in_flight));
+}
+
+// What an asynchronous event says, in a form that outlives its acknowledgement.
+struct Report {
+  enum class Kind : uint8_t { other, last_receive, queue_pair_fault, fatal, port_down } kind = Kind::other;
+  const void* observer = nullptr;  // null means all of them
+  uint32_t key = 0;
+};
+
+Report about_queue_pair(Report::Kind kind, const ibv_qp& qp) noexcept {
+  return {kind, qp.send_cq->cq_context, static_cast<uint32_t>(reinterpret_cast<uintptr_t>(qp.qp_context))};
+}
+
+Report interpret(const ibv_async_event& event, uint8_t port) noexcept {
+  using enum Report::Kind;
+  switch (event.event_type) {
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+      return about_queue_pair(last_receive, *event.element.qp);
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+      return about_queue_pair(queue_pair_fault, *event.element.qp);
+    case IBV_EVENT_CQ_ERR:
+      return {fatal, event.element.cq->cq_context};
+    case IBV_EVENT_SRQ_ERR:
+      return {fatal, event.element.srq->srq_context};
+    case IBV_EVENT_DEVICE_FATAL:
+      return {fatal};
+    case IBV_EVENT_PORT_ERR:
+      return {event.element.port_num == port ? port_down : other};
+    default:
+      return {};
+  }
+}
+
+}  // namespace
+
+void log_close_failure(int error) noexcept {
+  PINION_WARN("an RDMA resource could not be released: {}", error_text(error));
+}
+
+Device::Device(const std::string& name, uint8_t port)
+    : name_(name), port_(port), context_(open_context(name)), pd_(ibv_alloc_pd(context_.get())) {
+  if (!pd_) {
+    const int error = last_errno();
+    throw Error(error, fmt::format("cannot make a protection domain on {}: {}", name_, error_text(error)));
+  }
+  read_limits();
+  set_nonblocking(context_->async_fd);
+  watch_ = ControlWatch(context_->async_fd, [this] { read_events(); });
+}
+
+void Device::read_limits() {
+  ibv_device_attr device{};
+  ibv_port_attr port{};
+  int error = errno_of(ibv_query_device(context_.get(), &device));
+  if (error == 0) error = errno_of(ibv_query_port(context_.get(), port_, &port));
+  if (error != 0) throw Error(error, fmt::format("cannot query {}:{}: {}", name_, port_, error_text(error)));
+  limits_ = {
+      .cq_entries = at_least(1, device.max_cqe),
+      .queue_depth = at_least(1, device.max_qp_wr),
+      .shared_receives = device.max_srq > 0 ? at_least(0, device.max_srq_wr) : 0,
+      .write_pieces = at_least(1, device.max_sge),
+      .read_pieces = at_least(1, std::min(device.max_sge_rd, device.max_sge)),
+      .transfer_bytes =
+          port.max_msg_sz == 0 ? max_transfer_bytes : std::min(port.max_msg_sz, max_transfer_bytes),
+      .reads_issued = read_depth(device.max_qp_init_rd_atom),
+      .reads_served = read_depth(device.max_qp_rd_atom),
+      .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size)},
+  };
+  // The kernel may report a shared receive queue that an older user-space driver lacks.
+  if (limits_.shared_receives != 0 && !create_srq(1, nullptr) && (errno == EOPNOTSUPP || errno == ENOSYS)) {
+    limits_.shared_receives = 0;
+  }
+}
+
+int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) noexcept {
+  // No relaxed ordering: a read must push earlier writes into memory.
+  int flags = 0;
+  if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
+  if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
+  if (allows(access, Access::remote_write)) flags |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
+  ibv_mr* region = (ibv_reg_mr)(pd_.get(), address, length, flags);
+  if (region == nullptr) return last_errno();
+  keys = {region->lkey, region->rkey, region};
+  return 0;
+}
+
+void Device::unpin(const MemoryKeys& keys) noexcept {
+  Closer<ibv_dereg_mr>{}(static_cast<ibv_mr*>(keys.handle));
+}
+
+CompChannelHandle Device::create_comp_channel() noexcept {
+  CompChannelHandle channel(ibv_create_comp_channel(context_.get()));
+  if (channel) set_nonblocking(channel->fd);
+  return channel;
+}
+
+CqHandle Device::create_cq(uint32_t entries, ibv_comp_channel* channel, DeviceObserver* observer) noexcept {
+  // Spreads the interrupts of a node's ranks over the adapter's vectors.
+  const auto vector = static_cast<int>(random_u64() % at_least(1, context_->num_comp_vectors));
+  return CqHandle(ibv_create_cq(context_.get(), static_cast<int>(entries), observer, channel, vector));
+}
+
+SrqHandle Device::create_srq(uint32_t entries, DeviceObserver* observer) noexcept {
+  ibv_srq_init_attr attributes{.srq_context = observer, .attr = {.max_wr = entries, .max_sge = 1}};
+  return SrqHandle(ibv_create_srq(pd_.get(), &attributes));
+}
+
+QueuePair Device::create_queue_pair(const QueuePairShape& shape, uint32_t key) noexcept {
+  const bool own_receives = shape.srq == nullptr;
+  size_t trial =
+      shape.inline_data ? first_inline_trial_.load(std::memory_order_relaxed) : inline_trials.size() - 1;
+  for (bool size_refused = false; trial < inline_trials.size(); ++trial) {
+    ibv_qp_init_attr attributes{
+        .qp_context = reinterpret_cast<void*>(uintptr_t{key}),  // NOLINT(performance-no-int-to-ptr)
+        .send_cq = shape.cq,
+        .recv_cq = shape.cq,
+        .srq = shape.srq,
+        .cap = {.max_send_wr = shape.sends,
+                .max_recv_wr = own_receives ? shape.receives : 0,
+                .max_send_sge = shape.pieces,
+                .max_recv_sge = own_receives ? 1U : 0U,
+                .max_inline_data = inline_trials[trial]},
+        .qp_type = IBV_QPT_RC,
+    };
+    if (QpHandle handle{ibv_create_qp(pd_.get(), &attributes)}) {
+      if (size_refused) first_inline_trial_.store(trial, std::memory_order_relaxed);
+      return {std::move(handle),
+              shape.inline_data ? std::min(attributes.cap.max_inline_data, max_inline_bytes) : 0};
+    }
+    // A shortage of memory passes, and says nothing about the next queue pair.
+    size_refused = errno != ENOMEM;
+  }
+  return {};
+}
+
+void Device::add_observer(DeviceObserver& observer) {
+  const std::lock_guard lock(observers_mutex_);
+  observers_.push_back(&observer);
+}
+
+void Device::remove_observer(DeviceObserver& observer) noexcept {
+  const std::lock_guard lock(observers_mutex_);
+  std::erase(observers_, &observer);
+}
+
+void Device::read_events() noexcept {
+  using enum Report::Kind;
+  ibv_async_event event{};
+  while (ibv_get_async_event(context_.get(), &event) == 0) {
+    const Report report = interpret(event, port_);
+    const char* what = ibv_event_type_str(event.event_type);
+    // Before any lock: destroying a queue waits for this, and may do so under the observer's lock.
+    ibv_ack_async_event(&event);
+    if (report.kind == port_down) PINION_WARN("{}:{} went down; its peers will time out", name_, port_);
+    const std::lock_guard lock(observers_mutex_);
+    for (DeviceObserver* observer : observers_) {
+      if (report.observer != nullptr && report.observer != observer) continue;
+      if (report.kind == last_receive) observer->on_last_receive(report.key);
+      if (report.kind == queue_pair_fault) observer->on_queue_pair_fault(report.key, what);
+      if (report.kind == fatal) observer->on_fatal(what);
+    }
+  }
+  // The descriptor of an unplugged device stays readable for ever.
+  if (errno == EIO) {
+    const std::lock_guard lock(observers_mutex_);
+    for (DeviceObserver* observer : observers_) observer->on_fatal("the device was removed");
+    stop_being_readable(context_->async_fd);
+  }
+}
+
+}  // namespace pinion
