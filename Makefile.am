@@ -28,7 +28,7 @@ require-test-libraries:
 	@test -z '$(MISSING_FOR_TESTS)' || \
 	  { echo 'To build the tests, install $(MISSING_FOR_TESTS) and run configure again.' >&2; exit 1; }
 
-EXTRA_DIST += LICENSE README.md docs scripts test/as-tap test/log-driver .clang-format .clang-tidy .shellcheckrc
+EXTRA_DIST += LICENSE README.md docs scripts test/as-tap test/isolate test/log-driver .clang-format .clang-tidy .shellcheckrc
 
 include src/base/Makefile.include
 include src/memory/Makefile.include
