@@ -10,6 +10,8 @@ namespace pinion {
 
 enum class AtomicForm : uint8_t { base, fetch, compare };
 
+constexpr bool is_comparison(fi_op op) noexcept { return op >= FI_CSWAP && op <= FI_MSWAP; }
+
 // 0 for an unknown type.
 size_t atomic_element_bytes(fi_datatype datatype) noexcept;
 bool atomic_supported(fi_datatype datatype, fi_op op, AtomicForm form) noexcept;

@@ -1,0 +1,112 @@
+// Pairs messages with receives, oldest first.
+//
+// Traffic that matches in order needs only the heads of two queues. The hash indexes are brought up to
+// date when a head does not match, so each entry is hashed once at most, and often never.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "base/list.h"
+#include "base/pages.h"
+#include "protocol/requests.h"
+
+namespace pinion {
+
+// Which messages a receive takes.
+struct Selector {
+  const Peer* peer;  // null for any
+  uint64_t tag;
+  uint64_t ignore;
+
+  [[nodiscard]] bool takes(const Peer* from, uint64_t message_tag) const noexcept {
+    return ((tag ^ message_tag) & ~ignore) == 0 && (peer == nullptr || peer == from);
+  }
+};
+
+inline Selector selector_of(const Receive& receive) noexcept {
+  return {receive.peer, receive.tag, receive.ignore};
+}
+
+class Matcher {
+ public:
+  void post(Receive& receive) noexcept {
+    receive.sequence = next_sequence_++;
+    posted_.push_back(receive);
+    ++posted_count_;
+  }
+  void remove(Receive& receive) noexcept {
+    receive.queue.unlink();
+    receive.chain.unlink();
+    --posted_count_;
+  }
+  // The oldest receive that takes the message.
+  [[nodiscard]] Receive* find_receive(const Peer* from, uint64_t tag) noexcept {
+    if (posted_.empty()) return nullptr;
+    auto& oldest = static_cast<Receive&>(posted_.front());
+    if (selector_of(oldest).takes(from, tag)) [[likely]]
+      return &oldest;
+    return search_receives(from, tag);
+  }
+  [[nodiscard]] Receive* find_by_context(const void* context) noexcept;
+
+  void add(Arrival& arrival) noexcept {
+    arrived_.push_back(arrival);
+    ++arrived_count_;
+  }
+  void remove(Arrival& arrival) noexcept;
+  // The oldest message that the selector takes.
+  [[nodiscard]] Arrival* find_arrival(const Selector& selector) noexcept {
+    if (arrived_.empty()) [[likely]]
+      return nullptr;
+    Arrival& oldest = arrived_.front();
+    return selector.takes(oldest.peer, oldest.tag) ? &oldest : search_arrivals(selector);
+  }
+
+  // Gives back the memory of indexes that have outgrown their queues.
+  void trim() noexcept;
+
+ private:
+  template <class T, ListHook T::*Hook>
+  class Index {
+   public:
+    using Chain = List<T, Hook>;
+
+    // Makes room for `count` entries, emptying the index if it has to grow. False if it has no room at all.
+    bool fit(size_t count) noexcept;
+    void clear() noexcept { Chains().swap(chains_); }
+    [[nodiscard]] bool holds(size_t count) const noexcept { return count <= chains_.size(); }
+    [[nodiscard]] bool too_big_for(size_t count) const noexcept;
+    Chain& chain(uint64_t hash) noexcept { return chains_[hash >> shift_]; }
+
+   private:
+    using Chains = std::vector<Chain, PageAllocator<Chain>>;
+    Chains chains_;
+    unsigned shift_ = 0;
+  };
+
+  Receive* search_receives(const Peer* from, uint64_t tag) noexcept;
+  bool index_receives() noexcept;
+  void forget_receive_index() noexcept;
+  Arrival* search_arrivals(const Selector& selector) noexcept;
+  template <ListHook Arrival::*Hook>
+  Arrival* search_index(Index<Arrival, Hook>& index, const Selector& selector) noexcept;
+  bool make_hashable(uint64_t ignore) noexcept;
+  [[nodiscard]] uint64_t hash(const Peer* peer, uint64_t tag) const noexcept;
+
+  RequestQueue posted_;
+  List<Arrival, &Arrival::queue> arrived_;
+  uint64_t next_sequence_ = 0;
+  size_t posted_count_ = 0;
+  size_t arrived_count_ = 0;
+
+  // Both MPIs ignore a few protocol bits even in an exact receive, so those bits stay out of the hash.
+  uint64_t unhashed_bits_ = 0;
+  Index<Receive, &Receive::chain> receives_;
+  List<Receive, &Receive::chain> wildcards_;
+  Index<Arrival, &Arrival::by_tag> arrivals_by_tag_;
+  Index<Arrival, &Arrival::by_source> arrivals_by_source_;
+};
+
+}  // namespace pinion

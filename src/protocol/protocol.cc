@@ -1,0 +1,177 @@
+#include "protocol/protocol.h"
+
+#include <algorithm>
+
+#include "base/system.h"
+
+namespace pinion {
+namespace {
+
+constexpr uint64_t tick_ns = 100 * millisecond_ns;
+// now_ns() lags the timer by a kernel tick.
+constexpr uint64_t clock_slack_ns = 10 * millisecond_ns;
+constexpr unsigned polls_per_clock_read = 16;
+
+Stat& live(EndpointStats& stats, RequestKind kind) noexcept {
+  return stats.live_requests[static_cast<size_t>(kind)];
+}
+
+}  // namespace
+
+std::unique_ptr<Engine> Engine::create(LinkSet links, const Settings& settings, const AddressTable& addresses,
+                                       const RegionTable& regions, const Bindings& bindings) {
+  return std::make_unique<Protocol>(std::move(links), settings, addresses, regions, bindings);
+}
+
+Protocol::Protocol(LinkSet links, const Settings& settings, const AddressTable& addresses,
+                   const RegionTable& regions, const Bindings& bindings)
+    : strict_(settings.unexpected_strict),
+      now_ns_(now_ns()),
+      last_tick_ns_(now_ns_),
+      bindings_(bindings),
+      addresses_(addresses),
+      regions_(regions),
+      heap_(stats_->unexpected_pool),
+      receives_(live(*stats_, RequestKind::receive), stats_->request_pool),
+      sends_(live(*stats_, RequestKind::send), stats_->request_pool),
+      writes_(live(*stats_, RequestKind::write), stats_->request_pool),
+      reads_(live(*stats_, RequestKind::read), stats_->request_pool),
+      atomics_(live(*stats_, RequestKind::atomic), stats_->request_pool),
+      sources_(live(*stats_, RequestKind::source), stats_->request_pool),
+      sinks_(live(*stats_, RequestKind::sink), stats_->request_pool),
+      ledger_(settings.unexpected_max_bytes, settings.unexpected_strict, *this),
+      links_(std::move(links.links)) {
+  stats_->address = links.name;
+  stats_->unexpected_budget_bytes.set(settings.unexpected_max_bytes);
+  stats_->strict.set(strict_ ? 1 : 0);
+  stats_->polled_ns.set(now_ns_);
+  for (const auto& link : links_) {
+    link->start(*this, stats_->traffic[static_cast<size_t>(link->kind())]);
+    if (link->kind() != LinkKind::self) polled_links_.at(polled_link_count_++) = link.get();
+  }
+}
+
+Protocol::~Protocol() {
+  report_leaks();
+  take_leave();
+}
+
+bool Protocol::progress() noexcept {
+  if (--polls_until_clock_ == 0) [[unlikely]]
+    check_clock();
+  bool worked = false;
+  for (size_t link = 0; link < polled_link_count_; ++link) worked |= polled_links_[link]->poll();
+  if (!attention_.empty()) worked |= serve_peers();
+  active_since_tick_ |= worked;
+  return worked;
+}
+
+void Protocol::attend(Peer& peer) noexcept {
+  attention_is_new_ = true;
+  if (!peer.attention.is_linked()) attention_.push_back(peer);
+}
+
+// The only place that frees a peer, so no caller further up may hold on to one.
+bool Protocol::serve_peers() noexcept {
+  const bool was_new = std::exchange(attention_is_new_, false);
+  decltype(attention_) round;
+  round.splice(round.end(), attention_);
+  while (!round.empty()) {
+    Peer& peer = round.front();
+    round.pop_front();
+    if (!serve(peer)) {
+      if (!peer.attention.is_linked()) attention_.push_back(peer);
+    } else if (peer.connection == Connection::none) {
+      dispose_if_unused(peer);
+    }
+  }
+  return was_new;
+}
+
+// Ends a call from the application that may have left something to send, or to wait for.
+void Protocol::serve_now() noexcept {
+  if (attention_is_new_) serve_peers();
+  active_since_tick_ = true;
+  alarm_.ring();
+}
+
+// Returns false if the peer must be tried again because the channel had no room.
+bool Protocol::serve(Peer& peer) noexcept {
+  if (!peer.can_transmit()) return true;
+  if (!flush_backlog(peer)) return false;
+  bool finished = true;
+  if (peer.connection == Connection::open) {
+    if (!peer.fenced.empty()) lift_fence(peer);
+    if (!peer.one_sided.empty()) finished &= pump_one_sided(peer);
+    if (!peer.sends.empty()) finished &= pump_sends(peer);
+  }
+  if (!peer.copying.empty() || !peer.stalled_sinks.empty()) finished &= pump_transfers(peer);
+  finished &= flush_credit(peer);
+  return finished;
+}
+
+void Protocol::start_watching(Peer& peer) noexcept {
+  watched_.push_back(peer);
+  active_since_tick_ = true;
+  alarm_.ring();
+}
+
+void Protocol::check_clock() noexcept {
+  polls_until_clock_ = polls_per_clock_read;
+  now_ns_ = now_ns();
+  const uint64_t elapsed_ns = now_ns_ - last_tick_ns_;
+  if (elapsed_ns < tick_ns) return;
+  last_tick_ns_ = now_ns_;
+  // A long gap is time in which the program computed, which earns a starved peer no loan.
+  tick(std::min(elapsed_ns, 2 * tick_ns));
+}
+
+void Protocol::tick(uint64_t elapsed_ns) noexcept {
+  active_since_tick_ = false;
+  awaits_remote_node_ = false;
+  for (const auto& link : links_) link->tick(now_ns_);
+  ledger_.tick(elapsed_ns);
+  for (auto next = watched_.begin(); next != watched_.end();) {
+    Peer& peer = *next++;
+    const bool awaited = peer.is_awaited() || peer.plea == CreditPlea::starved;
+    if (awaited && peer.can_transmit() && peer.channel->kind == LinkKind::verbs) {
+      awaits_remote_node_ = true;
+      peer.channel->probe();
+    }
+    if (peer.removed && peer.channel != nullptr) {
+      retire_if_idle(peer);
+    } else if (!awaited && peer.held == 0) {
+      peer.watched.unlink();
+      if (peer.connection == Connection::none) dispose_if_unused(peer);
+    }
+  }
+  for_each_pool(*this, [](auto& pool) { pool.trim(); });
+  for (Matcher& each : matchers_) each.trim();
+  publish_totals();
+  publish_peers();
+  stats_->polled_ns.set(now_ns_);
+}
+
+bool Protocol::needs_tick() const noexcept {
+  bool trimming = false;
+  for_each_pool(*this, [&trimming](const auto& pool) { trimming |= pool.wants_trim(); });
+  return active_since_tick_ || awaits_remote_node_ || trimming || ledger_.needs_tick() ||
+         std::ranges::any_of(links_, &Link::needs_tick);
+}
+
+int Protocol::wait_fd() { return alarm_.descriptor(links_); }
+
+bool Protocol::prepare_sleep() noexcept {
+  polls_until_clock_ = 1;
+  if (attention_is_new_ && !attention_.empty()) return false;
+  const bool ticking = needs_tick();
+  const uint64_t since_tick_ns = now_ns() - last_tick_ns_;
+  if (ticking && since_tick_ns >= tick_ns) return false;
+  for (const auto& link : links_) {
+    if (!link->prepare_sleep()) return false;
+  }
+  alarm_.arm(ticking ? tick_ns - since_tick_ns + clock_slack_ns : 0);
+  return true;
+}
+
+}  // namespace pinion

@@ -1,0 +1,274 @@
+#include "protocol/protocol.h"
+
+namespace pinion {
+namespace {
+
+constexpr uint8_t flags_to_acknowledge = wire::flag::wants_ack | wire::flag::confirming;
+
+// A message may start only between messages, and only with credit.
+bool may_arrive(const Peer& peer, size_t cost) noexcept {
+  return peer.assembly.length == 0 && cost <= peer.at_peer();
+}
+
+}  // namespace
+
+ssize_t Protocol::receive(const ReceiveOperation& operation) noexcept {
+  if ((operation.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) [[unlikely]]
+    return receive_claimed(operation);
+  Peer* peer = nullptr;
+  if (operation.peer != FI_ADDR_UNSPEC) {
+    int error = 0;
+    peer = known_peer(operation.peer);
+    if (peer == nullptr) [[unlikely]]
+      peer = resolve(operation.peer, error);
+    if (peer == nullptr) [[unlikely]]
+      return -error;
+  }
+  if ((operation.flags & FI_PEEK) != 0) [[unlikely]]
+    return peek(operation, peer);
+  if (receives_.live() >= max_posted_receives) [[unlikely]]
+    return -FI_EAGAIN;
+  Receive* receive = new_receive(operation, peer);
+  if (receive == nullptr) [[unlikely]]
+    return -FI_ENOMEM;
+
+  Matcher& queue = matcher((operation.flags & FI_TAGGED) != 0);
+  if ((operation.flags & FI_MULTI_RECV) != 0) [[unlikely]] {
+    post_multi_receive(*receive);
+  } else if (Arrival* arrival = queue.find_arrival(selector_of(*receive))) {
+    queue.remove(*arrival);
+    take(*arrival, *receive);
+    serve_now();
+  } else {
+    post(*receive);
+    if (peer != nullptr && peer->dead) [[unlikely]]
+      revive_for_receive(*peer);
+  }
+  return 0;
+}
+
+Receive* Protocol::new_receive(const ReceiveOperation& operation, Peer* peer) noexcept {
+  Receive* receive =
+      new_request(receives_, RequestKind::receive, RequestState::posted, peer, operation.length);
+  if (receive == nullptr) [[unlikely]]
+    return nullptr;
+  const bool tagged = (operation.flags & FI_TAGGED) != 0;
+  receive->context = operation.context;
+  receive->flags = operation.flags;
+  receive->descriptor = operation.descriptor;
+  receive->buffers.assign(operation.buffers);
+  receive->tag = tagged ? operation.tag : 0;
+  receive->ignore = tagged ? operation.ignore : 0;
+  return receive;
+}
+
+void Protocol::post(Receive& receive) noexcept {
+  matcher((receive.flags & FI_TAGGED) != 0).post(receive);
+  if (receive.peer == nullptr) return;
+  ++receive.peer->receives;
+  watch(*receive.peer);
+}
+
+void Protocol::unpost(Receive& receive) noexcept {
+  matcher((receive.flags & FI_TAGGED) != 0).remove(receive);
+  if (receive.peer != nullptr) --receive.peer->receives;
+}
+
+// The receive stays if the peer has restarted, and fails with the connection if not.
+void Protocol::revive_for_receive(Peer& peer) noexcept {
+  if (peer.connection != Connection::none) return;
+  if (const int error = connect(peer); error != 0)
+    fail_waiting_requests(peer, {error, "it cannot be reached"});
+  serve_now();
+}
+
+bool Protocol::cancel(void* context) noexcept {
+  for (Matcher& queue : matchers_) {
+    if (Receive* receive = queue.find_by_context(context)) {
+      withdraw(*receive, {FI_ECANCELED, "the receive was cancelled"});
+      return true;
+    }
+  }
+  return false;
+}
+
+// Ends a receive that has not matched.
+void Protocol::withdraw(Receive& receive, Failure failure) noexcept {
+  unpost(receive);
+  if ((receive.flags & FI_MULTI_RECV) != 0 && receive.live_parts != 0) {
+    receive.error = failure.error;  // reported after the messages that are still arriving
+    receive.peer = nullptr;
+    return;
+  }
+  const uint64_t flags = FI_RECV | (receive.flags & (FI_MSG | FI_TAGGED | FI_MULTI_RECV));
+  const fi_addr_t source = receive.peer != nullptr ? receive.peer->index : FI_ADDR_NOTAVAIL;
+  report_error(bindings_.receive_queue,
+               {receive.context, flags, 0, receive.buffers.start(), 0, receive.tag, source}, receive.peer,
+               failure);
+  if (bindings_.receives != nullptr) bindings_.receives->add_errors(1);
+  step(receive, RequestState::failed);
+  receives_.release(receive);
+}
+
+[[gnu::flatten]] void Protocol::on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept {
+  auto* peer = static_cast<Peer*>(channel.owner);
+  if (peer == nullptr || !peer->can_transmit() || leaving_) [[unlikely]]
+    return;
+  Bytes rest{packet, bytes};
+  wire::Prefix prefix{};
+  bool valid = wire::take_header(rest, prefix) && (prefix.acks == 0 || take_acks(*peer, prefix.acks));
+  if (prefix.credit != 0) {
+    peer->credit += prefix.credit;
+    peer->plea = CreditPlea::none;
+    if (!peer->sends.empty()) attend(*peer);
+  }
+  if (valid) [[likely]] {
+    rest = {packet, bytes};
+    wire::Envelope envelope{};
+    valid = prefix.kind == wire::Kind::eager
+                ? wire::take_header(rest, envelope) && on_eager(*peer, envelope, rest)
+                : dispatch(*peer, prefix.kind, rest);
+  }
+  if (!valid) [[unlikely]]
+    condemn(*peer, EPROTO, "it sent a packet that breaks the protocol");
+}
+
+// Takes the receive that a new message is for out of its queue.
+Receive* Protocol::match(Peer& peer, const MessageHead& head) noexcept {
+  stats_->received_messages.add();
+  Receive* receive = matcher((head.flags & wire::flag::tagged) != 0).find_receive(&peer, head.tag);
+  if (receive == nullptr) return nullptr;
+  if ((receive->flags & FI_MULTI_RECV) != 0) [[unlikely]]
+    return match_part(receive, peer, head);
+  unpost(*receive);
+  bind(*receive, peer, head);
+  return receive;
+}
+
+void Protocol::bind(Receive& receive, Peer& peer, const MessageHead& head) noexcept {
+  receive.peer = &peer;
+  receive.message = head;
+  ++peer.matched_receives;
+}
+
+// Bytes beyond the buffer are dropped; finish reports that.
+void Protocol::place(Receive& receive, size_t offset, Bytes bytes) noexcept {
+  if (offset >= receive.length) return;
+  scatter(receive.buffers.pieces(), offset, bytes.data(), std::min(bytes.size(), receive.length - offset));
+}
+
+bool Protocol::on_eager(Peer& peer, const wire::Envelope& header, Bytes payload) noexcept {
+  const size_t cost = wire::message_cost(payload.size());
+  if (!may_arrive(peer, cost) || payload.size() > wire::max_segmented_bytes) [[unlikely]]
+    return false;
+  const MessageHead head = head_of(header, payload.size());
+  if (Receive* receive = match(peer, head)) [[likely]] {
+    place(*receive, 0, payload);
+    finish(*receive, {});
+    ledger_.pass(peer, cost);
+  } else if (Arrival* arrival = store(peer, head, payload.size(), Arrival::Form::whole)) {
+    copy_bytes(arrival->payload(), payload.data(), payload.size());
+  }
+  if ((head.flags & flags_to_acknowledge) != 0) acknowledge(peer, head.flags);
+  return true;
+}
+
+bool Protocol::on_first_segment(Peer& peer, const wire::FirstSegment& header, Bytes payload) noexcept {
+  if (header.length > wire::max_segmented_bytes || payload.size() >= header.length) return false;
+  const size_t cost = wire::message_cost(header.length);
+  if (!may_arrive(peer, cost)) return false;
+  const MessageHead head = head_of(header, header.length);
+  Assembly assembly{
+      .receive = match(peer, head), .length = static_cast<uint32_t>(header.length), .flags = head.flags};
+  if (assembly.receive != nullptr) {
+    step(*assembly.receive, RequestState::assembling);
+    ledger_.pass(peer, cost);
+    watch(peer);
+  } else {
+    assembly.arrival = store(peer, head, header.length, Arrival::Form::assembling);
+  }
+  peer.assembly = assembly;
+  return on_segment(peer, header.prefix, payload);
+}
+
+bool Protocol::on_segment(Peer& peer, const wire::Prefix& /*header*/, Bytes payload) noexcept {
+  Assembly& assembly = peer.assembly;
+  if (payload.empty() || payload.size() > assembly.length - assembly.received_bytes) return false;
+  if (assembly.receive != nullptr) {
+    place(*assembly.receive, assembly.received_bytes, payload);
+  } else if (assembly.arrival != nullptr) {
+    std::memcpy(assembly.arrival->payload() + assembly.received_bytes, payload.data(), payload.size());
+  }
+  assembly.received_bytes += static_cast<uint32_t>(payload.size());
+  if (assembly.received_bytes < assembly.length) return true;
+
+  const Assembly whole = std::exchange(assembly, {});
+  if (whole.arrival != nullptr) whole.arrival->form = Arrival::Form::whole;
+  if (whole.receive != nullptr) finish(*whole.receive, {});
+  acknowledge(peer, whole.flags);
+  return true;
+}
+
+bool Protocol::on_announce(Peer& peer, const wire::Announce& header) noexcept {
+  const wire::Stream& stream = header.stream;
+  if (!may_arrive(peer, wire::announce_cost) || !is_valid(stream)) return false;
+  const MessageHead head = head_of(header, stream.length);
+  if (Receive* receive = match(peer, head)) {
+    ledger_.pass(peer, wire::announce_cost);
+    receive_stream(*receive, stream);
+  } else if (Arrival* arrival = store(peer, head, sizeof(Announcement), Arrival::Form::announced)) {
+    new (arrival->payload()) Announcement{stream, peer.connections};
+  }
+  return true;
+}
+
+// Ends a receive that has matched.
+void Protocol::finish(Receive& receive, Failure failure) noexcept {
+  const MessageHead& head = receive.message;
+  const Completion completion =
+      completion_of(head, receive.context, receive.buffers.start(), receive.peer->index);
+  --receive.peer->matched_receives;
+  if (failure.error != 0 || head.length > receive.length || receive.whole != nullptr) [[unlikely]] {
+    return finish_unusually(receive, completion, failure);
+  }
+  if ((receive.flags & FI_COMPLETION) != 0 && bindings_.receive_queue != nullptr) {
+    bindings_.receive_queue->push(completion);
+  }
+  if (bindings_.receives != nullptr) bindings_.receives->add(1);
+  step(receive, RequestState::done);
+  receives_.release(receive);
+}
+
+[[gnu::noinline]] void Protocol::finish_unusually(Receive& receive, Completion completion,
+                                                  Failure failure) noexcept {
+  size_t overflow_bytes = 0;
+  if (failure.error != 0) {
+    completion.length = 0;
+  } else if (completion.length > receive.length) {
+    overflow_bytes = completion.length - receive.length;
+    completion.length = receive.length;
+    failure = {FI_ETRUNC, "its message was longer than the receive buffer"};
+  }
+  const bool has_entry = failure.error != 0 || (receive.flags & FI_COMPLETION) != 0;
+  Receive* whole = receive.whole;
+  if (whole != nullptr && --whole->live_parts == 0 && !whole->queue.is_linked() && whole->error == 0 &&
+      has_entry) {
+    // The last message in a spent multi-receive buffer brings the news of its release.
+    completion.flags |= FI_MULTI_RECV;
+    step(*whole, RequestState::done);
+    receives_.release(*std::exchange(whole, nullptr));
+  }
+
+  if (failure.error != 0) {
+    report_error(bindings_.receive_queue, completion, receive.peer, failure, overflow_bytes);
+    if (bindings_.receives != nullptr) bindings_.receives->add_errors(1);
+  } else {
+    if (has_entry && bindings_.receive_queue != nullptr) bindings_.receive_queue->push(completion);
+    if (bindings_.receives != nullptr) bindings_.receives->add(1);
+  }
+  step(receive, failure.error != 0 ? RequestState::failed : RequestState::done);
+  receives_.release(receive);
+  if (whole != nullptr) release_if_spent(*whole);
+}
+
+}  // namespace pinion
