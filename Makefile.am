@@ -20,7 +20,15 @@ pkgconfig_DATA = pinion.pc
 LOG_DRIVER = $(srcdir)/test/log-driver
 AM_TESTS_ENVIRONMENT = export FI_PROVIDER_PATH='$(abs_builddir)/.libs';
 
-# Named through a variable, so that Automake keeps its own rule and this only adds to it.
+.PHONY: test-programs list-tests
+test-programs: require-test-libraries $(check_PROGRAMS) $(check_LTLIBRARIES)
+list-tests:
+	@echo $(TESTS)
+
+# The next two rules name their targets through variables, so that Automake passes them on untouched.
+test_objects = $(foreach folder,unit api tools,test/$(folder)/%.o test/$(folder)/%.lo)
+$(test_objects): CXXFLAGS = $(TEST_CXXFLAGS)
+
 before_checks = check-am
 $(before_checks): require-test-libraries
 .PHONY: require-test-libraries
@@ -28,7 +36,7 @@ require-test-libraries:
 	@test -z '$(MISSING_FOR_TESTS)' || \
 	  { echo 'To build the tests, install $(MISSING_FOR_TESTS) and run configure again.' >&2; exit 1; }
 
-EXTRA_DIST += LICENSE README.md docs scripts test/as-tap test/isolate test/log-driver .clang-format .clang-tidy .shellcheckrc
+EXTRA_DIST += LICENSE README.md docs scripts debian test/as-tap test/isolate test/log-driver .clang-format .clang-tidy .shellcheckrc
 
 include src/base/Makefile.include
 include src/memory/Makefile.include
@@ -52,6 +60,7 @@ include test/fuzz/Makefile.include
 include test/cmocka/Makefile.include
 include test/vm/Makefile.include
 include test/mpi/Makefile.include
+include test/package/Makefile.include
 include test/bench/Makefile.include
 include fabtests-config/Makefile.include
 include man/Makefile.include

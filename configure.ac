@@ -60,6 +60,9 @@ WARNINGS="-Wall -Wextra -Wshadow -Wno-missing-field-initializers"
 AS_IF([test "$enable_werror" = yes], [WARNINGS="$WARNINGS -Werror"])
 AC_SUBST([WARNINGS])
 
+AC_ARG_VAR([TEST_CXXFLAGS], [C++ compiler flags for the tests, in place of CXXFLAGS])
+: "${TEST_CXXFLAGS=$CXXFLAGS}"
+
 dnl libtool names the C++ runtime itself when it links a plugin, and so defeats -static-libstdc++.
 AC_ARG_ENABLE([static-libstdcxx],
   [AS_HELP_STRING([--enable-static-libstdcxx], [link libstdc++ statically, for hosts with an older one])])

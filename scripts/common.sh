@@ -2,6 +2,7 @@
 # Places and small helpers that the scripts share. To be sourced.
 
 top=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
+trees=$top/build-test
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/pinion
 # Two environments, since both MPIs install the same file names. Each has libfabric 2.x.
 conda_openmpi=$cache/conda
@@ -16,20 +17,6 @@ die() {
 usage() {
   sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" >&$(($1 == 0 ? 1 : 2))
   exit "$1"
-}
-
-# Configures the directory $1 with the remaining arguments, unless that has been done already.
-configure_once() {
-  local directory=$1
-  shift
-  [ -f "$top/configure" ] || (cd "$top" && autoreconf -fi 2>&1 | { grep -Ev 'installing|^libtoolize' || true; })
-  mkdir -p "$directory"
-  if [ ! -f "$directory/Makefile" ] || [ "$(cat "$directory/arguments" 2>/dev/null)" != "$*" ]; then
-    if [ -f "$directory/Makefile" ]; then make -s -C "$directory" clean >/dev/null; fi
-    # A relative path keeps the checkout's own name, which may hold spaces, out of the Makefile.
-    (cd "$directory" && "$(realpath --relative-to=. "$top")/configure" --quiet "$@") || return
-    echo "$*" >"$directory/arguments"
-  fi
 }
 
 # check NAME COMMAND...: one TAP result. The command's output is shown only when it fails.
