@@ -1,0 +1,461 @@
+#include "link/local/connector.h"
+
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <bit>
+#include <cerrno>
+
+#include "base/log.h"
+#include "base/system.h"
+
+namespace pinion::local {
+namespace {
+
+using Stage = Connection::Stage;
+
+constexpr uint32_t listener_tag = max_connections;
+constexpr size_t max_silent_sockets = 128;
+constexpr uint8_t max_unanswered_dials = 20;
+
+void control(const FileDescriptor& set, int operation, int fd, uint32_t events, uint32_t tag) {
+  epoll_event event{.events = events, .data = {.u32 = tag}};
+  if (epoll_ctl(set.get(), operation, fd, &event) != 0) throw_system_error("watch a socket");
+}
+
+FileDescriptor checked(int fd) {
+  if (fd < 0) throw_system_error("open the local link");
+  return FileDescriptor(fd);
+}
+
+bool has_hung_up(const FileDescriptor& socket) noexcept {
+  pollfd hung_up{.fd = socket.get(), .events = POLLRDHUP};
+  return poll(&hung_up, 1, 0) > 0;
+}
+
+// Runs `step`, and hands what it throws to `failed` as a code and a reason.
+void attempt(auto step, auto failed) noexcept {
+  try {
+    step();
+  } catch (const Error& error) {
+    failed(error.code(), error.what());
+  } catch (const std::exception&) {
+    failed(FI_ENOMEM, "out of memory");
+  }
+}
+
+Address any_address(uint16_t port) noexcept { return Address{.port = port, .family = AF_INET}.identity(); }
+
+void adopt_greeting(Connection& connection, const Received& received) {
+  connection.peer_slot = received.greeting.bell_slot;
+  connection.peer_own_pid = received.greeting.pid;
+  connection.peer_endpoint = map_shared<EndpointMemory>(received.endpoint_memory);
+}
+
+}  // namespace
+
+Connector::Connector(FileDescriptor socket, const Address& name, FileDescriptor endpoint_memory)
+    : name_(name),
+      listener_(std::move(socket)),
+      endpoint_memory_(std::move(endpoint_memory)),
+      event_set_(checked(epoll_create1(EPOLL_CLOEXEC))),
+      sleep_set_(checked(epoll_create1(EPOLL_CLOEXEC))),
+      wakeup_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))),
+      spare_(checked(eventfd(0, EFD_CLOEXEC))) {
+  if (listen(listener_.get(), max_connections) != 0) throw_system_error("listen on a Unix socket");
+  // Edge-triggered, so that neither a failing accept nor a hung-up socket makes anybody spin.
+  control(event_set_, EPOLL_CTL_ADD, listener_.get(), EPOLLIN | EPOLLET, listener_tag);
+  control(sleep_set_, EPOLL_CTL_ADD, wakeup_.get(), EPOLLIN | EPOLLET, wakeup_.get());
+}
+
+// Sockets are shut down before they are closed, because a forked child may hold them too.
+Connector::~Connector() {
+  watch_ = {};
+  shutdown(listener_.get(), SHUT_RDWR);
+  while (FileDescriptor(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC))) {
+  }
+  for (const auto& connection : by_slot_) {
+    if (connection) close_socket(*connection);
+  }
+}
+
+void Connector::start() {
+  watch_ = ControlWatch(event_set_.get(), [this] { handle_events(); });
+}
+
+void Connector::dial(uint16_t port) {
+  const std::lock_guard lock(mutex_);
+  if (current(port) != nullptr) return;
+  Connection*& entry = by_port_[port];
+  entry = &create();
+  entry->dialled = true;
+  entry->peer_name = any_address(port);
+  send_hello(*entry);
+}
+
+void Connector::cancel_dial(uint16_t port) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (Connection* dial = current(port); dial != nullptr && dial->stage != Stage::open) destroy(*dial);
+  for (auto next = news_.begin(); next != news_.end();) {
+    Connection& connection = *next++;
+    if (connection.peer_name.port == port && !connection.peer_endpoint) destroy(connection);
+  }
+}
+
+void Connector::hang_up(Connection& connection) noexcept {
+  const std::lock_guard lock(mutex_);
+  forget_port(connection);
+  shutdown(connection.socket.get(), SHUT_WR);
+}
+
+void Connector::release(Connection& connection) noexcept {
+  const std::lock_guard lock(mutex_);
+  destroy(connection);
+}
+
+void Connector::check_alive(uint16_t port) noexcept {
+  const std::lock_guard lock(mutex_);
+  Connection* connection = current(port);
+  if (connection != nullptr && connection->socket && connection->process.pidfd() < 0) {
+    handle_event(*connection);
+  }
+}
+
+std::optional<News> Connector::take_news() noexcept {
+  const std::lock_guard lock(mutex_);
+  std::optional<News> news;
+  if (!news_.empty()) {
+    Connection& connection = news_.front();
+    news_.pop_front();
+    news = {&connection, std::exchange(connection.opening_unreported, false),
+            connection.stage == Stage::ended};
+  }
+  has_news_.store(!news_.empty(), std::memory_order_relaxed);
+  return news;
+}
+
+void Connector::retry() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (accept_failed_) accept_all();
+  Waiting due;
+  due.swap(redials_);
+  while (!due.empty()) {
+    Connection& connection = due.front();
+    due.pop_front();
+    send_hello(connection);
+  }
+}
+
+bool Connector::has_retries() const noexcept {
+  const std::lock_guard lock(mutex_);
+  return accept_failed_ || !redials_.empty();
+}
+
+void Connector::wake() const noexcept { eventfd_write(wakeup_.get(), 1); }
+
+// Only open connections are in the set, and only the endpoint, which is the caller, closes those.
+void Connector::drain_wakeups() const noexcept {
+  std::array<epoll_event, 64> events{};
+  const int count = epoll_wait(sleep_set_.get(), events.data(), events.size(), 0);
+  for (int i = 0; i < count; ++i) {
+    const auto fd = static_cast<int>(events[i].data.u32);
+    std::array<mmsghdr, 16> discarded{};
+    // The eventfd needs no reading: each write is a new edge.
+    if (fd != wakeup_.get()) recvmmsg(fd, discarded.data(), discarded.size(), MSG_DONTWAIT, nullptr);
+  }
+}
+
+void Connector::handle_events() {
+  const std::lock_guard lock(mutex_);
+  std::array<epoll_event, 32> events{};
+  const int count = epoll_wait(event_set_.get(), events.data(), events.size(), 0);
+  for (int i = 0; i < count; ++i) {
+    const uint32_t tag = events[i].data.u32;
+    if (tag == listener_tag) {
+      accept_all();
+    } else if (by_slot_[tag]) {
+      handle_event(*by_slot_[tag]);
+    }
+  }
+}
+
+// An event is only a reason to look: its slot may have been reused since.
+void Connector::handle_event(Connection& connection) {
+  switch (connection.stage) {
+    case Stage::awaiting_hello:
+      read_hello(connection);
+      break;
+    case Stage::awaiting_answer:
+      read_answer(connection);
+      break;
+    case Stage::open:
+      if (connection.process.has_ended()) {
+        end(connection, FI_ECONNRESET, "its process has ended");
+      } else if (has_hung_up(connection.socket)) {
+        const bool orderly = connection.peer_side().requests.closed.load() != 0;
+        end(connection, FI_ECONNRESET, orderly ? "it closed the connection" : "its process has ended");
+      }
+      break;
+    case Stage::awaiting_redial:
+    case Stage::ended:
+      break;
+  }
+}
+
+void Connector::accept_all() noexcept {
+  while (true) {
+    FileDescriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (socket) {
+      admit(std::move(socket));
+    } else if (errno != EMFILE || !refuse_with_spare_descriptor()) {
+      accept_failed_ = errno != EAGAIN;
+      return;
+    }
+  }
+}
+
+bool Connector::refuse_with_spare_descriptor() noexcept {
+  spare_.reset();
+  FileDescriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  const int error = socket ? 0 : errno;
+  if (socket) refuse(socket.get(), EMFILE, "this process is out of descriptors; raise `ulimit -n`");
+  socket.reset();
+  spare_.reset(eventfd(0, EFD_CLOEXEC));
+  errno = error;
+  return error == 0;
+}
+
+void Connector::admit(FileDescriptor socket) noexcept {
+  if (silent_.size() >= max_silent_sockets) destroy(silent_.front());  // a real peer dials again
+  const int fd = socket.get();
+  Connection* connection = nullptr;
+  attempt(
+      [&] {
+        PeerProcess process(fd);
+        connection = &create();
+        connection->socket = std::move(socket);
+        connection->process = std::move(process);
+        silent_.push_back(*connection);
+        watch(*connection);
+        read_hello(*connection);
+      },
+      [&](int error, const char* reason) {
+        refuse(fd, error, reason);
+        if (connection != nullptr) destroy(*connection);
+      });
+}
+
+void Connector::read_hello(Connection& connection) noexcept {
+  attempt(
+      [&] {
+        if (const auto hello = receive_greeting(connection.socket.get())) {
+          answer_hello(connection, *hello);
+        } else if (connection.process.has_ended()) {
+          destroy(connection);
+        }
+      },
+      [&](int error, const char* reason) {
+        if (error != FI_ECONNRESET) refuse(connection.socket.get(), error, reason);
+        destroy(connection);
+      });
+}
+
+void Connector::answer_hello(Connection& connection, const Received& hello) {
+  const Address& name = hello.greeting.name;
+  if (hello.greeting.verdict != Verdict::hello || name.port == name_.port) {
+    throw Error(FI_EINVAL, "its greeting is malformed");
+  }
+  connection.peer_name = name.is_on_this_node() ? name : any_address(name.port);
+  connection.memory = map_shared<ConnectionMemory>(hello.connection_memory);
+  adopt_greeting(connection, hello);
+
+  // The peer may have accepted our dial, used it and closed it before it dialled us.
+  Connection* earlier = current(name.port);
+  if (earlier != nullptr && earlier->stage == Stage::awaiting_answer) read_answer(*earlier);
+  earlier = current(name.port);
+  if (earlier != nullptr && earlier->stage == Stage::awaiting_answer) {
+    if (name_.port < name.port) {
+      send_greeting(connection.socket.get(), greeting(Verdict::crossed));
+      destroy(connection);
+      return;
+    }
+    await_redial(*earlier);  // before the welcome, so that the peer can no longer accept it
+  }
+
+  by_port_.try_emplace(name.port);
+  watch_open(connection);
+  const std::array fds{endpoint_memory_.get()};
+  if (!send_greeting(connection.socket.get(), greeting(Verdict::welcome, connection.slot), fds)) {
+    destroy(connection);
+    return;
+  }
+  by_port_[name.port] = &connection;
+  if (earlier != nullptr && earlier->stage == Stage::open) {
+    end(*earlier, FI_ECONNRESET, "it has connected anew");
+  } else if (earlier != nullptr) {
+    destroy(*earlier);
+  }
+  mark_open(connection);
+}
+
+void Connector::refuse(int socket, int error, const char* reason) const noexcept {
+  PINION_WARN("port {} refused a connection from this node: {}", name_.port, reason);
+  const bool our_fault = error != FI_EINVAL && error != FI_ECONNREFUSED;
+  const Greeting answer = greeting(our_fault ? Verdict::exhausted : Verdict::refused);
+  send(socket, &answer, sizeof answer, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+// There is no deadline: a listener that is slow to answer is stopped or starting, and its death is seen.
+void Connector::send_hello(Connection& connection) noexcept {
+  attempt(
+      [&] {
+        connection.stage = Stage::awaiting_answer;
+        connection.socket = dial_port(connection.peer_name.port);
+        if (!connection.socket) return await_redial(connection);
+        connection.process = PeerProcess(connection.socket.get());
+        const FileDescriptor memory = create_shared_memory("pinion-connection", sizeof(ConnectionMemory));
+        connection.memory = map_shared<ConnectionMemory>(memory);
+        watch(connection);
+        // A hang-up shows as an event.
+        send_greeting(connection.socket.get(), greeting(Verdict::hello, connection.slot),
+                      std::array{endpoint_memory_.get(), memory.get()});
+      },
+      [&](int error, const char* reason) {
+        if (error == ETOOMANYREFS) return await_redial(connection);  // too many hellos are unread
+        end(connection, error, reason);
+      });
+}
+
+void Connector::read_answer(Connection& connection) noexcept {
+  attempt(
+      [&] {
+        const bool ended = connection.process.has_ended();  // asked first: it may answer and then end
+        const auto answer = receive_greeting(connection.socket.get());
+        if (!answer && ended) throw Error(FI_ECONNREFUSED, "its process has ended");
+        if (!answer) return;
+        switch (answer->greeting.verdict) {
+          case Verdict::welcome:
+            watch_open(connection);
+            adopt_greeting(connection, *answer);
+            return mark_open(connection);
+          case Verdict::crossed:
+            return await_redial(connection);  // in case the winning dial is cancelled
+          case Verdict::exhausted:
+            throw Error(FI_ECONNABORTED, "it is out of descriptors or memory; see its log");
+          default:
+            throw Error(FI_ECONNABORTED, "it refused the connection; see its log");
+        }
+      },
+      [&](int error, const char* reason) {
+        if (error == FI_ECONNRESET && ++connection.unanswered_dials < max_unanswered_dials) {
+          return await_redial(connection);
+        }
+        end(connection, error == FI_EINVAL ? FI_ECONNABORTED : error, reason);
+      });
+}
+
+void Connector::await_redial(Connection& connection) noexcept {
+  close_socket(connection);
+  connection.memory.reset();
+  connection.stage = Stage::awaiting_redial;
+  redials_.push_back(connection);
+  wake();  // a sleeper has to learn that ticks are needed
+}
+
+Connection& Connector::create() {
+  auto connection = std::make_unique<Connection>();
+  if (free_slots_.empty()) {
+    if (by_slot_.size() == max_connections) throw std::bad_alloc();
+    free_slots_.reserve(std::bit_ceil(by_slot_.size() + 1));  // so that destroy() never allocates
+    by_slot_.emplace_back();
+    free_slots_.push_back(by_slot_.size() - 1);
+  }
+  connection->slot = free_slots_.back();
+  free_slots_.pop_back();
+  std::unique_ptr<Connection>& owner = by_slot_[connection->slot];
+  owner = std::move(connection);
+  return *owner;
+}
+
+Connection* Connector::current(uint16_t port) const noexcept {
+  const auto found = by_port_.find(port);
+  return found == by_port_.end() ? nullptr : found->second;
+}
+
+Greeting Connector::greeting(Verdict verdict, uint32_t slot) const noexcept {
+  return {.verdict = verdict, .bell_slot = slot, .pid = getpid(), .name = name_};
+}
+
+void Connector::watch(Connection& connection) {
+  control(event_set_, EPOLL_CTL_ADD, connection.socket.get(), EPOLLIN | EPOLLRDHUP, connection.slot);
+  if (connection.process.pidfd() >= 0) {
+    control(event_set_, EPOLL_CTL_ADD, connection.process.pidfd(), EPOLLIN, connection.slot);
+  }
+}
+
+// From now on bytes are wake-ups, which go to a sleeper directly and not through the control thread.
+void Connector::watch_open(Connection& connection) {
+  control(event_set_, EPOLL_CTL_MOD, connection.socket.get(), EPOLLRDHUP, connection.slot);
+}
+
+void Connector::unwatch(const Connection& connection) const noexcept {
+  epoll_ctl(event_set_.get(), EPOLL_CTL_DEL, connection.socket.get(), nullptr);
+  epoll_ctl(event_set_.get(), EPOLL_CTL_DEL, connection.process.pidfd(), nullptr);
+}
+
+void Connector::close_socket(Connection& connection) const noexcept {
+  if (!connection.socket) return;
+  unwatch(connection);
+  epoll_ctl(sleep_set_.get(), EPOLL_CTL_DEL, connection.socket.get(), nullptr);
+  shutdown(connection.socket.get(), SHUT_RDWR);
+  connection.process = {};
+  connection.socket.reset();
+}
+
+void Connector::forget_port(const Connection& connection) noexcept {
+  const auto found = by_port_.find(connection.peer_name.port);
+  if (found != by_port_.end() && (found->second == &connection || found->second == nullptr)) {
+    by_port_.erase(found);
+  }
+}
+
+void Connector::mark_open(Connection& connection) noexcept {
+  connection.stage = Stage::open;
+  connection.opening_unreported = true;
+  connection.waiting_hook.unlink();
+  announce(connection);
+  const int fd = connection.socket.get();
+  attempt([&] { control(sleep_set_, EPOLL_CTL_ADD, fd, EPOLLIN | EPOLLET, fd); },
+          [&](int error, const char* reason) { end(connection, error, reason); });
+}
+
+void Connector::end(Connection& connection, int error, const char* reason) noexcept {
+  if (connection.stage == Stage::open) {
+    unwatch(connection);
+  } else {
+    close_socket(connection);
+  }
+  forget_port(connection);
+  connection.stage = Stage::ended;
+  connection.error = error;
+  attempt([&] { connection.reason = reason; }, [](int, const char*) {});
+  announce(connection);
+}
+
+void Connector::announce(Connection& connection) noexcept {
+  if (!connection.news_hook.is_linked()) news_.push_back(connection);
+  has_news_.store(true);
+  wake();
+}
+
+void Connector::destroy(Connection& connection) noexcept {
+  close_socket(connection);
+  forget_port(connection);
+  free_slots_.push_back(connection.slot);
+  by_slot_[connection.slot].reset();
+}
+
+}  // namespace pinion::local

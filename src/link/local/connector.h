@@ -1,0 +1,125 @@
+// Makes, accepts and watches an endpoint's connections. The control thread drives it, so that a process
+// that is computing still answers; the endpoint collects the results. Every method takes the lock.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/control_thread.h"
+#include "base/list.h"
+#include "link/local/greeting.h"
+#include "link/local/layout.h"
+#include "link/local/peer_process.h"
+#include "link/local/shared_memory.h"
+
+namespace pinion::local {
+
+// Once it has opened, the control thread changes only the last group of members.
+struct Connection {
+  enum class Stage : uint8_t { awaiting_hello, awaiting_redial, awaiting_answer, open, ended };
+
+  [[nodiscard]] Side& own_side() const noexcept { return dialled ? memory->dialler : memory->acceptor; }
+  [[nodiscard]] Side& peer_side() const noexcept { return dialled ? memory->acceptor : memory->dialler; }
+
+  uint32_t slot = 0;  // in our bell
+  uint32_t peer_slot = 0;
+  bool dialled = false;
+  Address peer_name;
+  pid_t peer_own_pid = 0;
+  FileDescriptor socket;
+  PeerProcess process;
+  Mapped<ConnectionMemory> memory;
+  Mapped<EndpointMemory> peer_endpoint;
+
+  Stage stage = Stage::awaiting_hello;
+  bool opening_unreported = false;
+  uint8_t unanswered_dials = 0;
+  int error = 0;
+  std::string reason;  // this and `error` are fixed once it has ended
+  ListHook news_hook, waiting_hook;
+};
+
+// A connection has opened, ended or both; a dial that fails ends without opening. The endpoint may use
+// `connection` until it releases it.
+struct News {
+  Connection* connection;
+  bool opened, ended;
+};
+
+class Connector {
+ public:
+  // Listens on `socket`, where dials queue until start(). Throws Error.
+  Connector(FileDescriptor socket, const Address& name, FileDescriptor endpoint_memory);
+  ~Connector();
+  void start();
+
+  // News of a connection to that port follows. Throws bad_alloc.
+  void dial(uint16_t port);
+  void cancel_dial(uint16_t port) noexcept;
+  // Tells the peer that we are done. The connection ends when the peer is too.
+  void hang_up(Connection& connection) noexcept;
+  void release(Connection& connection) noexcept;
+  // For kernels without pidfds, where a forked child can hide its parent's death.
+  void check_alive(uint16_t port) noexcept;
+
+  [[nodiscard]] bool has_news() const noexcept { return has_news_.load(std::memory_order_relaxed); }
+  [[nodiscard]] std::optional<News> take_news() noexcept;
+  void retry() noexcept;
+  [[nodiscard]] bool has_retries() const noexcept;
+
+  // Readable after news, wake() or a byte from a peer, until drain_wakeups(). These take no lock.
+  [[nodiscard]] int wait_fd() const noexcept { return sleep_set_.get(); }
+  void wake() const noexcept;
+  void drain_wakeups() const noexcept;
+
+ private:
+  using Waiting = List<Connection, &Connection::waiting_hook>;
+
+  void handle_events();
+  void handle_event(Connection& connection);
+  void accept_all() noexcept;
+  [[nodiscard]] bool refuse_with_spare_descriptor() noexcept;
+  void admit(FileDescriptor socket) noexcept;
+  void read_hello(Connection& connection) noexcept;
+  void answer_hello(Connection& connection, const Received& hello);
+  void refuse(int socket, int error, const char* reason) const noexcept;
+  void send_hello(Connection& connection) noexcept;
+  void read_answer(Connection& connection) noexcept;
+  void await_redial(Connection& connection) noexcept;
+
+  Connection& create();
+  [[nodiscard]] Connection* current(uint16_t port) const noexcept;
+  [[nodiscard]] Greeting greeting(Verdict verdict, uint32_t slot = 0) const noexcept;
+  void watch(Connection& connection);
+  void watch_open(Connection& connection);
+  void unwatch(const Connection& connection) const noexcept;
+  void close_socket(Connection& connection) const noexcept;
+  void forget_port(const Connection& connection) noexcept;
+  void mark_open(Connection& connection) noexcept;
+  void end(Connection& connection, int error, const char* reason) noexcept;
+  void announce(Connection& connection) noexcept;
+  void destroy(Connection& connection) noexcept;
+
+  std::atomic<bool> has_news_{false};
+  const Address name_;
+  FileDescriptor listener_, endpoint_memory_, event_set_, sleep_set_, wakeup_;
+  FileDescriptor spare_;  // given up to refuse a dial when no descriptor is left
+
+  mutable std::mutex mutex_;
+  List<Connection, &Connection::news_hook> news_;
+  Waiting silent_;   // accepted and without a hello, oldest first
+  Waiting redials_;  // to be dialled at the next retry
+  bool accept_failed_ = false;
+  std::vector<std::unique_ptr<Connection>> by_slot_;
+  std::vector<uint32_t> free_slots_;
+  std::unordered_map<uint16_t, Connection*> by_port_;  // the dial or open connection in use
+  ControlWatch watch_;
+};
+
+}  // namespace pinion::local

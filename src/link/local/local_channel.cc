@@ -1,0 +1,279 @@
+#include "link/local/local_channel.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "link/local/bell.h"
+
+namespace pinion::local {
+namespace {
+
+// Longer packets go through the pool, where more of them can be in flight.
+constexpr size_t max_ring_packet_bytes = min_packet_bytes;
+// A peer that never stops sending must not keep poll from returning.
+constexpr uint32_t max_batch = 32;
+
+constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
+                                     .eager_bytes = 8192,
+                                     .segment_bytes = 8192,
+                                     .rendezvous_bytes = 32768,
+                                     .commit_reaches_peer = true};
+
+}  // namespace
+
+LocalEndpoint::LocalEndpoint(FileDescriptor socket, const Address& name, FileDescriptor memory_fd)
+    : memory(map_shared<EndpointMemory>(memory_fd)),
+      exposures(*memory),
+      connector(std::move(socket), name, std::move(memory_fd)) {
+  for (uint16_t block = pool_blocks; block > 0; --block) free_blocks.push_back(block - 1);
+}
+
+void LocalEndpoint::wake_sleeper() noexcept {
+  end_sleep(memory->bell, [this] {
+    connector.wake();
+    return true;
+  });
+}
+
+LocalChannel::LocalChannel(LocalEndpoint& endpoint, const Address& peer) noexcept
+    : Channel(LinkKind::local, peer), endpoint_(endpoint) {
+  limits = local_limits;
+}
+
+LocalChannel::~LocalChannel() {
+  for (const LentBlock& lent : lent_) endpoint_.free_blocks.push_back(lent.block);
+}
+
+void LocalChannel::open(Connection& connection) noexcept {
+  connection_ = &connection;
+  peer_requests_ = &connection.peer_side().requests;
+  writer_ = RingWriter(connection.own_side().outgoing);
+  reader_ = RingReader(connection.peer_side().outgoing, connection.peer_endpoint->pool);
+  bulk_.emplace(connection);
+  open_ = !closing_;
+}
+
+std::byte* LocalChannel::reserve(size_t bytes) noexcept {
+  if (open_ && bytes <= max_ring_packet_bytes && writer_.fits(lines_for(bytes))) [[likely]] {
+    reserved_place_ = EntryHeader::in_ring;
+    return writer_.packet();
+  }
+  return reserve_slowly(bytes);
+}
+
+[[gnu::noinline]] std::byte* LocalChannel::reserve_slowly(size_t bytes) noexcept {
+  if (!open_ || bytes > max_packet_bytes) return nullptr;
+  std::byte* packet = bytes > max_ring_packet_bytes ? reserve_block() : nullptr;
+  // The ring also serves when other peers hold the whole pool.
+  if (packet == nullptr && (bytes <= max_ring_packet_bytes || lent_.empty())) packet = reserve_in_ring(bytes);
+  if (packet != nullptr) return packet;
+  refused_at_ = writer_.consumed();
+  if (!refused_hook.is_linked()) {
+    endpoint_.refused.push_back(*this);
+    endpoint_.wake_sleeper();
+  }
+  return nullptr;
+}
+
+std::byte* LocalChannel::reserve_block() noexcept {
+  if (lent_.size() == lent_.capacity() || !writer_.fits(1)) collect_room();
+  if (endpoint_.free_blocks.empty()) {
+    for (auto next = endpoint_.lenders.begin(); next != endpoint_.lenders.end();) (next++)->collect_room();
+  }
+  if (!open_ || lent_.size() == lent_.capacity() || !writer_.fits(1) || endpoint_.free_blocks.empty()) {
+    return nullptr;
+  }
+  reserved_place_ = endpoint_.free_blocks.back();
+  return endpoint_.memory->pool[reserved_place_].bytes.data();
+}
+
+std::byte* LocalChannel::reserve_in_ring(size_t bytes) noexcept {
+  const uint32_t lines = lines_for(bytes);
+  if (!writer_.fits(lines)) collect_room();
+  if (open_ && writer_.wrap_for(lines)) notify_peer();
+  if (!open_ || !writer_.fits(lines)) return nullptr;
+  reserved_place_ = EntryHeader::in_ring;
+  return writer_.packet();
+}
+
+void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
+  if (reserved_place_ == EntryHeader::in_ring) [[likely]] {
+    writer_.publish(lines_for(bytes), bytes, EntryHeader::in_ring);
+  } else {
+    commit_block(bytes);
+  }
+  notify_peer();
+  if (options.confirm) [[unlikely]] {
+    ++unconfirmed_;
+    become_busy();
+  }
+}
+
+[[gnu::noinline]] void LocalChannel::commit_block(size_t bytes) noexcept {
+  const uint32_t position = writer_.position();
+  writer_.publish(1, bytes, reserved_place_);
+  endpoint_.free_blocks.pop_back();
+  lent_.push_back({position, reserved_place_});
+  if (!lender_hook.is_linked()) endpoint_.lenders.push_back(*this);
+}
+
+void LocalChannel::collect_room() noexcept {
+  if (!writer_.look_at_reader()) return fail("it corrupted its position in the shared ring");
+  auto unread = lent_.begin();
+  for (; unread != lent_.end() && writer_.was_consumed(unread->position); ++unread) {
+    endpoint_.free_blocks.push_back(unread->block);
+  }
+  lent_.erase(lent_.begin(), unread);
+  if (lent_.empty()) lender_hook.unlink();
+}
+
+bool LocalChannel::request_room() noexcept {
+  return open_ && connection_->own_side().requests.wants_room.exchange(1) == 0;
+}
+
+// No fence separates the entry from this load. A peer that stops polling makes up for that by looking again
+// a tick later.
+inline void LocalChannel::notify_peer() noexcept {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  if (peer_requests_->polling.load(std::memory_order_relaxed) == 0) ring_peer();
+}
+
+[[gnu::noinline]] void LocalChannel::ring_peer() noexcept {
+  Bell& bell = connection_->peer_endpoint->bell;
+  ring_bell(bell, connection_->peer_slot);
+  end_sleep(bell,
+            [this] { return send(connection_->socket.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1; });
+}
+
+void LocalChannel::set_polled(bool polled) noexcept {
+  connection_->own_side().requests.polling.store(polled ? 1 : 0);
+}
+
+bool LocalChannel::receive() noexcept {
+  uint32_t entries = 0;
+  for (; entries < max_batch && open_; ++entries) {
+    std::span<const std::byte> packet;
+    const RingReader::Found found = reader_.next(packet);
+    if (found == RingReader::Found::nothing) break;
+    if (found == RingReader::Found::packet) [[likely]] {
+      endpoint_.listener->on_packet(*this, packet.data(), packet.size());
+    } else if (found == RingReader::Found::garbage) {
+      fail("it wrote a malformed entry into the shared ring");
+    }
+  }
+  reader_.release();
+  attention.active = true;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  if (peer_requests_->wants_room.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+    peer_requests_->wants_room.store(0);
+    ring_peer();
+  }
+  if (entries == max_batch && attention.mode == Attention::Mode::bell) become_busy();
+  return true;
+}
+
+bool LocalChannel::expose(const void* address, size_t length, bool speculative, const Pin* /*hint*/,
+                          Exposure& exposure) noexcept {
+  const uint64_t key = open_ ? endpoint_.exposures.add(address, length, connection_->slot, speculative) : 0;
+  if (key == 0) return false;
+  ++exposures_;
+  exposure = {.length = length, .key = key, .handle = key};
+  return true;
+}
+
+void LocalChannel::withdraw(const Exposure& exposure) noexcept {
+  endpoint_.exposures.remove(exposure.handle);
+  --exposures_;
+}
+
+bool LocalChannel::push() noexcept {
+  if (!open_ || !push_offered(*connection_, *endpoint_.memory)) return false;
+  notify_peer();
+  return true;
+}
+
+ssize_t LocalChannel::read(void* into, size_t length, RemoteBuffer from, const Pin* /*hint*/,
+                           uint64_t token) noexcept {
+  if (!open_) return -FI_EAGAIN;
+  const ssize_t taken = bulk_->start(into, length, from, token);
+  if (taken >= 0) become_busy();
+  return taken;
+}
+
+void LocalChannel::cancel_read(uint64_t token) noexcept {
+  if (bulk_) bulk_->cancel(token);
+}
+
+void LocalChannel::rescue_stalled_reads() noexcept {
+  if (open_) bulk_->rescue_stalled();
+}
+
+bool LocalChannel::has_report() const noexcept {
+  return closing_ || unconfirmed_ != 0 || has_packets() || (open_ && bulk_->has_result());
+}
+
+bool LocalChannel::report() noexcept {
+  bool reported = false;
+  if (open_ && unconfirmed_ != 0) {
+    endpoint_.listener->on_confirmed(*this, std::exchange(unconfirmed_, 0));
+    reported = true;
+  }
+  for (uint32_t count = 0; count < max_batch && open_; ++count) {
+    const auto result = bulk_->take_result();
+    if (!result) break;
+    endpoint_.listener->on_transfer(*this, result->token, result->error);
+    reported = true;
+  }
+  if (awaits_push() && !busy_hook.is_linked()) endpoint_.busy.push_back(*this);
+  return reported;
+}
+
+void LocalChannel::probe() noexcept {
+  if (connection_ == nullptr || connection_->process.pidfd() < 0) {
+    endpoint_.connector.check_alive(peer_address.port);
+  }
+}
+
+void LocalChannel::close() noexcept {
+  if (closing_) return;
+  open_ = false;
+  closing_ = true;
+  become_busy();
+}
+
+void LocalChannel::fail(const char* reason) noexcept {
+  if (closing_) return;
+  failure_ = reason;
+  close();
+}
+
+void LocalChannel::become_busy() noexcept {
+  if (!busy_hook.is_linked()) endpoint_.busy.push_back(*this);
+  endpoint_.wake_sleeper();
+}
+
+void LocalChannel::stop() noexcept {
+  open_ = false;
+  closing_ = true;
+  busy_hook.unlink();
+  refused_hook.unlink();
+  if (connection_ == nullptr) return;
+  bulk_->cancel_all();
+  connection_->own_side().requests.closed.store(1);
+}
+
+void LocalChannel::finish(int error, std::string_view reason) noexcept {
+  // The peer has gone, so the ring is all that it can have left.
+  for (uint32_t entries = 0; entries < ring_lines && has_packets(); entries += max_batch) receive();
+  report();
+  if (closing_) {
+    error = has_failed() ? FI_ECONNABORTED : 0;
+    reason = has_failed() ? failure_ : "closed by this side";
+  }
+  stop();
+  if (connection_ != nullptr) endpoint_.connector.hang_up(*connection_);
+  endpoint_.listener->on_closed(*this, error, reason);
+}
+
+}  // namespace pinion::local

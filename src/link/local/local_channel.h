@@ -1,0 +1,127 @@
+// One peer on this node: packets through the connection's rings and the endpoint's pool, bulk data by attach.
+#pragma once
+
+#include <boost/container/static_vector.hpp>
+#include <optional>
+#include <string_view>
+
+#include "base/list.h"
+#include "link/link.h"
+#include "link/local/bulk_copy.h"
+#include "link/local/connector.h"
+#include "link/local/exposure_table.h"
+#include "link/local/ring.h"
+
+namespace pinion::local {
+
+struct LocalEndpoint;
+
+class LocalChannel final : public Channel {
+ public:
+  LocalChannel(LocalEndpoint& endpoint, const Address& peer) noexcept;
+  ~LocalChannel();
+
+  std::byte* reserve(size_t bytes) noexcept override;
+  void commit(size_t bytes, CommitOptions options) noexcept override;
+  bool expose(const void* address, size_t length, bool speculative, const Pin* hint,
+              Exposure& exposure) noexcept override;
+  void withdraw(const Exposure& exposure) noexcept override;
+  ssize_t read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
+               uint64_t token) noexcept override;
+  void cancel_read(uint64_t token) noexcept override;
+  void probe() noexcept override;
+  void close() noexcept override;
+
+  void open(Connection& connection) noexcept;
+  [[nodiscard]] Connection* connection() const noexcept { return connection_; }
+  [[nodiscard]] bool is_open() const noexcept { return open_; }
+  [[nodiscard]] bool is_closing() const noexcept { return closing_; }
+  [[nodiscard]] bool has_failed() const noexcept { return failure_ != nullptr; }
+
+  // What the peer has sent or offered. This and report() return whether anything happened.
+  bool poll_peer() noexcept {
+    if (!open_) return false;
+    const bool received = reader_.has_entry() && receive();
+    return (exposures_ != 0 && push()) || received;
+  }
+  // Confirmations and finished reads. The channel stays in the busy list while it has more.
+  bool report() noexcept;
+  // Reports all that the peer left behind, unless we closed first, and then on_closed.
+  void finish(int error, std::string_view reason) noexcept;
+  // Ends all access to application memory and marks the connection closed, without calling upward.
+  void stop() noexcept;
+
+  [[nodiscard]] bool has_packets() const noexcept { return open_ && reader_.has_entry(); }
+  [[nodiscard]] bool has_report() const noexcept;
+  [[nodiscard]] bool awaits_push() const noexcept { return open_ && !bulk_->is_idle(); }
+  void rescue_stalled_reads() noexcept;
+  void set_polled(bool polled) noexcept;
+
+  // Gives back the pool blocks that the peer has consumed.
+  void collect_room() noexcept;
+  [[nodiscard]] bool holds_blocks() const noexcept { return !lent_.empty(); }
+  // Asks for the bell when the peer next consumes. False if that was asked already.
+  bool request_room() noexcept;
+  [[nodiscard]] bool has_new_room() const noexcept { return open_ && writer_.reader_moved_from(refused_at_); }
+
+  ListHook busy_hook, lender_hook, refused_hook;
+
+  // The link's record of how it learns of this peer's packets.
+  struct Attention {
+    enum class Mode : uint8_t { bell, polled, cooling } mode = Mode::bell;
+    bool active = false;  // since the last tick
+    uint32_t streak = 0;  // bells within `period`
+    uint64_t period = 0;
+  } attention;
+
+ private:
+  struct LentBlock {
+    uint32_t position;
+    uint16_t block;
+  };
+
+  [[nodiscard]] std::byte* reserve_slowly(size_t bytes) noexcept;
+  [[nodiscard]] std::byte* reserve_block() noexcept;
+  [[nodiscard]] std::byte* reserve_in_ring(size_t bytes) noexcept;
+  void commit_block(size_t bytes) noexcept;
+  bool receive() noexcept;
+  bool push() noexcept;
+  void notify_peer() noexcept;
+  void ring_peer() noexcept;
+  void fail(const char* reason) noexcept;
+  void become_busy() noexcept;
+
+  LocalEndpoint& endpoint_;
+  Requests* peer_requests_ = nullptr;
+  bool open_ = false;
+  bool closing_ = false;
+  uint16_t reserved_place_ = EntryHeader::in_ring;
+  uint32_t exposures_ = 0;
+  uint32_t unconfirmed_ = 0;
+  uint32_t refused_at_ = 0;  // the peer's position at the last refused reserve
+  RingReader reader_;
+  RingWriter writer_;
+  Connection* connection_ = nullptr;
+  const char* failure_ = nullptr;
+  // A quarter of the pool at most, so that it takes several stopped peers to slow the others.
+  boost::container::static_vector<LentBlock, pool_blocks / 4> lent_;
+  std::optional<BulkReader> bulk_;
+};
+
+// What the channels of one link share.
+struct LocalEndpoint {
+  LocalEndpoint(FileDescriptor socket, const Address& name, FileDescriptor memory_fd);
+  // For work that arises on one thread while another sleeps.
+  void wake_sleeper() noexcept;
+
+  Mapped<EndpointMemory> memory;
+  LinkListener* listener = nullptr;
+  List<LocalChannel, &LocalChannel::busy_hook> busy;        // have something to report, now or soon
+  List<LocalChannel, &LocalChannel::lender_hook> lenders;   // hold blocks of the pool
+  List<LocalChannel, &LocalChannel::refused_hook> refused;  // had no room at their last reserve
+  boost::container::static_vector<uint16_t, pool_blocks> free_blocks;
+  ExposureTable exposures;
+  Connector connector;
+};
+
+}  // namespace pinion::local

@@ -1,0 +1,14 @@
+// The link to other processes of this node, through shared memory.
+#pragma once
+
+#include <memory>
+
+#include "base/file_descriptor.h"
+#include "link/link.h"
+
+namespace pinion {
+
+// `socket` holds the port of `name`; see local::bind_port. Throws Error.
+std::unique_ptr<Link> open_local_link(FileDescriptor socket, const Address& name);
+
+}  // namespace pinion

@@ -1,0 +1,139 @@
+// The two ends of a ring. An entry announces itself by its stamp, so a small packet moves one cache line
+// and no index.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "link/local/layout.h"
+
+namespace pinion::local {
+
+class RingWriter {
+ public:
+  RingWriter() = default;
+  explicit RingWriter(Ring& ring) noexcept : ring_(&ring) {}
+
+  // Whether an entry of `lines` fits, as far as the last look at the reader showed.
+  [[nodiscard]] bool fits(uint32_t lines) const noexcept { return lines <= room_; }
+  // Gives up the rest of the ring if the entry is too long for it. True if the reader has to see that.
+  [[nodiscard]] bool wrap_for(uint32_t lines) noexcept {
+    const uint32_t rest = ring_lines - offset_;
+    if (lines <= rest || room_ < rest) return false;
+    publish(rest, 0, EntryHeader::wrap);
+    return true;
+  }
+  [[nodiscard]] std::byte* packet() const noexcept {
+    return reinterpret_cast<std::byte*>(&ring_->lines[offset_]) + sizeof(EntryHeader);
+  }
+
+  void publish(uint32_t lines, size_t bytes, uint16_t place) noexcept {
+    RingLine& first = ring_->lines[offset_];
+    const EntryHeader header{stamp_at(position_), static_cast<uint16_t>(bytes), place};
+    holds_payload_[offset_] = false;
+    if (lines > 1) std::fill_n(&holds_payload_[offset_ + 1], lines - 1, true);
+    position_ += lines;
+    offset_ += lines;
+    room_ -= lines;
+    if (offset_ == ring_lines) [[unlikely]] {
+      offset_ = 0;
+      measure_room();
+    }
+    if (holds_payload_[offset_]) erase_false_stamp();
+    first.header.store(header, std::memory_order_release);
+  }
+
+  // Where the reader was at the last look.
+  [[nodiscard]] uint32_t consumed() const noexcept { return consumed_; }
+  [[nodiscard]] bool reader_moved_from(uint32_t consumed) const noexcept {
+    return ring_->consumed.load() != consumed;
+  }
+  // False if the reader claims a position that it cannot have.
+  [[nodiscard]] bool look_at_reader() noexcept {
+    const uint32_t consumed = ring_->consumed.load(std::memory_order_acquire);
+    if (consumed - consumed_ > position_ - consumed_) return false;
+    consumed_ = consumed;
+    measure_room();
+    return true;
+  }
+  [[nodiscard]] uint32_t position() const noexcept { return position_; }
+  [[nodiscard]] bool was_consumed(uint32_t entry_position) const noexcept {
+    return static_cast<int32_t>(consumed_ - entry_position) > 0;
+  }
+
+ private:
+  void measure_room() noexcept {
+    room_ = std::min(ring_lines - offset_, ring_lines - (position_ - consumed_));
+  }
+  // The reader looks at this line next, and old payload there might read as the stamp that it expects.
+  // Writing only then keeps the line in the reader's cache.
+  void erase_false_stamp() noexcept {
+    std::atomic<EntryHeader>& header = ring_->lines[offset_].header;
+    if (header.load(std::memory_order_relaxed).stamp == stamp_at(position_)) {
+      header.store({}, std::memory_order_relaxed);
+    }
+  }
+
+  Ring* ring_ = nullptr;
+  uint32_t position_ = 0;  // lines written, modulo 2^32
+  uint32_t offset_ = 0;
+  uint32_t room_ = ring_lines;  // free lines from offset_ to the end of the ring at most
+  uint32_t consumed_ = 0;
+  std::array<bool, ring_lines> holds_payload_{};
+};
+
+class RingReader {
+ public:
+  enum class Found : uint8_t { nothing, packet, wrap, garbage };
+
+  RingReader() = default;
+  RingReader(Ring& ring, std::span<const Block, pool_blocks> pool) noexcept
+      : ring_(&ring), pool_(pool.data()) {}
+
+  [[nodiscard]] bool has_entry() const noexcept {
+    return ring_->lines[offset_].header.load(std::memory_order_relaxed).stamp == stamp_at(position_);
+  }
+
+  // Steps over the next entry. Whatever the ring holds, `packet` lies within the ring or the pool; it stays
+  // in place until release().
+  [[nodiscard]] Found next(std::span<const std::byte>& packet) noexcept {
+    const RingLine& line = ring_->lines[offset_];
+    const EntryHeader header = line.header.load(std::memory_order_acquire);
+    if (header.stamp != stamp_at(position_)) return Found::nothing;
+    if (header.bytes > max_packet_bytes) [[unlikely]] {
+      return Found::garbage;
+    }
+    if (header.place == EntryHeader::in_ring) [[likely]] {
+      const uint32_t lines = lines_for(header.bytes);
+      if (lines > ring_lines - offset_) return Found::garbage;
+      packet = {reinterpret_cast<const std::byte*>(&line) + sizeof(EntryHeader), header.bytes};
+      advance(lines);
+      return Found::packet;
+    }
+    if (header.place < pool_blocks) {
+      packet = {pool_[header.place].bytes.data(), header.bytes};
+      advance(1);
+      return Found::packet;
+    }
+    if (header.place != EntryHeader::wrap || offset_ == 0) return Found::garbage;
+    advance(ring_lines - offset_);
+    return Found::wrap;
+  }
+
+  // Gives the entries read so far back to the writer.
+  void release() noexcept { ring_->consumed.store(position_, std::memory_order_release); }
+
+ private:
+  void advance(uint32_t lines) noexcept {
+    position_ += lines;
+    offset_ = offset_ + lines == ring_lines ? 0 : offset_ + lines;
+  }
+
+  Ring* ring_ = nullptr;
+  const Block* pool_ = nullptr;
+  uint32_t position_ = 0;
+  uint32_t offset_ = 0;
+};
+
+}  // namespace pinion::local
