@@ -8,11 +8,17 @@ namespace pinion::test {
 void fill(std::span<uint8_t> bytes, uint64_t seed) {
   constexpr uint64_t step = 0x9e3779b97f4a7c15;
   uint64_t word = (seed + 1) * 0xd1342543de82ef95;
-  size_t at = 0;
-  for (; at + sizeof word <= bytes.size(); at += sizeof word, word += step) {
-    std::memcpy(&bytes[at], &word, sizeof word);
+  // Bare pointers, since tests are built without optimisation.
+  uint8_t* at = bytes.data();
+  size_t left = bytes.size();
+  for (; left >= sizeof word; left -= sizeof word, at += sizeof word, word += step) {
+    std::memcpy(at, &word, sizeof word);
   }
-  if (at < bytes.size()) std::memcpy(&bytes[at], &word, bytes.size() - at);
+  if (left > 0) std::memcpy(at, &word, left);
+}
+
+void wipe(std::span<uint8_t> bytes) {
+  if (!bytes.empty()) std::memset(bytes.data(), 0, bytes.size());
 }
 
 Bytes pattern(size_t length, uint64_t seed) {

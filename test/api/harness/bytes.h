@@ -17,6 +17,7 @@ using Bytes = std::vector<uint8_t>;
 // A shorter pattern is a prefix of a longer one with the same seed.
 void fill(std::span<uint8_t> bytes, uint64_t seed);
 Bytes pattern(size_t length, uint64_t seed);
+void wipe(std::span<uint8_t> bytes);
 
 // On failure, these name the first byte that differs.
 testing::AssertionResult same(std::span<const uint8_t> actual, std::span<const uint8_t> expected);

@@ -11,8 +11,6 @@
 namespace pinion::test {
 namespace {
 
-using namespace std::chrono_literals;
-
 thread_local std::vector<Endpoint*> open_endpoints;
 
 size_t entry_bytes(fi_cq_format format) {
@@ -137,7 +135,7 @@ void Endpoint::open_queues(const Options& options) {
 }
 
 void Endpoint::settle(Where where) {
-  const auto limit = Clock::now() + 5s;
+  const auto limit = Clock::now() + settle_time;
   poll();
   while (ep != nullptr && home->ops->census(ep, nullptr, nullptr) != 0) {
     if (Clock::now() > limit) abandon("the census is not empty:\n" + census(), where);

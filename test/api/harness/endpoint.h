@@ -167,6 +167,7 @@ class Endpoint {
   fid_cq* cq = nullptr;
   fid_ep* ep = nullptr;
   std::deque<Completion> completions;
+  Clock::duration settle_time = std::chrono::seconds(10);
 
  private:
   void open_queues(const Options& options);

@@ -23,6 +23,7 @@ void Rank::connect_all(Where where) {
 
 Outcome collect_ranks(const RankJob& setup, const std::function<void(Rank&)>& body) {
   Outcome outcome = collect(setup.job, [&](Process& process) {
+    if (setup.prepare) setup.prepare(process);
     const auto own = setup.rank_options.find(process.rank);
     Rank rank(process, own != setup.rank_options.end() ? own->second : setup.options);
     body(rank);

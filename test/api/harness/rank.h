@@ -39,8 +39,9 @@ class Rank : public Process, public Endpoint {
 struct RankJob {
   Job job;
   Options options;
-  std::map<int, Options> rank_options;  // used instead of `options`
-  bool traffic = true;                  // whether the link must have carried something, given two ranks
+  std::map<int, Options> rank_options;    // used instead of `options`
+  bool traffic = true;                    // whether the link must have carried something, given two ranks
+  std::function<void(Process&)> prepare;  // runs in each rank before libfabric does
 };
 
 Outcome run_ranks(const RankJob& setup, const std::function<void(Rank&)>& body);
