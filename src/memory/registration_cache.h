@@ -4,31 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "base/settings.h"
 #include "base/stats.h"
+#include "memory/pin.h"
 #include "memory/registrar.h"
 
 namespace pinion {
-
-// A counted reference to a registration, whose pages stay pinned while any reference lives.
-class Pin {
- public:
-  Pin() = default;
-  Pin(const Pin& other) noexcept;
-  Pin(Pin&& other) noexcept;
-  Pin& operator=(Pin other) noexcept;
-  ~Pin();
-
-  explicit operator bool() const noexcept;
-  void reset() noexcept;
-  [[nodiscard]] const MemoryKeys& keys() const noexcept;
-  // How many bytes from `address` on it covers with `access`; 0 if none.
-  [[nodiscard]] size_t covered_from(const void* address, Access access) const noexcept;
-
- private:
-  struct Registration* registration_ = nullptr;
-};
 
 // Calls return 0, -FI_EINVAL or -FI_EFAULT for a bad range, or -FI_ENOMEM when pinning failed even after
 // evicting. The cache reports each cause of failure itself.
@@ -36,9 +19,11 @@ class RegistrationCache {
  public:
   // Joins the process's monitor and budget. Throws Error if a monitor named in `settings` cannot start.
   RegistrationCache(Registrar& registrar, const Settings& settings);
+  RegistrationCache(const RegistrationCache&) = delete;
+  RegistrationCache& operator=(const RegistrationCache&) = delete;
   ~RegistrationCache();
 
-  // Pins the whole range.
+  // Pins the whole range. One that the cache has no room for is pinned outside it, if memlock allows.
   [[nodiscard]] int acquire(const void* address, size_t length, Access access, Pin& pin) noexcept;
   // Pins as long a prefix of the range as the budget makes sensible: see Pin::covered_from.
   [[nodiscard]] int acquire_prefix(const void* address, size_t length, Access access, Pin& pin) noexcept;
@@ -53,6 +38,7 @@ class RegistrationCache {
   [[nodiscard]] size_t queue_allowance() const noexcept;
   // For memory that a driver pins itself (queue pairs, completion queues): evicts idle registrations to
   // make room after a failure. Returns false, having reported why, if there was nothing to evict.
+  // This call and queue_allowance are safe on any thread.
   [[nodiscard]] bool make_room(size_t wanted_bytes) noexcept;
   // Drops every registration that is not in use.
   void flush() noexcept;
@@ -60,6 +46,10 @@ class RegistrationCache {
   void collect() noexcept;
 
   [[nodiscard]] const CacheStats& stats() const noexcept;
+
+ private:
+  class Policy;
+  std::unique_ptr<Policy> policy_;
 };
 
 // The external monitor's input: the host program is about to unmap or replace this range.

@@ -1,0 +1,103 @@
+#include "memory/mappings.h"
+
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/utsname.h>
+
+#include <cerrno>
+#include <cinttypes>
+#include <cstdio>
+#include <tuple>
+#include <utility>
+
+namespace pinion {
+namespace {
+
+// /proc/self/maps is empty once the main thread has exited.
+constexpr const char* maps_path = "/proc/thread-self/maps";
+
+// The argument of PROCMAP_QUERY, which older kernel headers lack.
+struct MappingQuery {
+  uint64_t size, query_flags, query_address;
+  uint64_t start, end, flags, page_size, offset, inode;
+  uint32_t device_major, device_minor, name_size, build_id_size;
+  uint64_t name_address, build_id_address;
+};
+constexpr unsigned long query_request = _IOWR('f', 17, MappingQuery);
+constexpr uint64_t query_shared = 0x08;
+constexpr uint64_t query_covering_or_next = 0x10;
+
+Mapping classify(Range range, bool shared, uint64_t inode, std::string_view name) noexcept {
+  const bool plain = name.empty() || name == "[heap]" || name == "[stack]" || name.starts_with("[anon:");
+  const bool anonymous = (inode == 0 && plain) || name == "/anon_hugepage (deleted)";
+  return {range, anonymous && !shared, name == "[heap]"};
+}
+
+}  // namespace
+
+MappingReader::MappingReader() noexcept : maps_(maps_path) {}
+
+std::optional<Mapping> MappingReader::at_or_after(uintptr_t address) noexcept {
+  if (can_query_) {
+    std::array<char, PATH_MAX> name;
+    name[0] = '\0';
+    MappingQuery query{.size = sizeof query,
+                       .query_flags = query_covering_or_next,
+                       .query_address = address,
+                       .name_size = name.size(),
+                       .name_address = reinterpret_cast<uintptr_t>(name.data())};
+    if (ioctl(maps_.fd(), query_request, &query) == 0)
+      return classify({query.start, query.end}, (query.flags & query_shared) != 0, query.inode, name.data());
+    if (errno == ENOENT) return std::nullopt;
+    can_query_ = false;
+  }
+  return scan_to(address);
+}
+
+std::optional<Mapping> MappingReader::scan_to(uintptr_t address) noexcept {
+  while (std::optional<std::string_view> line = maps_.next_line()) {
+    const std::string_view bounds = take_word(*line);
+    const Range range{leading_number(bounds, 16), leading_number(bounds.substr(bounds.find('-') + 1), 16)};
+    if (range.end <= address) continue;
+    const bool shared = !take_word(*line).ends_with('p');
+    take_word(*line);  // offset
+    take_word(*line);  // device
+    const uint64_t inode = leading_number(take_word(*line));
+    return classify(range, shared, inode, *line);
+  }
+  return std::nullopt;
+}
+
+bool is_file_mapping(Range bounds) noexcept {
+  std::array<char, 64> path{};
+  std::ignore = std::snprintf(path.data(), path.size(), "/proc/self/map_files/%" PRIxPTR "-%" PRIxPTR,
+                              bounds.start, bounds.end);
+  struct stat link {};
+  return lstat(path.data(), &link) == 0;
+}
+
+// Not msync(), which is a cancellation point.
+bool is_mapped(Range pages) noexcept {
+  return syscall(SYS_msync, pages.start, pages.size(), MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
+size_t count_mappings() noexcept {
+  ProcFile maps(maps_path);
+  size_t count = 0;
+  while (maps.next_line()) ++count;
+  return count;
+}
+
+size_t max_mappings() noexcept { return read_proc_number("/proc/sys/vm/max_map_count").value_or(65530); }
+
+bool kernel_is_at_least(unsigned major, unsigned minor) noexcept {
+  utsname system{};
+  uname(&system);
+  const std::string_view release = system.release;
+  return std::pair(leading_number(release), leading_number(release.substr(release.find('.') + 1))) >=
+         std::pair<uint64_t, uint64_t>(major, minor);
+}
+
+}  // namespace pinion

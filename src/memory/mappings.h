@@ -1,0 +1,41 @@
+// What the kernel says about the process's mappings.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "memory/proc_file.h"
+#include "memory/range.h"
+
+namespace pinion {
+
+struct Mapping {
+  Range range;
+  // No file or other process stands behind it, so only this process's own calls can replace its pages.
+  bool private_anonymous = false;
+  bool heap = false;
+};
+
+// Costs one system call for each mapping on Linux 6.11 and later, and a pass over /proc/self/maps before.
+class MappingReader {
+ public:
+  MappingReader() noexcept;
+  // The first mapping that ends above `address`, which must not decrease from call to call.
+  [[nodiscard]] std::optional<Mapping> at_or_after(uintptr_t address) noexcept;
+
+ private:
+  std::optional<Mapping> scan_to(uintptr_t address) noexcept;
+
+  ProcFile maps_;
+  bool can_query_ = true;
+};
+
+// Whether a mapping with exactly these bounds has a file or shared memory behind it. One quick system call.
+bool is_file_mapping(Range bounds) noexcept;
+bool is_mapped(Range pages) noexcept;
+size_t count_mappings() noexcept;
+size_t max_mappings() noexcept;
+
+bool kernel_is_at_least(unsigned major, unsigned minor) noexcept;
+
+}  // namespace pinion
