@@ -1,0 +1,258 @@
+// The fake libibverbs: devices, protection domains, memory regions and asynchronous events.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+
+#include "test/sim/fake/objects.h"
+
+#undef ibv_query_port
+#undef ibv_reg_mr
+
+namespace pinion::sim {
+namespace {
+
+constexpr size_t page_bytes = 4096;
+// Unlike on most adapters the two keys differ, so that mixing them up shows.
+constexpr uint32_t rkey_flip = 0x8000'0000;
+
+Context& context_of(ibv_context* context) { return static_cast<Context&>(*context); }
+Node& node_of(ibv_context* context) { return context_of(context).process->node; }
+
+void unpin(MemoryRegion& region) {
+  Node& node = region.process->node;
+  // An adapter finishes the writes that it has acknowledged before it gives up their key.
+  if (region.unplaced_writes != 0) {
+    for (const auto& [serial, object] : region.process->objects) {
+      if (auto* pair = dynamic_cast<QueuePair*>(object)) pair->place_all();
+    }
+  }
+  if (region.pinned_bytes != 0) node.regions.erase(region.lkey);
+  node.pinned_bytes -= std::exchange(region.pinned_bytes, 0);
+}
+
+ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, unsigned access) {
+  auto& domain = as<ProtectionDomain>(pd);
+  Node& node = domain.process->node;
+  const bool remotely_writable = (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
+  if (remotely_writable && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+    return null_with(misuse(EINVAL, "ibv_reg_mr: remote write access needs local write access"));
+  }
+  const auto start = reinterpret_cast<uintptr_t>(address);
+  if (length == 0 || start + length < start) return null_with(EINVAL);
+  const uintptr_t first_page = start - start % page_bytes;
+  const size_t bytes = (start + length - first_page + page_bytes - 1) / page_bytes * page_bytes;
+  if (msync(reinterpret_cast<void*>(first_page), bytes, MS_ASYNC) != 0) return null_with(EFAULT);
+  if (node.regions.size() >= node.profile.max_keys ||
+      bytes > node.profile.max_pinned_bytes - node.pinned_bytes ||
+      world().random.chance(world().faults.registration_failure)) {
+    ++world().totals.failed_registrations;
+    return null_with(ENOMEM);
+  }
+
+  auto& region = create<MemoryRegion, ibv_mr>(*domain.process);
+  region.context = pd->context;
+  region.pd = pd;
+  region.addr = address;
+  region.length = length;
+  region.access = access;
+  region.pinned_bytes = bytes;
+  do {
+    region.lkey = static_cast<uint32_t>(world().random.between(1, rkey_flip - 1));
+  } while (!node.regions.try_emplace(region.lkey, &region).second);
+  region.rkey = region.lkey ^ rkey_flip;
+  node.pinned_bytes += bytes;
+  node.peak_pinned_bytes = std::max(node.peak_pinned_bytes, node.pinned_bytes);
+  ++domain.users;
+  ++world().totals.registrations;
+  return &region;
+}
+
+}  // namespace
+
+MemoryRegion* region_by_rkey(Node& node, uint32_t rkey) {
+  const auto found = node.regions.find(rkey ^ rkey_flip);
+  return found == node.regions.end() ? nullptr : found->second;
+}
+
+void MemoryRegion::on_process_death() { unpin(*this); }
+
+Context::Context(Process& owner) : ibv_context{} {
+  process = &owner;
+  own_device.node_type = IBV_NODE_CA;
+  own_device.transport_type = IBV_TRANSPORT_IB;
+  std::string_view(device_name).copy(own_device.name, sizeof own_device.name - 1);
+  std::string_view("/nonexistent").copy(own_device.ibdev_path, sizeof own_device.ibdev_path - 1);
+  device = &own_device;
+  cmd_fd = -1;
+  async_fd = readiness.fd();
+  num_comp_vectors = 1;
+  install_queue_operations(ops);
+}
+
+void Context::raise(ibv_event_type type, QueuePair& queue_pair) {
+  events.push_back({.element = {.qp = &queue_pair}, .event_type = type});
+  readiness.set(true);
+}
+
+Context& cm_context_of(Process& process) {
+  if (!process.cm_context) process.cm_context = std::make_shared<Context>(process);
+  return *process.cm_context;
+}
+
+ibv_gid gid_of(const Address& ip) {
+  ibv_gid gid{};
+  if (ip.family == AF_INET6) {
+    std::memcpy(gid.raw, ip.ip.data(), sizeof gid.raw);
+  } else {
+    gid.raw[10] = gid.raw[11] = 0xff;
+    std::memcpy(&gid.raw[12], ip.ip.data(), 4);
+  }
+  return gid;
+}
+
+Address ip_of(const ibv_gid& gid) {
+  const bool is_v4 = gid.global.subnet_prefix == 0 && gid.raw[10] == 0xff && gid.raw[11] == 0xff;
+  Address ip{.family = static_cast<uint16_t>(is_v4 ? AF_INET : AF_INET6)};
+  std::memcpy(ip.ip.data(), &gid.raw[is_v4 ? 12 : 0], is_v4 ? 4 : sizeof gid.raw);
+  return ip;
+}
+
+}  // namespace pinion::sim
+
+using namespace pinion::sim;
+
+ibv_device** ibv_get_device_list(int* num_devices) {
+  const Call call;
+  if (num_devices != nullptr) *num_devices = 1;
+  return new ibv_device* [2] { cm_context_of(call.process()).device, nullptr };
+}
+
+void ibv_free_device_list(ibv_device** list) {
+  const Call call;
+  delete[] list;
+}
+
+const char* ibv_get_device_name(ibv_device* device) { return device->name; }
+
+ibv_context* ibv_open_device(ibv_device* /*device*/) {
+  const Call call;
+  const auto context = std::make_shared<Context>(call.process());
+  world().adopt(static_cast<ibv_context*>(context.get()), context, call.process(), Context::name);
+  return context.get();
+}
+
+int ibv_close_device(ibv_context* context) {
+  const Call call;
+  as<Context>(context);
+  world().release(context);
+  return 0;
+}
+
+int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
+  const Profile& profile = node_of(context).profile;
+  ibv_device_attr& out = *device_attr = {};
+  out.max_mr_size = UINT64_MAX;
+  out.page_size_cap = page_bytes;
+  out.max_qp = profile.max_queue_pairs;
+  out.max_qp_wr = profile.max_queue_depth;
+  out.device_cap_flags = IBV_DEVICE_RC_RNR_NAK_GEN;
+  out.max_sge = profile.max_sge;
+  out.max_sge_rd = profile.max_sge_rd;
+  out.max_cq = out.max_mr = out.max_pd = 1 << 24;
+  out.max_cqe = profile.max_cqe;
+  out.max_qp_rd_atom = out.max_qp_init_rd_atom = profile.read_depth;
+  out.max_res_rd_atom = profile.read_depth * profile.max_queue_pairs;
+  if (profile.has_srq) {
+    out.max_srq = 1 << 23;
+    out.max_srq_wr = profile.max_queue_depth - 1;
+    out.max_srq_sge = profile.max_sge;
+  }
+  out.max_pkeys = out.phys_port_cnt = 1;
+  return 0;
+}
+
+int ibv_query_port(ibv_context* context, uint8_t port_num, _compat_ibv_port_attr* port_attr) {
+  if (port_num != 1) return EINVAL;
+  auto& out = *reinterpret_cast<ibv_port_attr*>(port_attr);
+  out.state = IBV_PORT_ACTIVE;
+  out.max_mtu = IBV_MTU_4096;
+  out.active_mtu = IBV_MTU_1024;
+  out.gid_tbl_len = gid_table_length;
+  out.max_msg_sz = node_of(context).profile.max_message_bytes;
+  out.pkey_tbl_len = 1;
+  out.link_layer = IBV_LINK_LAYER_ETHERNET;
+  return 0;
+}
+
+ibv_pd* ibv_alloc_pd(ibv_context* context) {
+  const Call call;
+  auto& domain = create<ProtectionDomain, ibv_pd>(*context_of(context).process);
+  domain.context = context;
+  return &domain;
+}
+
+int ibv_dealloc_pd(ibv_pd* pd) {
+  const Call call;
+  if (as<ProtectionDomain>(pd).users != 0) return misuse(EBUSY, "ibv_dealloc_pd: the domain is in use");
+  world().release(pd);
+  return 0;
+}
+
+ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, size_t length, int access) {
+  const Call call;
+  return register_region(pd, addr, length, static_cast<unsigned>(access));
+}
+
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
+  const Call call;
+  if (iova != reinterpret_cast<uintptr_t>(addr)) return null_with(EOPNOTSUPP);
+  return register_region(pd, addr, length, access);
+}
+
+int ibv_dereg_mr(ibv_mr* mr) {
+  const Call call;
+  unpin(as<MemoryRegion>(mr));
+  --as<ProtectionDomain>(mr->pd).users;
+  world().release(mr);
+  return 0;
+}
+
+int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  const Call call;
+  Context& self = context_of(context);
+  if (self.events.empty()) return self.readiness.nothing_to_read("ibv_get_async_event");
+  *event = self.events.front();
+  self.events.pop_front();
+  self.readiness.set(!self.events.empty());
+  ++as<QueuePair>(event->element.qp).unacknowledged_events;
+  return 0;
+}
+
+void ibv_ack_async_event(ibv_async_event* event) { --as<QueuePair>(event->element.qp).unacknowledged_events; }
+
+const char* ibv_event_type_str(ibv_event_type event) {
+  return event == IBV_EVENT_QP_LAST_WQE_REACHED ? "last WQE reached" : "work queue error";
+}
+
+const char* ibv_port_state_str(ibv_port_state port_state) {
+  return port_state == IBV_PORT_ACTIVE ? "active" : "down";
+}
+
+const char* ibv_wc_status_str(ibv_wc_status status) {
+  switch (status) {
+    case IBV_WC_SUCCESS:
+      return "success";
+    case IBV_WC_WR_FLUSH_ERR:
+      return "work request flushed";
+    case IBV_WC_RETRY_EXC_ERR:
+      return "transport retry counter exceeded";
+    case IBV_WC_RNR_RETRY_EXC_ERR:
+      return "RNR retry counter exceeded";
+    case IBV_WC_REM_ACCESS_ERR:
+      return "remote access error";
+    default:
+      return "work request error";
+  }
+}

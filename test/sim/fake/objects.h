@@ -1,0 +1,226 @@
+// The objects behind the handles of the fake libibverbs and librdmacm.
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+
+#include <boost/container/deque.hpp>
+#include <boost/container/small_vector.hpp>
+#include <cerrno>
+#include <list>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "test/sim/fake/readiness.h"
+#include "test/sim/fake/world.h"
+
+namespace pinion::sim {
+
+// Allocates nothing while it is empty, which counts with a million queue pairs.
+template <class T>
+using Queue = std::list<T>;
+using Bytes = std::vector<std::byte>;
+using Pieces = boost::container::small_vector<ibv_sge, 2>;
+
+// Held for the length of each library call: the fake's memory is charged to nobody, and the rest of the
+// world may run before the call returns.
+class Call {
+ public:
+  Call() : scope_(nullptr) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call();
+
+  [[nodiscard]] Process& process() const;
+
+ private:
+  RunAs scope_;
+};
+
+struct Context : Object, ibv_context {
+  static constexpr const char* name = "device context";
+  explicit Context(Process& owner);
+  void raise(ibv_event_type type, QueuePair& queue_pair);
+
+  ibv_device own_device{};
+  Readiness readiness;
+  Queue<ibv_async_event> events;
+};
+
+struct ProtectionDomain : Object, ibv_pd {
+  static constexpr const char* name = "protection domain";
+  int users = 0;
+};
+
+struct MemoryRegion : Object, ibv_mr {
+  static constexpr const char* name = "memory region";
+  void on_process_death() override;
+
+  unsigned access = 0;
+  size_t pinned_bytes = 0;
+  bool stale = false;
+  size_t unplaced_writes = 0;
+};
+
+struct CompletionQueue;
+
+struct CompletionChannel : Object, ibv_comp_channel {
+  static constexpr const char* name = "completion channel";
+  Readiness readiness;
+  Queue<CompletionQueue*> events;
+};
+
+struct CompletionQueue : Object, ibv_cq {
+  static constexpr const char* name = "completion queue";
+  struct Entry {
+    ibv_wc completion;
+    QueuePair* queue_pair;
+    bool is_receive;
+    uint64_t sends_through;  // polling it frees the send queue's slots up to here
+  };
+  void push(Entry entry, bool solicited = false);
+
+  enum class Armed : uint8_t { no, solicited, all } armed = Armed::no;
+  Queue<Entry> entries;
+  int users = 0;
+  int64_t unacknowledged_events = 0;
+};
+
+struct Receive {
+  uint64_t wr_id;
+  Pieces pieces;
+};
+
+struct ReceiveQueue {
+  int post(ibv_recv_wr* request, ibv_recv_wr** bad);
+
+  uint32_t depth = 0, max_pieces = 0;
+  uint32_t used_slots = 0;  // a slot is free once its completion has been polled
+  boost::container::deque<Receive> posted;
+};
+
+struct SharedReceiveQueue : Object, ibv_srq {
+  static constexpr const char* name = "shared receive queue";
+  ReceiveQueue queue;
+  int users = 0;
+};
+
+struct Send {
+  ibv_send_wr request;  // without its pointers
+  Pieces pieces;
+  Bytes inline_data;
+  uint64_t length = 0;
+  uint64_t number = 0;
+  ibv_wc_status status = IBV_WC_SUCCESS;
+  bool answered = false;  // a read whose data has arrived
+
+  [[nodiscard]] bool is_read() const { return request.opcode == IBV_WR_RDMA_READ; }
+  [[nodiscard]] bool is_inline() const { return (request.send_flags & IBV_SEND_INLINE) != 0; }
+};
+
+// What a responder has acknowledged but not yet written to memory.
+struct Placement {
+  Bytes data;
+  MemoryRegion* region = nullptr;  // of a write
+  uint64_t address = 0;
+  std::optional<Receive> receive;
+  ibv_wc completion{};
+  bool solicited = false;
+};
+
+struct QueuePair : Object, ibv_qp {
+  static constexpr const char* name = "queue pair";
+  void on_process_death() override;
+
+  int modify(const ibv_qp_attr& wanted, int mask);
+  int post(const ibv_send_wr& request);
+  [[nodiscard]] ReceiveQueue& receives();
+  [[nodiscard]] bool failed() const { return attributes.qp_state == IBV_QPS_ERR; }
+
+  // The transport.
+  void start_transmitting(uint64_t delay_ns);
+  void enter_error();
+  void flush();
+  void flush_soon();
+  void place_all();
+  void fail_oldest(ibv_wc_status status);
+
+  // `ibv_qp::state` is only what the library last saw; the adapter's state is here.
+  ibv_qp_attr attributes{};
+  bool signal_all = false;
+  ReceiveQueue own_receives;
+  Queue<Send> unsent, unacknowledged;
+  uint64_t posted_sends = 0, freed_sends = 0;
+  int unacknowledged_events = 0;
+  bool awaiting_established = false, first_packet_reported = false;
+
+ private:
+  [[nodiscard]] QueuePair* responder();
+  [[nodiscard]] bool path_is_up();
+  void transmit();
+  ibv_wc_status execute(const Send& send, QueuePair& target);
+  ibv_wc_status refused_by(QueuePair& target);
+  ibv_wc_status accept(const Send& send, Bytes data);
+  void acknowledge_soon(uint64_t delay_ns);
+  void acknowledge();
+  ibv_wc_status finish_read(Send& send, QueuePair& target);
+  void complete_send(const Send& send, ibv_wc_status status);
+  void fail_receive(const Receive& receive, ibv_wc_status status);
+  void refuse(ibv_event_type event);
+  void flush_sends();
+  void flush_receives();
+  void place_soon();
+  void place_one();
+  [[nodiscard]] uint64_t ack_timeout_ns();
+  [[nodiscard]] MemoryRegion* remote_region(const Send& send, unsigned access);
+  [[nodiscard]] bool check_pieces(const Pieces& pieces, unsigned access, const char* use);
+
+  Queue<Placement> placements_;
+  bool transmitting_ = false, acknowledging_ = false, placing_ = false;
+  bool flushing_sends_ = false, flushing_receives_ = false;
+  bool halted_ = false, last_receive_reported_ = false;
+  unsigned timeouts_ = 0, ack_timeouts_ = 0, not_ready_count_ = 0, reads_in_flight_ = 0;
+};
+
+inline constexpr uint32_t psn_mask = 0xff'ffff;
+
+// The GID table of every port: the link-local address, then the routable one.
+inline constexpr int link_local_gid_index = 0, routable_gid_index = 1, gid_table_length = 4;
+ibv_gid gid_of(const Address& ip);
+Address ip_of(const ibv_gid& gid);
+
+MemoryRegion* region_by_rkey(Node& node, uint32_t rkey);
+Bytes gather(const Pieces& pieces);
+Context& cm_context_of(Process& process);
+void install_queue_operations(ibv_context_ops& operations);
+
+template <class T, class Handle>
+T& create(Process& process) {
+  auto object = std::make_shared<T>();
+  static_cast<Handle&>(*object) = {};
+  world().adopt(static_cast<Handle*>(object.get()), object, process, T::name);
+  return *object;
+}
+
+template <class T, class Handle>
+T& as(Handle* handle) {
+  world().check_alive(handle, T::name);
+  return static_cast<T&>(*handle);
+}
+
+// The three ways in which these libraries report failure.
+inline std::nullptr_t null_with(int error) {
+  errno = error;
+  return nullptr;
+}
+inline int minus_one_with(int error) {
+  errno = error;
+  return -1;
+}
+inline int misuse(int error, const std::string& what) {
+  world().violation(what);
+  return error;
+}
+
+}  // namespace pinion::sim

@@ -1,0 +1,36 @@
+// The descriptor of an event channel. It is only a number, so that ten thousand links fit in any limit on
+// open files; a real eventfd stands in for it once the code under test adds it to an epoll set.
+#pragma once
+
+#include <set>
+
+#include "base/file_descriptor.h"
+
+namespace pinion::sim {
+
+class Readiness {
+ public:
+  Readiness();
+  Readiness(const Readiness&) = delete;
+  Readiness& operator=(const Readiness&) = delete;
+  ~Readiness();
+
+  // Null unless `fd` belongs to a live one.
+  static Readiness* find(int fd);
+  static const std::set<int>& readable_descriptors();
+
+  [[nodiscard]] int fd() const { return fd_; }
+  int real_fd();
+  void set(bool readable);
+  // For a read that finds nothing: sets errno and returns -1.
+  [[nodiscard]] int nothing_to_read(const char* call) const;
+
+  int status_flags = 0;
+
+ private:
+  int fd_;
+  FileDescriptor real_fd_;
+  bool readable_ = false;
+};
+
+}  // namespace pinion::sim
