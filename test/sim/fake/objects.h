@@ -4,8 +4,6 @@
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
 
-#include <boost/container/deque.hpp>
-#include <boost/container/small_vector.hpp>
 #include <cerrno>
 #include <list>
 #include <optional>
@@ -21,7 +19,7 @@ namespace pinion::sim {
 template <class T>
 using Queue = std::list<T>;
 using Bytes = std::vector<std::byte>;
-using Pieces = boost::container::small_vector<ibv_sge, 2>;
+using Pieces = std::vector<ibv_sge>;
 
 // Held for the length of each library call: the fake's memory is charged to nobody, and the rest of the
 // world may run before the call returns.
@@ -97,7 +95,7 @@ struct ReceiveQueue {
 
   uint32_t depth = 0, max_pieces = 0;
   uint32_t used_slots = 0;  // a slot is free once its completion has been polled
-  boost::container::deque<Receive> posted;
+  Queue<Receive> posted;
 };
 
 struct SharedReceiveQueue : Object, ibv_srq {
