@@ -29,19 +29,11 @@ void stop_being_readable(int fd) noexcept {
   if (silent) dup3(silent.get(), fd, O_CLOEXEC);
 }
 
-Wakeup::Wakeup(int other_fd)
-    : bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)), epoll_(epoll_create1(EPOLL_CLOEXEC)) {
-  if (!bell_ || !epoll_ || !add_to(fd(), bell_.get()) || !add_to(fd(), other_fd)) {
+WaitSet::WaitSet(int other_fd) : epoll_(epoll_create1(EPOLL_CLOEXEC)) {
+  if (!epoll_ || !add_to(fd(), bell_.fd()) || !add_to(fd(), other_fd)) {
     const int error = errno;
     throw Error(error, std::string("cannot make a descriptor to wait on: ") + error_text(error));
   }
-}
-
-void Wakeup::ring() const noexcept { eventfd_write(bell_.get(), 1); }
-
-void Wakeup::silence() const noexcept {
-  eventfd_t rings = 0;
-  eventfd_read(bell_.get(), &rings);
 }
 
 }  // namespace pinion

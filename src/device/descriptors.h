@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/file_descriptor.h"
+#include "core/wakeup.h"
 
 namespace pinion {
 
@@ -9,19 +10,17 @@ void set_nonblocking(int fd) noexcept;
 // Puts a silent descriptor in the place of a dead one, which its owner can still close.
 void stop_being_readable(int fd) noexcept;
 
-// Readable when another descriptor is, or after ring().
-class Wakeup {
+// Readable when another descriptor is, or while its bell rings.
+class WaitSet {
  public:
   // Throws Error.
-  explicit Wakeup(int other_fd);
+  explicit WaitSet(int other_fd);
 
   [[nodiscard]] int fd() const noexcept { return epoll_.get(); }
-  // Safe on any thread.
-  void ring() const noexcept;
-  void silence() const noexcept;
+  [[nodiscard]] const Bell& bell() const noexcept { return bell_; }
 
  private:
-  FileDescriptor bell_;
+  Bell bell_;
   FileDescriptor epoll_;
 };
 

@@ -1,11 +1,33 @@
 #include "link/verbs/verbs_domain.h"
 
-#include "base/error.h"
-#include "base/log.h"
 #include "device/device.h"
 #include "device/ports.h"
+#include "link/verbs/verbs_link.h"
 
 namespace pinion {
+namespace {
+
+class OpenDomain final : public VerbsDomain {
+ public:
+  OpenDomain(const Adapter& adapter, const Settings& settings)
+      : adapter_(adapter),
+        settings_(settings),
+        device_(adapter.device, adapter.port),
+        cache_(device_, settings) {}
+
+  RegistrationCache& cache() noexcept override { return cache_; }
+  std::unique_ptr<Link> open_link(Address& name) override {
+    return std::make_unique<verbs::VerbsLink>(device_, cache_, adapter_, name, settings_);
+  }
+
+ private:
+  Adapter adapter_;
+  Settings settings_;
+  Device device_;
+  RegistrationCache cache_;
+};
+
+}  // namespace
 
 std::vector<Adapter> list_adapters(const Settings& settings) {
   std::vector<Adapter> adapters;
@@ -15,8 +37,8 @@ std::vector<Adapter> list_adapters(const Settings& settings) {
   return adapters;
 }
 
-std::unique_ptr<VerbsDomain> VerbsDomain::open(const Adapter& adapter, const Settings& /*settings*/) {
-  throw Error(FI_ENOSYS, "the verbs link cannot open " + adapter.device + " yet");
+std::unique_ptr<VerbsDomain> VerbsDomain::open(const Adapter& adapter, const Settings& settings) {
+  return std::make_unique<OpenDomain>(adapter, settings);
 }
 
 }  // namespace pinion

@@ -1,0 +1,102 @@
+// The side that answers. A request proves little, since it may be a late copy of one that its sender has
+// given up: it replaces nothing until it is confirmed.
+#include <algorithm>
+#include <tuple>
+
+#include "base/log.h"
+#include "base/system.h"
+#include "link/verbs/connector.h"
+
+namespace pinion::verbs {
+namespace {
+
+bool is_lower(const Address& a, const Address& b) noexcept {
+  return std::tie(a.family, a.ip, a.port) < std::tie(b.family, b.ip, b.port);
+}
+
+std::string origin_of(rdma_cm_id& id) {
+  const auto origin = Address::from_sockaddr(rdma_get_peer_addr(&id), sizeof(sockaddr_storage));
+  return origin ? origin->text() : "an unknown address";
+}
+
+}  // namespace
+
+void Connector::on_request(const CmEvent& event) noexcept {
+  CmIdHandle id(event.id);
+  std::optional<Refusal> refusal = Refusal::busy;
+  try {
+    refusal = consider(id, event);
+  } catch (const std::bad_alloc&) {
+    PINION_INFO("no memory to accept a connection");
+  }
+  if (refusal && id) send_rejection(*id, encode(*refusal));
+}
+
+std::optional<Refusal> Connector::consider(CmIdHandle& id, const CmEvent& event) {
+  Hello hello;
+  std::optional<Refusal> fault = decode_hello(event.private_data(), hello);
+  if (!fault && hello.name.identity() == hello_.name.identity()) fault = Refusal::malformed;
+  if (fault) {
+    PINION_WARN("{} refused a connection from {}: {}", hello_.name.text(), origin_of(*id), describe(*fault));
+    return fault;
+  }
+  if (!listener_) return Refusal::no_connection;
+  if (hello.purpose == Purpose::messages) {
+    return is_crossed(hello) ? Refusal::crossed : accept(id, hello, event.offered, nullptr);
+  }
+  Connection* parent = find_parent(hello);
+  if (parent == nullptr) return Refusal::no_connection;
+  if (Connection* previous = parent->partner) {
+    if (static_cast<int32_t>(hello.serial - previous->remote.serial) <= 0) return Refusal::crossed;
+    erase(*previous);
+  }
+  return accept(id, hello, event.offered, parent);
+}
+
+bool Connector::is_crossed(const Hello& hello) noexcept {
+  const PeerConnections* connections = connections_to(hello.name);
+  return connections != nullptr && std::ranges::any_of(*connections, [&](const Connection& own) {
+           if (own.phase == Phase::requested) return is_lower(hello_.name, hello.name);
+           // It holds our connection already, and only our confirmation is missing.
+           return own.phase == Phase::established && own.dialled &&
+                  own.remote.incarnation == hello.incarnation && own.serial == hello.related;
+         });
+}
+
+Connection* Connector::find_parent(const Hello& hello) noexcept {
+  PeerConnections* connections = connections_to(hello.name);
+  if (connections == nullptr) return nullptr;
+  const auto found = std::ranges::find_if(*connections, [&](const Connection& own) {
+    return (own.phase == Phase::accepted || own.phase == Phase::established) &&
+           own.remote.incarnation == hello.incarnation && own.remote.serial == hello.related;
+  });
+  return found == connections->end() ? nullptr : &*found;
+}
+
+std::optional<Refusal> Connector::accept(CmIdHandle& id, const Hello& hello, ReadDepths offered,
+                                         Connection* parent) {
+  Connection& connection = create(hello.purpose, target_for(hello.name), false);
+  connection.remote = hello;
+  if (make_queue_pair(connection) != 0 ||
+      send_acceptance(*id, *connection.qp.handle, agree_path(connection, offered), introduce(connection)) !=
+          0) {
+    erase(connection);
+    return Refusal::busy;
+  }
+  id->context = &connection;
+  connection.id = std::move(id);
+  connection.began_ns = now_ns();
+  if (parent != nullptr) {
+    connection.partner = parent;
+    parent->partner = &connection;
+    set_phase(connection, Phase::accepted);
+    return std::nullopt;
+  }
+  post_spare_receives(connection);
+  set_phase(connection, Phase::accepted, connection.began_ns + patience_ns());
+  suspend_dials_to(connection.peer);
+  announce(connection);
+  return std::nullopt;
+}
+
+}  // namespace pinion::verbs

@@ -1,0 +1,45 @@
+// The private data of rdma_cm's request, reply and rejection. docs/verbs-link.md has the layout.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "base/address.h"
+
+namespace pinion::verbs {
+
+enum class Purpose : uint8_t { messages = 1, rma = 2 };
+
+// Sent by both sides.
+struct Hello {
+  Purpose purpose = Purpose::messages;
+  Address name;               // where the sender listens
+  uint64_t incarnation = 0;   // random for each link
+  uint64_t word_address = 0;  // of a word that peers may read and write
+  uint32_t word_key = 0;
+  uint16_t packet_bytes = 0;  // the largest packet that the sender accepts
+  uint16_t capabilities = 0;  // none is defined; unknown ones are ignored
+  uint32_t serial = 0;        // of this attempt, rising within an incarnation
+  // In a request for RMA: the sender's serial of the connection that it belongs to. In a request for
+  // messages: the receiver's serial of a request that the sender has accepted and not seen confirmed, or 0.
+  uint32_t related = 0;
+
+  friend bool operator==(const Hello&, const Hello&) = default;
+};
+
+enum class Refusal : uint8_t { crossed = 1, busy = 2, version = 3, malformed = 4, no_connection = 5 };
+
+std::array<std::byte, 56> encode(const Hello& hello) noexcept;
+std::array<std::byte, 5> encode(Refusal refusal) noexcept;
+
+// Returns what is wrong with `data`, if anything. rdma_cm pads it, so it may be longer than what was sent.
+[[nodiscard]] std::optional<Refusal> decode_hello(std::span<const std::byte> data, Hello& hello) noexcept;
+// Empty if the rejection did not come from Pinion.
+[[nodiscard]] std::optional<Refusal> decode_refusal(std::span<const std::byte> data) noexcept;
+
+const char* describe(Refusal refusal) noexcept;
+
+}  // namespace pinion::verbs

@@ -1,0 +1,90 @@
+#include "link/verbs/receive_pool.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+
+namespace pinion::verbs {
+namespace {
+
+constexpr uint32_t buffers_per_growth = 8 * max_peer_receives;
+
+}  // namespace
+
+ReceivePool::ReceivePool(Device& device, RegistrationCache& cache, const Sizing& sizing,
+                         DeviceObserver& observer)
+    : cache_(cache),
+      tokens_(sizing.receive_tokens),
+      batch_(std::clamp(sizing.receive_buffers / 16, 1U, max_batch)),
+      buffers_(cache, sizing.packet_bytes, sizing.receive_buffers) {
+  if (!sizing.shared_receives) return;
+  srq_ = device.create_srq(sizing.receive_buffers, &observer);
+  if (!srq_) post_error_ = last_errno();
+  for (uint32_t i = 0; i < batch_; ++i) {
+    requests_[i] = {
+        .next = i + 1 < batch_ ? &requests_[i + 1] : nullptr, .sg_list = &pieces_[i], .num_sge = 1};
+  }
+  while (post_error_ == 0 && buffers_.free() != 0) recycle(buffers_.take());
+  if (post_error_ == 0) repost_pending();
+  if (post_error_ != 0) {
+    throw Error(post_error_, fmt::format("cannot make a shared receive queue of {} entries on {}: {}",
+                                         sizing.receive_buffers, device.name(), error_text(post_error_)));
+  }
+}
+
+void ReceivePool::repost() noexcept {
+  ibv_recv_wr& last = requests_[std::exchange(pending_, 0) - 1];
+  ibv_recv_wr* rest = std::exchange(last.next, nullptr);
+  ibv_recv_wr* refused = nullptr;
+  // The queue has room for every buffer, so only a broken device refuses one.
+  if (const int result = ibv_post_srq_recv(srq_.get(), requests_.data(), &refused)) [[unlikely]] {
+    post_error_ = errno_of(result);
+    PINION_WARN("the adapter refused receive buffers: {}", error_text(post_error_));
+  }
+  last.next = rest;
+}
+
+// Buffers that a peer can do without are given only while tokens and pinnable memory are plentiful.
+bool ReceivePool::ensure_free(bool needed) noexcept {
+  if (in_use() >= (needed ? tokens_ : tokens_ / 2)) return false;
+  if (buffers_.free() != 0) return true;
+  const bool plentiful = cache_.queue_allowance() >= 2 * size_t{buffers_per_growth} * buffers_.buffer_bytes();
+  return (plentiful && buffers_.grow(buffers_per_growth)) || (needed && buffers_.grow(min_peer_receives));
+}
+
+bool ReceivePool::equip(ibv_qp& qp, ReceiveSlots& slots) noexcept {
+  while (slots.size() < max_peer_receives && ensure_free(slots.size() < min_peer_receives)) {
+    const uint32_t slot = buffers_.take();
+    if (post(qp, slot) != 0) {
+      buffers_.give_back(slot);
+      break;
+    }
+    slots.push_back(slot);
+  }
+  return !slots.empty();
+}
+
+int ReceivePool::post(ibv_qp& qp, uint32_t slot) noexcept {
+  ibv_sge piece = piece_of(slot);
+  ibv_recv_wr request{.wr_id = slot, .sg_list = &piece, .num_sge = 1};
+  ibv_recv_wr* refused = nullptr;
+  return errno_of(ibv_post_recv(&qp, &request, &refused));
+}
+
+void ReceivePool::take_back(ReceiveSlots& slots) noexcept {
+  for (const uint32_t slot : slots) buffers_.give_back(slot);
+  slots.clear();
+}
+
+void ReceivePool::restock(Connector& connector) noexcept {
+  if (srq_) return;
+  for (size_t count = connector.spare_receives(); count < Connector::max_spare_receives && ensure_free(false);
+       ++count) {
+    const uint32_t slot = buffers_.take();
+    connector.add_spare_receive({slot, piece_of(slot)});
+  }
+}
+
+}  // namespace pinion::verbs
