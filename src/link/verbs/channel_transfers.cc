@@ -126,7 +126,6 @@ ssize_t VerbsChannel::start_pinned(Lane& lane, std::span<const iovec> local, Acc
   }
   work->token = token;
   lane.sends.post_transfer(*work, access == Access::local_write, {pieces.data(), pieces.size()}, remote);
-  resources_.stats->zero_copy_bytes.add(&lane == rma_.get() ? static_cast<uint64_t>(bytes) : 0);
   return bytes;
 }
 
@@ -180,7 +179,6 @@ ssize_t VerbsChannel::start_copied(std::span<const iovec> local, size_t bytes, A
     const ibv_sge piece = piece_at(buffer.data, bytes, buffer.lkey);
     sends.post_transfer(*work, is_read, {&piece, 1}, remote);
   }
-  resources_.stats->copied_bytes.add(bytes);
   copy_run_bytes_ -= std::min(copy_run_bytes_, bytes);
   return static_cast<ssize_t>(bytes);
 }
