@@ -1,0 +1,38 @@
+// The subcommands, as main calls them. Each throws Error for input that it cannot read.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace pinion {
+
+enum class ExitCode : uint8_t { success = 0, problem = 1, usage = 2, bad_input = 3 };
+
+struct DoctorOptions {
+  bool json = false;
+  bool brief = false;
+  bool exit_zero = false;
+};
+
+struct StatOptions {
+  std::optional<pid_t> pid;
+  bool json = false;
+  bool prometheus = false;
+  bool watch = false;
+  double interval_s = 1;
+};
+
+struct TraceOptions {
+  std::string path;
+  std::string perfetto_path;
+  bool json = false;
+};
+
+ExitCode run_doctor(const DoctorOptions& options);
+ExitCode run_stat(const StatOptions& options);
+ExitCode run_trace(const TraceOptions& options);
+
+}  // namespace pinion

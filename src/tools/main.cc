@@ -1,0 +1,109 @@
+// The command line of `pinion`.
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <charconv>
+
+#include "tools/commands.h"
+#include "tools/text.h"
+
+namespace pinion {
+namespace {
+
+constexpr const char* json_help = "Print the report as JSON";
+
+// CLI11 would read 010 as octal, and so show the wrong process.
+pid_t parse_pid(const std::string& text) {
+  pid_t pid = 0;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), pid);
+  if (error == std::errc{} && stop == text.data() + text.size() && pid > 0) return pid;
+  throw CLI::ValidationError("'" + text + "' is not a process id; `pinion stat` alone lists them");
+}
+
+// CLI::Range would let NaN through.
+std::string check_interval(const std::string& text) {
+  const double seconds = std::strtod(text.c_str(), nullptr);
+  return seconds >= 0.01 && seconds <= 86400 ? "" : "give a number of seconds from 0.01 to 86400";
+}
+
+CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
+  CLI::App* command = app.add_subcommand("doctor", "Check this node before a job, and say how to cure it");
+  CLI::Option* json = command->add_flag("--json", options.json, json_help);
+  command->add_flag("--brief", options.brief, "Print one line for each host")->excludes(json);
+  command->add_flag("--exit-zero", options.exit_zero,
+                    "Exit with 0 despite problems, so that mpirun lets every host finish");
+  command->footer("Run it under mpirun or srun to see the limits that a job really gets.");
+  return command;
+}
+
+CLI::App* add_stat(CLI::App& app, StatOptions& options) {
+  CLI::App* command = app.add_subcommand("stat", "Show a running process from outside, or list them");
+  command->add_option_function<std::string>(
+      "PID", [&options](const std::string& text) { options.pid = parse_pid(text); },
+      "The process to show; without it, all of this user's are listed");
+  CLI::Option* json = command->add_flag("--json", options.json, json_help);
+  CLI::Option* watch = command->add_flag("-w,--watch", options.watch, "Refresh until interrupted");
+  command->add_option("-n,--interval", options.interval_s, "Seconds between refreshes (default 1)")
+      ->check(check_interval)
+      ->type_name("SECONDS")
+      ->needs(watch);
+  command->add_flag("--prometheus", options.prometheus, "Print Prometheus's text exposition format")
+      ->excludes(json)
+      ->excludes(watch);
+  return command;
+}
+
+void add_trace(CLI::App& app, TraceOptions& options) {
+  CLI::App* command = app.add_subcommand("trace", "Explain a file recorded with FI_PINION_TRACE");
+  command->add_option("FILE", options.path, "The trace to read")->required();
+  command->add_flag("--json", options.json, json_help);
+  command->add_option("--perfetto", options.perfetto_path, "Also write a timeline for Perfetto to this file")
+      ->type_name("OUT");
+}
+
+ExitCode run(int argc, char** argv) {
+  CLI::App app("Shows what the Pinion libfabric provider sees and does.", "pinion");
+  app.set_version_flag("-V,--version", "pinion " PACKAGE_VERSION);
+  app.require_subcommand(0, 1);
+  DoctorOptions doctor;
+  StatOptions stat;
+  TraceOptions trace;
+  const CLI::App* doctor_command = add_doctor(app, doctor);
+  const CLI::App* stat_command = add_stat(app, stat);
+  add_trace(app, trace);
+  // Which options exclude which is clutter in the help; an error says so where it matters.
+  for (CLI::App* command : app.get_subcommands({})) {
+    for (CLI::Option* option : command->get_options()) {
+      option->option_text(
+          option->get_type_name() == "TEXT" || option->get_expected() == 0 ? " " : option->get_type_name());
+    }
+  }
+  app.footer(
+      "Exit status: 0 success, 1 a problem was found, 2 wrong usage, 3 unreadable process or file.\n"
+      "See pinion(1), and fi_pinion(7) for the settings.");
+  try {
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::ValidationError("name a command: doctor, stat or trace");
+  } catch (const CLI::Success&) {
+    const bool version = app.get_version_ptr()->count() > 0;
+    print_out(version ? app.version() + "\n" : app.help());
+    return ExitCode::success;
+  } catch (const CLI::ParseError& error) {
+    print_error(std::string(error.what()) + " (see pinion --help)");
+    return ExitCode::usage;
+  }
+  if (doctor_command->parsed()) return run_doctor(doctor);
+  return stat_command->parsed() ? run_stat(stat) : run_trace(trace);
+}
+
+}  // namespace
+}  // namespace pinion
+
+int main(int argc, char** argv) {
+  try {
+    return static_cast<int>(pinion::run(argc, argv));
+  } catch (const std::exception& error) {
+    pinion::print_error(error.what());
+    return static_cast<int>(pinion::ExitCode::bad_input);
+  }
+}

@@ -1,0 +1,136 @@
+#include "tools/snapshot.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/error.h"
+#include "base/file_descriptor.h"
+#include "base/stats_fields.h"
+#include "base/system.h"
+#include "tools/files.h"
+#include "tools/text.h"
+
+namespace pinion {
+namespace {
+
+template <class T, size_t Capacity>
+std::vector<const T*> live_slots(const StatsTable<T, Capacity>& table) {
+  std::vector<const T*> live;
+  for (size_t index = 0; index < Capacity; ++index) {
+    if (table.states[index] == SlotState::live) live.push_back(&table.slots[index].stats);
+  }
+  return live;
+}
+
+void check_readable(const std::string& directory, const std::string& status, const std::string& who) {
+  const std::vector<std::string> uids = split(field_of(status, "Uid"), '\t');
+  const std::string owner = uids.size() > 1 ? uids[1] : "unknown";  // the effective one
+  if (owner != std::to_string(geteuid())) {
+    throw Error(EACCES,
+                fmt::format("{} belongs to another user (uid {}): run pinion as that user", who, owner));
+  }
+  if (field_of(status, "State").starts_with('Z')) throw Error(ESRCH, who + " has exited");
+  if (access((directory + "/fd").c_str(), R_OK) != 0) {
+    throw Error(EACCES, who + " is closed to inspection: it is not dumpable, or has changed its user");
+  }
+}
+
+FileDescriptor open_segment(const std::string& directory, const std::string& who) {
+  const std::string wanted = fmt::format("/memfd:{} (deleted)", stats_segment_name);
+  for (const std::string& number : list_directory(directory + "/fd")) {
+    const std::string path = fmt::format("{}/fd/{}", directory, number);
+    if (read_link(path) != wanted) continue;
+    FileDescriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+    if (!file) throw Error(errno, fmt::format("cannot read the counters of {}: {}", who, error_text(errno)));
+    return file;
+  }
+  throw Error(ENOENT, who + " is not using Pinion; `pinion stat` alone lists the processes that are");
+}
+
+void copy_segment(int fd, StatsSegment& copy, const std::string& who) {
+  // A process that was stopped in the middle of an update never finishes it, hence the bound.
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    const ssize_t length = read_at(fd, &copy, sizeof copy, 0);
+    if (copy.magic != stats_magic) throw Error(EPROTO, "the counters of " + who + " are damaged");
+    if (copy.version != stats_version || copy.size_bytes != sizeof copy || length != sizeof copy) {
+      throw Error(EPROTO,
+                  fmt::format("{} uses another version of Pinion (statistics layout {}, not {}): run the "
+                              "pinion command that came with it",
+                              who, copy.version, stats_version));
+    }
+    uint64_t after = 0;
+    read_at(fd, &after, sizeof after, offsetof(StatsSegment, generation));
+    if (after == copy.generation && after % 2 == 0) return;
+    pause_briefly();
+  }
+}
+
+void sum_up(StatsSegment& copy) {
+  for (const CacheStats* cache : live_slots(copy.caches)) {
+    add_totals(copy.caches.retired, *cache);
+    copy.caches.retired.regions.add(cache->regions.get());
+  }
+  for (const EndpointStats* endpoint : live_slots(copy.endpoints))
+    add_totals(copy.endpoints.retired, *endpoint);
+}
+
+}  // namespace
+
+std::vector<const EndpointStats*> Snapshot::endpoints() const { return live_slots(segment->endpoints); }
+
+uint64_t Snapshot::ns_since(const Stat& time) const {
+  return time.get() == 0 ? 0 : taken_ns - std::min(taken_ns, time.get());
+}
+
+std::span<const PeerStats> listed_peers(const EndpointStats& endpoint) {
+  return {endpoint.peer, std::min<uint64_t>(endpoint.listed_peers.get(), std::size(endpoint.peer))};
+}
+
+WaitReason waiting_for(const PeerStats& peer) { return static_cast<WaitReason>(peer.waiting_for.get()); }
+
+std::string peer_name(const PeerStats& peer) {
+  return peer.address.family == AF_UNSPEC ? "any peer" : peer.address.text();
+}
+
+Snapshot take_snapshot(pid_t pid) {
+  const std::string directory = fmt::format("/proc/{}", pid);
+  const std::string status = read_text(directory + "/status");
+  if (status.empty()) throw Error(ESRCH, fmt::format("there is no process {} on {}", pid, host_name()));
+  const std::string command = read_text(directory + "/comm");
+  const std::string who = fmt::format("process {} ({})", pid, command);
+  check_readable(directory, status, who);
+  const FileDescriptor file = open_segment(directory, who);
+
+  const std::string state = field_of(status, "State");
+  Snapshot snapshot{.pid = pid,
+                    .host = host_name(),
+                    .command = command,
+                    .stopped = state.starts_with('T') || state.starts_with('t'),
+                    .resident_bytes = leading_number(field_of(status, "VmRSS")).value_or(0) * 1024};
+  copy_segment(file.get(), *snapshot.segment, who);
+  snapshot.taken_ns = now_ns();
+  sum_up(*snapshot.segment);
+  return snapshot;
+}
+
+std::vector<Snapshot> take_all_snapshots() {
+  std::vector<Snapshot> snapshots;
+  for (const std::string& name : list_directory("/proc")) {
+    const std::optional<uint64_t> pid = leading_number(name);
+    if (!pid) continue;
+    try {
+      snapshots.push_back(take_snapshot(static_cast<pid_t>(*pid)));
+    } catch (const Error& error) {
+      // Most processes are somebody else's, or do not use Pinion.
+      if (error.code() == EPROTO) print_error(error.what());
+    }
+  }
+  std::ranges::sort(snapshots, {}, &Snapshot::pid);
+  return snapshots;
+}
+
+}  // namespace pinion

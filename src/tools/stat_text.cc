@@ -1,0 +1,142 @@
+// The report of `pinion stat` for people.
+#include <fmt/core.h>
+
+#include "base/stats_fields.h"
+#include "tools/stat_report.h"
+
+namespace pinion {
+namespace {
+
+std::string line(const char* label, const std::string& text) {
+  return fmt::format("  {:12}{}\n", label, text);
+}
+
+// "12 (10 unmapped, 2 first_use)"
+template <class Enum, size_t Count>
+std::string breakdown(const Stat (&counters)[Count]) {
+  uint64_t total = 0;
+  std::vector<std::string> parts;
+  for (size_t index = 0; index < Count; ++index) {
+    const uint64_t count = counters[index].get();
+    total += count;
+    if (count > 0) parts.push_back(count_text(count) + " " + name_of(static_cast<Enum>(index)));
+  }
+  return total == 0 ? "0" : fmt::format("{} ({})", count_text(total), joined(parts));
+}
+
+std::string cache_text(const Snapshot& snapshot, const Style& style) {
+  const CacheStats& cache = snapshot.cache();
+  const PinStats& pins = snapshot.pins();
+  const std::string heading = style.bold("Registration cache");
+  if (snapshot.segment->caches.high_water.get() == 0) return heading + ": none, as only verbs pins memory\n";
+  return fmt::format("{} (monitor: {})\n", heading, monitor_name(pins)) +
+         line("hits", count_text(cache.hits.get())) + line("misses", breakdown<MissReason>(cache.misses)) +
+         line("regions", fmt::format("{} now; {} registered, {} evicted, {} unmapped, {} failed",
+                                     count_text(cache.regions.get()), count_text(cache.registrations.get()),
+                                     count_text(cache.evictions.get()), count_text(cache.invalidations.get()),
+                                     count_text(cache.failures.get()))) +
+         line("pinned", fmt::format("{}, budget {} (peak {}, queues {}, memlock {})",
+                                    bytes_text(pins.pinned_bytes.get()), bytes_text(pins.budget_bytes.get()),
+                                    bytes_text(pins.peak_bytes.get()), bytes_text(pins.queue_bytes.get()),
+                                    bytes_text(pins.memlock_bytes.get())));
+}
+
+std::string links_text(const EndpointStats& endpoint, const Style& style) {
+  std::vector<Row> rows{{"LINK", "SENT", "BYTES", "READS", "WRITES", "ATOMICS", "ZERO-COPY", "COPIED"}};
+  for (size_t link = 0; link < link_kind_count; ++link) {
+    const TrafficStats& traffic = endpoint.traffic[link];
+    bool used = false;
+    for (const auto& field : traffic_fields) used |= (traffic.*field.member).get() > 0;
+    if (!used) continue;
+    rows.push_back({name_of(static_cast<LinkKind>(link)), count_text(traffic.messages.get()),
+                    bytes_text(traffic.message_bytes.get() + traffic.rma_bytes.get()),
+                    count_text(traffic.reads.get()), count_text(traffic.writes.get()),
+                    count_text(traffic.atomics.get()), bytes_text(traffic.zero_copy_bytes.get()),
+                    bytes_text(traffic.copied_bytes.get())});
+  }
+  return rows.size() > 1 ? "\n" + table_text("lrrrrrrr", rows, style) : "";
+}
+
+Row pool_row(const char* name, const PoolStats& pool) {
+  return {name, bytes_text(pool.in_use_bytes.get()), bytes_text(pooled_bytes(pool)),
+          bytes_text(pool.peak_bytes.get())};
+}
+
+std::string peers_text(const Snapshot& snapshot, const EndpointStats& endpoint, const Style& style) {
+  std::vector<Row> rows{{"PEER", "UNEXPECTED", "PEAK", "REQUESTS", "WAITING FOR"}};
+  for (const PeerStats& peer : listed_peers(endpoint)) {
+    std::vector<std::string> waits;
+    if (waiting_for(peer) != WaitReason::nothing) {
+      waits.push_back(fmt::format("{} ({})", name_of(waiting_for(peer)),
+                                  duration_text(snapshot.ns_since(peer.waiting_since_ns))));
+    }
+    if (peer.starved.get() != 0) waits.emplace_back("(it waits for our credit)");
+    rows.push_back({peer_name(peer), bytes_text(peer.unexpected_bytes.get()),
+                    bytes_text(peer.unexpected_peak_bytes.get()), count_text(peer.live_requests.get()),
+                    waits.empty() ? "-" : joined(waits, " ")});
+  }
+  return rows.size() > 1 ? "\n" + table_text("lrrrl", rows, style) : "";
+}
+
+std::string endpoint_text(const Snapshot& snapshot, const EndpointStats& endpoint, const Style& style) {
+  return style.bold("Endpoint " + endpoint.address.text()) + "\n" +
+         line("peers", fmt::format("{} known, {} connected, {} failed", count_text(endpoint.peers.get()),
+                                   count_text(endpoint.connected_peers.get()),
+                                   count_text(endpoint.failed_peers.get()))) +
+         line("received", counted(endpoint.received_messages.get(), "message")) +
+         line("unexpected", fmt::format("{} in {}, budget {} (peak {}, lent {})",
+                                        bytes_text(endpoint.unexpected_bytes.get()),
+                                        counted(endpoint.unexpected_messages.get(), "message"),
+                                        bytes_text(endpoint.unexpected_budget_bytes.get()),
+                                        bytes_text(endpoint.unexpected_peak_bytes.get()),
+                                        bytes_text(endpoint.loaned_bytes.get()))) +
+         line("requests", fmt::format("{} live, {} leaked", breakdown<RequestKind>(endpoint.live_requests),
+                                      count_text(endpoint.orphaned_requests.get()))) +
+         links_text(endpoint, style) + "\n" +
+         table_text("lrrr",
+                    {{"POOL", "IN USE", "POOLED", "PEAK"},
+                     pool_row("unexpected", endpoint.unexpected_pool),
+                     pool_row("request", endpoint.request_pool)},
+                    style) +
+         peers_text(snapshot, endpoint, style);
+}
+
+Row list_row(const Snapshot& snapshot) {
+  uint64_t unexpected = 0;
+  uint64_t requests = 0;
+  for (const EndpointStats* endpoint : snapshot.endpoints()) {
+    unexpected += endpoint->unexpected_bytes.get();
+    requests += total_requests(*endpoint);
+  }
+  const Finding gravest = diagnose(snapshot).front();
+  return {std::to_string(snapshot.pid),
+          snapshot.command,
+          bytes_text(snapshot.pins().pinned_bytes.get()),
+          count_text(snapshot.cache().hits.get()),
+          count_text(total_misses(snapshot.cache())),
+          bytes_text(unexpected),
+          count_text(requests),
+          gravest.severity == Severity::ok ? "-" : gravest.topic};
+}
+
+}  // namespace
+
+std::string process_text(const Snapshot& snapshot, const Style& style) {
+  std::string text = style.bold(fmt::format("Process {} ({}) on {}", snapshot.pid,
+                                            printable(snapshot.command), printable(snapshot.host)));
+  text += fmt::format(", {} resident\n\n", bytes_text(snapshot.resident_bytes));
+  text += cache_text(snapshot, style);
+  for (const EndpointStats* endpoint : snapshot.endpoints()) {
+    text += "\n" + endpoint_text(snapshot, *endpoint, style);
+  }
+  return text + "\n" + style.bold("Findings") + "\n" + findings_text(diagnose(snapshot), style);
+}
+
+std::string process_list_text(std::span<const Snapshot> snapshots, const Style& style) {
+  if (snapshots.empty()) return "None of your processes on this node is using Pinion.\n";
+  std::vector<Row> rows{{"PID", "COMMAND", "PINNED", "HITS", "MISSES", "UNEXPECTED", "REQUESTS", "FINDING"}};
+  for (const Snapshot& snapshot : snapshots) rows.push_back(list_row(snapshot));
+  return table_text("rlrrrrrl", rows, style) + "\n`pinion stat PID` explains one of them.\n";
+}
+
+}  // namespace pinion
