@@ -113,10 +113,12 @@ void CreditLedger::recall_spare_credit() noexcept {
 }
 
 bool CreditLedger::take_back(CreditAccount& account, size_t amount) noexcept {
-  if (!account.recalled || amount > account.at_peer() - std::min(account.at_peer(), credit_floor))
-    return false;
+  if (!account.recalled || amount > account.at_peer()) return false;
   account.recalled = false;
-  resize(account, account.window - amount);
+  // Later messages can overtake the answer, and their credit may have been reclaimed in the meantime.
+  const size_t taken = std::min(amount, account.window - credit_floor);
+  account.owed += amount - taken;
+  resize(account, account.window - taken);
   feed_starved();
   return true;
 }
