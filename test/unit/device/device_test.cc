@@ -1,0 +1,178 @@
+#include "device/device.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "device/cm.h"
+#include "device/ports.h"
+#include "mock_verbs.h"
+
+namespace pinion::test {
+namespace {
+
+using Ports = MockVerbs;
+using Adapter = MockVerbs;
+
+Address ipv4(uint8_t first, uint8_t second) { return {.ip = {first, second, 0, 1}, .family = AF_INET}; }
+
+std::vector<std::string> chosen(const std::vector<Port>& ports, const std::string& wanted) {
+  std::vector<std::string> names;
+  for (const Port& port : choose_ports(ports, wanted))
+    names.push_back(port.device + ":" + std::to_string(port.number));
+  return names;
+}
+
+std::string error_from(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+#define EXPECT_SAYS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
+
+TEST_F(Ports, IwarpIsRefusedWithAMessage) {
+  device.transport_type = IBV_TRANSPORT_IWARP;
+  EXPECT_SAYS(error_from([] { choose_ports(discover_ports(), "mock0"); }), "iWARP is not supported");
+  EXPECT_SAYS(error_from([] { Device("mock0", 1); }), "iWARP is not supported");
+}
+
+TEST_F(Ports, EachUnusablePortSaysWhy) {
+  EXPECT_SAYS(discover_ports().at(0).problem, "rdma_ucm");
+  port.state = IBV_PORT_DOWN;
+  EXPECT_SAYS(discover_ports().at(0).problem, "not active");
+  open_error = EACCES;
+  EXPECT_SAYS(discover_ports().at(0).problem, "/dev/infiniband");
+}
+
+TEST_F(Ports, OnlyUnusablePortsMeanOneWarningAndNoAdapter) {
+  port.state = IBV_PORT_DOWN;
+  const uint64_t before = warning_count();
+  EXPECT_TRUE(choose_ports({}, "").empty());
+  EXPECT_EQ(warning_count(), before);
+  EXPECT_TRUE(choose_ports(discover_ports(), "").empty());
+  EXPECT_EQ(warning_count(), before + 1);
+}
+
+TEST_F(Ports, RoutableComesBeforeNearAndNamesAreExact) {
+  const std::vector<Port> ports{{"link_local", 1, {ipv4(169, 254)}, "", true},
+                                {"far", 1, {ipv4(10, 1)}, "", false},
+                                {"down", 1, {ipv4(10, 2)}, "it is down", true},
+                                {"near", 1, {ipv4(10, 3)}, "", true},
+                                {"near", 2, {ipv4(10, 4)}, "", true}};
+  using Names = std::vector<std::string>;
+  EXPECT_EQ(chosen(ports, ""), (Names{"near:1", "near:2", "far:1", "link_local:1"}));
+  EXPECT_EQ(chosen(ports, "far"), Names{"far:1"});
+  EXPECT_EQ(chosen(ports, "near:2"), Names{"near:2"});
+  for (const char* wanted : {"nea", "near:3", "down"}) {
+    const std::string text = error_from([&] { choose_ports(ports, wanted); });
+    EXPECT_SAYS(text, std::string("FI_PINION_DEVICE=") + wanted);
+    EXPECT_SAYS(text, "down:1 is unusable, as it is down; near:1");
+  }
+}
+
+TEST_F(Adapter, LimitsComeFromTheDevice) {
+  attributes.max_sge = 13;
+  attributes.max_sge_rd = 0;
+  attributes.max_qp_rd_atom = 256;
+  attributes.max_qp_init_rd_atom = 4;
+  port.max_msg_sz = 8 << 20;
+  const DeviceLimits limits = Device("mock0", 1).capacity();
+  EXPECT_EQ(limits.write_pieces, 13U);
+  EXPECT_EQ(limits.read_pieces, 1U);
+  EXPECT_EQ(limits.reads_served, 16);
+  EXPECT_EQ(limits.reads_issued, 4);
+  EXPECT_EQ(limits.transfer_bytes, 8U << 20);
+  EXPECT_EQ(limits.shared_receives, 32768U);
+}
+
+TEST_F(Adapter, ASharedQueueNeedsBothKernelAndDriver) {
+  srq_error = EOPNOTSUPP;
+  EXPECT_EQ(Device("mock0", 1).capacity().shared_receives, 0U);
+  srq_error = attributes.max_srq = 0;
+  EXPECT_EQ(Device("mock0", 1).capacity().shared_receives, 0U);
+}
+
+TEST_F(Adapter, PinsWithExactlyTheRightsAskedFor) {
+  Device adapter("mock0", 1);
+  char byte = 0;
+  MemoryKeys keys;
+  for (const Access access : {Access::local_read, Access::remote_read, Access::remote_write}) {
+    ASSERT_EQ(adapter.pin(&byte, 1, access, keys), 0);
+    EXPECT_EQ(keys.rkey, 22U);
+    adapter.unpin(keys);
+  }
+  EXPECT_EQ(pinned_access,
+            (std::vector{0, int{IBV_ACCESS_REMOTE_READ}, IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE}));
+  pin_error = EFAULT;
+  EXPECT_EQ(adapter.pin(&byte, 1, Access::local_write, keys), EFAULT);
+}
+
+TEST_F(Adapter, InlineSizeIsFoundByTrialOnce) {
+  for (const auto& [limit, expected] : {std::pair(1000U, 220U), {101U, 96U}, {48U, 48U}, {0U, 0U}}) {
+    qp_error = [most = limit](const ibv_qp_init_attr& wanted) {
+      return wanted.cap.max_inline_data > most ? EINVAL : 0;
+    };
+    Device adapter("mock0", 1);
+    EXPECT_EQ(adapter.create_queue_pair({.inline_data = true}, 1).inline_bytes, expected);
+    inline_trials.clear();
+    EXPECT_TRUE(adapter.create_queue_pair({.inline_data = true}, 2).handle);
+    EXPECT_EQ(inline_trials, std::vector{expected});
+  }
+}
+
+TEST_F(Adapter, AShortageOfMemoryDoesNotShrinkLaterQueuePairs) {
+  Device adapter("mock0", 1);
+  qp_error = [](const ibv_qp_init_attr& wanted) { return wanted.cap.max_inline_data > 32 ? ENOMEM : 0; };
+  EXPECT_EQ(adapter.create_queue_pair({.inline_data = true}, 1).inline_bytes, 32U);
+  qp_error = [](const ibv_qp_init_attr&) { return 0; };
+  EXPECT_EQ(adapter.create_queue_pair({.inline_data = true}, 2).inline_bytes, 220U);
+}
+
+TEST_F(Adapter, QueuePairsGetOurTimersAndTheAgreedReadDepths) {
+  rdma_cm_id id{};
+  ibv_qp qp{};
+  ASSERT_EQ(send_confirmation(id, qp, {{.issued = 3, .served = 5}, ack_timeout_for(5 * second_ns), 12}), 0);
+  ASSERT_EQ(transitions.size(), 3U);
+  EXPECT_EQ(transitions[1].qp_state, IBV_QPS_RTR);
+  EXPECT_EQ(transitions[1].min_rnr_timer, 12);
+  EXPECT_EQ(transitions[1].max_dest_rd_atomic, 5);
+  EXPECT_EQ(transitions[2].max_rd_atomic, 3);
+  EXPECT_EQ(transitions[2].rnr_retry, 7);
+  EXPECT_EQ(transitions[2].timeout, 17);  // eight tries of 0.54 s
+  EXPECT_EQ(ack_timeout_for(0), 10);      // 0 would mean never
+  EXPECT_EQ(ack_timeout_for(UINT64_MAX), 31);
+}
+
+struct Recorder final : DeviceObserver {
+  void on_last_receive(uint32_t key) noexcept override { heard += "last" + std::to_string(key) + " "; }
+  void on_queue_pair_fault(uint32_t key, const char* /*what*/) noexcept override {
+    heard += "fault" + std::to_string(key) + " ";
+  }
+  void on_fatal(const char* /*what*/) noexcept override { heard += "fatal "; }
+  std::string heard;
+};
+
+TEST_F(Adapter, EventsReachOnlyTheObserverThatOwnsTheQueue) {
+  Recorder owner;
+  Recorder other;
+  {
+    Device adapter("mock0", 1);
+    adapter.add_observer(owner);
+    adapter.add_observer(other);
+    ibv_cq cq{.cq_context = static_cast<DeviceObserver*>(&owner)};
+    const QueuePair qp = adapter.create_queue_pair({.cq = &cq}, 7);
+    for (const auto type : {IBV_EVENT_COMM_EST, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_LAST_WQE_REACHED}) {
+      raise({.element = {.qp = qp.handle.get()}, .event_type = type});
+    }
+    raise({.element = {.cq = &cq}, .event_type = IBV_EVENT_CQ_ERR});
+    raise({.event_type = IBV_EVENT_DEVICE_FATAL});
+  }
+  EXPECT_EQ(owner.heard, "fault7 last7 fatal fatal ");
+  EXPECT_EQ(other.heard, "fatal ");
+}
+
+}  // namespace
+}  // namespace pinion::test

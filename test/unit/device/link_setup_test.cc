@@ -1,0 +1,118 @@
+// The parts of the verbs link that touch no device: the handshake and the plan of sizes.
+#include <gtest/gtest.h>
+
+#include "link/link.h"
+#include "link/verbs/handshake.h"
+#include "link/verbs/sizing.h"
+
+namespace pinion::verbs {
+namespace {
+
+const Hello sample{.purpose = Purpose::rma,
+                   .name = {.ip = {10, 0, 0, 9}, .port = 0x1234, .family = AF_INET},
+                   .incarnation = 0x0807060504030201,
+                   .word_address = 0x1817161514131211,
+                   .word_key = 0x24232221,
+                   .packet_bytes = 0x2040,
+                   .capabilities = 0x8000,
+                   .serial = 5,
+                   .related = 6};
+
+std::optional<Refusal> fault_with(size_t offset, std::initializer_list<uint8_t> bytes) {
+  auto data = encode(sample);
+  for (const uint8_t byte : bytes) data.at(offset++) = std::byte{byte};
+  Hello hello;
+  return decode_hello(data, hello);
+}
+
+TEST(Handshake, HasTheDocumentedLayout) {
+  const std::array<uint8_t, 56> expected{'P',  'n',  wire_version,
+                                         0,    2,    4,
+                                         0x34, 0x12, 10,
+                                         0,    0,    9,
+                                         0,    0,    0,
+                                         0,    0,    0,
+                                         0,    0,    0,
+                                         0,    0,    0,
+                                         1,    2,    3,
+                                         4,    5,    6,
+                                         7,    8,    0x11,
+                                         0x12, 0x13, 0x14,
+                                         0x15, 0x16, 0x17,
+                                         0x18, 0x21, 0x22,
+                                         0x23, 0x24, 0x40,
+                                         0x20, 0,    0x80,
+                                         5,    0,    0,
+                                         0,    6,    0,
+                                         0,    0};
+  EXPECT_EQ((std::bit_cast<std::array<uint8_t, 56>>(encode(sample))), expected);
+}
+
+TEST(Handshake, CarriesBothAddressFamilies) {
+  Hello sent = sample;
+  for (const Address& name :
+       {sample.name, Address{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, 9, AF_INET6}}) {
+    sent.name = name;
+    Hello received;
+    EXPECT_EQ(decode_hello(encode(sent), received), std::nullopt);
+    EXPECT_EQ(received, sent);
+  }
+}
+
+TEST(Handshake, BadFieldsAreRefused) {
+  EXPECT_EQ(fault_with(0, {'X'}), Refusal::malformed);
+  EXPECT_EQ(fault_with(2, {wire_version + 1}), Refusal::version);
+  EXPECT_EQ(fault_with(4, {3}), Refusal::malformed);           // purpose
+  EXPECT_EQ(fault_with(5, {5}), Refusal::malformed);           // IP version
+  EXPECT_EQ(fault_with(6, {0, 0}), Refusal::malformed);        // port
+  EXPECT_EQ(fault_with(8, {0, 0, 0, 0}), Refusal::malformed);  // wildcard
+  EXPECT_EQ(fault_with(12, {1}), Refusal::malformed);          // beyond an IPv4 address
+  EXPECT_EQ(fault_with(44, {0, 4}), Refusal::malformed);       // packets too small
+  const auto data = encode(sample);
+  Hello hello;
+  for (size_t length = 0; length < data.size(); ++length) {
+    EXPECT_EQ(decode_hello(std::span(data).first(length), hello), Refusal::malformed) << length;
+  }
+}
+
+TEST(Handshake, OurRejectionsDifferFromOthers) {
+  auto data = encode(Refusal::crossed);
+  EXPECT_EQ(decode_refusal(data), Refusal::crossed);
+  EXPECT_EQ(decode_refusal(std::span(data).first(4)), std::nullopt);
+  EXPECT_EQ(decode_refusal(std::array<std::byte, 56>{}), std::nullopt);
+  data[4] = std::byte{99};
+  EXPECT_EQ(decode_refusal(data), Refusal::malformed);
+  data[2] = std::byte{wire_version + 1};
+  EXPECT_EQ(decode_refusal(data), Refusal::version);
+}
+
+constexpr DeviceLimits large{.cq_entries = 1 << 22, .queue_depth = 32768, .shared_receives = 32767};
+constexpr DeviceLimits unshared{.cq_entries = 1 << 20, .queue_depth = 4096, .shared_receives = 0};
+constexpr DeviceLimits tiny{.cq_entries = 100, .queue_depth = 8, .shared_receives = 10};
+
+TEST(Sizing, FitsTheAllowanceAndTheDevice) {
+  for (const DeviceLimits& limits : {large, unshared, tiny}) {
+    for (size_t allowance = 32 << 10; allowance < (64 << 20); allowance += allowance / 8) {
+      const Sizing sizing = plan_sizes(limits, allowance);
+      SCOPED_TRACE(allowance);
+      EXPECT_LE(sizing.pinned_bytes(), allowance);
+      EXPECT_GE(sizing.packet_bytes, min_packet_bytes);
+      EXPECT_LE(sizing.cq_entries(), limits.cq_entries);
+      EXPECT_LE(sizing.send_depth, limits.queue_depth);
+      EXPECT_LE(sizing.receive_buffers, sizing.receive_tokens);
+      EXPECT_GE(sizing.send_tokens, sizing.send_depth);
+      EXPECT_LE(sizing.receive_buffers, sizing.shared_receives ? limits.shared_receives : UINT32_MAX);
+    }
+  }
+}
+
+TEST(Sizing, AQuarterOfEightMebibytesKeepsFullPackets) {
+  EXPECT_EQ(plan_sizes(large, 2 << 20).packet_bytes, plan_sizes(large, SIZE_MAX).packet_bytes);
+}
+
+TEST(Sizing, APeersOwnBuffersLeaveRoomIn32KiB) {
+  EXPECT_LE(plan_sizes(unshared, SIZE_MAX).packet_bytes * max_peer_receives, 26U << 10);
+}
+
+}  // namespace
+}  // namespace pinion::verbs
