@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
@@ -116,14 +117,6 @@ void Connector::release(Connection& connection) noexcept {
   destroy(connection);
 }
 
-void Connector::check_alive(uint16_t port) noexcept {
-  const std::lock_guard lock(mutex_);
-  Connection* connection = current(port);
-  if (connection != nullptr && connection->socket && connection->process.pidfd() < 0) {
-    handle_event(*connection);
-  }
-}
-
 std::optional<News> Connector::take_news() noexcept {
   const std::lock_guard lock(mutex_);
   std::optional<News> news;
@@ -137,9 +130,12 @@ std::optional<News> Connector::take_news() noexcept {
   return news;
 }
 
-void Connector::retry() noexcept {
+void Connector::tick() noexcept {
   const std::lock_guard lock(mutex_);
   if (accept_failed_) accept_all();
+  const auto ended = std::find_if(probed_.begin(), probed_.end(),
+                                  [](const Connection& each) { return each.process.has_ended(); });
+  if (ended != probed_.end()) handle_event(*ended);
   Waiting due;
   due.swap(redials_);
   while (!due.empty()) {
@@ -149,9 +145,9 @@ void Connector::retry() noexcept {
   }
 }
 
-bool Connector::has_retries() const noexcept {
+bool Connector::needs_tick() const noexcept {
   const std::lock_guard lock(mutex_);
-  return accept_failed_ || !redials_.empty();
+  return accept_failed_ || !redials_.empty() || !probed_.empty();
 }
 
 void Connector::wake() const noexcept { eventfd_write(wakeup_.get(), 1); }
@@ -393,6 +389,8 @@ void Connector::watch(Connection& connection) {
   control(event_set_, EPOLL_CTL_ADD, connection.socket.get(), EPOLLIN | EPOLLRDHUP, connection.slot);
   if (connection.process.pidfd() >= 0) {
     control(event_set_, EPOLL_CTL_ADD, connection.process.pidfd(), EPOLLIN, connection.slot);
+  } else {
+    probed_.push_back(connection);
   }
 }
 
@@ -401,7 +399,8 @@ void Connector::watch_open(Connection& connection) {
   control(event_set_, EPOLL_CTL_MOD, connection.socket.get(), EPOLLRDHUP, connection.slot);
 }
 
-void Connector::unwatch(const Connection& connection) const noexcept {
+void Connector::unwatch(Connection& connection) const noexcept {
+  connection.probed_hook.unlink();
   epoll_ctl(event_set_.get(), EPOLL_CTL_DEL, connection.socket.get(), nullptr);
   epoll_ctl(event_set_.get(), EPOLL_CTL_DEL, connection.process.pidfd(), nullptr);
 }

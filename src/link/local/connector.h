@@ -42,7 +42,7 @@ struct Connection {
   uint8_t unanswered_dials = 0;
   int error = 0;
   std::string reason;  // this and `error` are fixed once it has ended
-  ListHook news_hook, waiting_hook;
+  ListHook news_hook, waiting_hook, probed_hook;
 };
 
 // A connection has opened, ended or both; a dial that fails ends without opening. The endpoint may use
@@ -65,13 +65,11 @@ class Connector {
   // Tells the peer that we are done. The connection ends when the peer is too.
   void hang_up(Connection& connection) noexcept;
   void release(Connection& connection) noexcept;
-  // For kernels without pidfds, where a forked child can hide its parent's death.
-  void check_alive(uint16_t port) noexcept;
 
   [[nodiscard]] bool has_news() const noexcept { return has_news_.load(std::memory_order_relaxed); }
   [[nodiscard]] std::optional<News> take_news() noexcept;
-  void retry() noexcept;
-  [[nodiscard]] bool has_retries() const noexcept;
+  void tick() noexcept;
+  [[nodiscard]] bool needs_tick() const noexcept;
 
   // Readable after news, wake() or a byte from a peer, until drain_wakeups(). These take no lock.
   [[nodiscard]] int wait_fd() const noexcept { return sleep_set_.get(); }
@@ -98,7 +96,7 @@ class Connector {
   [[nodiscard]] Greeting greeting(Verdict verdict, uint32_t slot = 0) const noexcept;
   void watch(Connection& connection);
   void watch_open(Connection& connection);
-  void unwatch(const Connection& connection) const noexcept;
+  void unwatch(Connection& connection) const noexcept;
   void close_socket(Connection& connection) const noexcept;
   void forget_port(const Connection& connection) noexcept;
   void mark_open(Connection& connection) noexcept;
@@ -114,7 +112,9 @@ class Connector {
   mutable std::mutex mutex_;
   List<Connection, &Connection::news_hook> news_;
   Waiting silent_;   // accepted and without a hello, oldest first
-  Waiting redials_;  // to be dialled at the next retry
+  Waiting redials_;  // to be dialled at the next tick
+  // Without a pidfd, where a forked child that holds the socket would hide its parent's death.
+  List<Connection, &Connection::probed_hook> probed_;
   bool accept_failed_ = false;
   std::vector<std::unique_ptr<Connection>> by_slot_;
   std::vector<uint32_t> free_slots_;

@@ -128,9 +128,7 @@ void LocalChannel::collect_room() noexcept {
   if (lent_.empty()) lender_hook.unlink();
 }
 
-bool LocalChannel::request_room() noexcept {
-  return open_ && connection_->own_side().requests.wants_room.exchange(1) == 0;
-}
+void LocalChannel::request_room() noexcept { connection_->own_side().requests.wants_room.store(1); }
 
 // No fence separates the entry from this load. A peer that stops polling makes up for that by looking again
 // a tick later.
@@ -227,12 +225,6 @@ bool LocalChannel::report() noexcept {
   }
   if (awaits_push() && !busy_hook.is_linked()) endpoint_.busy.push_back(*this);
   return reported;
-}
-
-void LocalChannel::probe() noexcept {
-  if (connection_ == nullptr || connection_->process.pidfd() < 0) {
-    endpoint_.connector.check_alive(peer_address.port);
-  }
 }
 
 void LocalChannel::close() noexcept {

@@ -29,7 +29,6 @@ class LocalChannel final : public Channel {
   ssize_t read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
                uint64_t token) noexcept override;
   void cancel_read(uint64_t token) noexcept override;
-  void probe() noexcept override;
   void close() noexcept override;
 
   void open(Connection& connection) noexcept;
@@ -60,8 +59,8 @@ class LocalChannel final : public Channel {
   // Gives back the pool blocks that the peer has consumed.
   void collect_room() noexcept;
   [[nodiscard]] bool holds_blocks() const noexcept { return !lent_.empty(); }
-  // Asks for the bell when the peer next consumes. False if that was asked already.
-  bool request_room() noexcept;
+  // Asks for the bell when the peer next consumes.
+  void request_room() noexcept;
   [[nodiscard]] bool has_new_room() const noexcept { return open_ && writer_.reader_moved_from(refused_at_); }
 
   ListHook busy_hook, lender_hook, refused_hook;

@@ -19,6 +19,13 @@ constexpr size_t max_polled_channels = 32;
 // A ring is polled after this many bells with no tick and no sleep between them.
 constexpr uint32_t bells_before_polling = 8;
 
+// The peer goes back to ringing, while its ring is still polled for a whole tick.
+void start_cooling(LocalChannel& channel) noexcept {
+  channel.attention.mode = Mode::cooling;
+  channel.attention.active = true;
+  channel.set_polled(false);
+}
+
 class LocalLink final : public Link {
  public:
   LocalLink(FileDescriptor socket, const Address& name)
@@ -50,7 +57,6 @@ class LocalLink final : public Link {
   [[nodiscard]] LocalChannel* listed(uint16_t port) const noexcept;
   void finish(LocalChannel& channel, int error = 0, std::string_view reason = {}) noexcept;
   void release(Connection& connection) noexcept;
-  void start_cooling(LocalChannel& channel) noexcept;
   [[nodiscard]] bool has_work() noexcept;
 
   std::unique_ptr<LocalEndpoint> endpoint_;
@@ -66,8 +72,6 @@ class LocalLink final : public Link {
   };
   std::vector<Slot> by_slot_;
   uint64_t period_ = 1;  // counts ticks and sleeps
-  // Peers read our requests without a fence, so a new one may be missed once: we look again at these ticks.
-  uint8_t grace_ticks_ = 0;
   const uint16_t port_;
   const pid_t owner_ = getpid();
 };
@@ -221,17 +225,9 @@ void LocalLink::release(Connection& connection) noexcept {
   endpoint_->connector.release(connection);
 }
 
-void LocalLink::start_cooling(LocalChannel& channel) noexcept {
-  channel.attention.mode = Mode::cooling;
-  channel.attention.active = true;  // keeps it for a whole tick
-  channel.set_polled(false);
-  grace_ticks_ = 2;
-}
-
 void LocalLink::tick(uint64_t /*now_ns*/) noexcept {
   ++period_;
-  if (grace_ticks_ > 0) --grace_ticks_;
-  endpoint_->connector.retry();
+  endpoint_->connector.tick();
   for (LocalChannel& channel : endpoint_->busy) channel.rescue_stalled_reads();
   for (LocalChannel* channel : polled_) {
     if (std::exchange(channel->attention.active, false) || channel->has_packets()) continue;
@@ -246,17 +242,17 @@ void LocalLink::tick(uint64_t /*now_ns*/) noexcept {
   polled_.erase(cold.begin(), cold.end());
 }
 
+// Peers read our requests for the bell without a fence and may miss a new one once. The tick makes up for it.
 bool LocalLink::needs_tick() const noexcept {
-  return grace_ticks_ > 0 || !endpoint_->busy.empty() || endpoint_->connector.has_retries();
+  return !polled_.empty() || !endpoint_->refused.empty() || !endpoint_->busy.empty() ||
+         endpoint_->connector.needs_tick();
 }
 
 bool LocalLink::prepare_sleep() noexcept {
   for (LocalChannel* channel : polled_) {
     if (channel->attention.mode == Mode::polled) start_cooling(*channel);
   }
-  for (LocalChannel& channel : endpoint_->refused) {
-    if (channel.request_room()) grace_ticks_ = 2;
-  }
+  for (LocalChannel& channel : endpoint_->refused) channel.request_room();
   // Drained before the sleep is announced, so that no wake-up for this sleep is lost.
   endpoint_->connector.drain_wakeups();
   bell_.sleep.store(++period_);

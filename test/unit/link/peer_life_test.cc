@@ -142,15 +142,14 @@ TEST(LocalPeer, DeathIsSeenThoughAForkedChildHoldsTheSocket) {
   expect_closed(endpoint, FI_ECONNREFUSED);
 }
 
-TEST(LocalPeer, ProbingFindsADeathWithoutPidfds) {
+TEST(LocalPeer, TicksFindADeathWithoutPidfds) {
   Child old_kernel([](Pipe& /*parent*/) {
     Child peer(die_behind_a_child);
     ASSERT_TRUE(deny_system_call(SYS_pidfd_open, ENOSYS));
     Endpoint endpoint;
-    Channel& channel = endpoint.connect(peer.get());
+    endpoint.connect(peer.get());
     peer.put();
     ASSERT_TRUE(peer.succeeds());
-    channel.probe();
     expect_closed(endpoint, FI_ECONNRESET);
   });
   EXPECT_TRUE(old_kernel.succeeds());
