@@ -1,0 +1,131 @@
+#include "test/bench/fabric_endpoint.h"
+
+#include <poll.h>
+#include <rdma/fi_cm.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <stdexcept>
+
+namespace pinion::bench {
+
+void check(ssize_t result, const char* call) {
+  if (result < 0) throw std::runtime_error(std::string(call) + ": " + fi_strerror(static_cast<int>(-result)));
+}
+
+void SideChannel::exchange(const void* mine, void* theirs, size_t bytes) const {
+  if (send(socket.get(), mine, bytes, MSG_NOSIGNAL) < 0 || recv(socket.get(), theirs, bytes, 0) <= 0) {
+    throw std::runtime_error("the other process has gone");
+  }
+}
+
+bool SideChannel::has_input() const {
+  pollfd input{.fd = socket.get(), .events = POLLIN};
+  return ::poll(&input, 1, 0) > 0;
+}
+
+Process::Process(const std::function<void(const SideChannel&)>& body) {
+  int ends[2];
+  check(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0 ? 0 : -errno, "socketpair");
+  FileDescriptor child_end(ends[1]);
+  socket.reset(ends[0]);
+  pid_ = fork();
+  check(pid_ < 0 ? -errno : 0, "fork");
+  if (pid_ != 0) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  prctl(PR_SET_PTRACER, getppid());
+  socket = std::move(child_end);
+  try {
+    body(*this);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "fabric_bench: %s\n", error.what());
+    _exit(1);
+  }
+  _exit(0);
+}
+
+Process::~Process() {
+  if (pid_ == 0) return;
+  kill(pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+void Process::wait() {
+  int status = -1;
+  waitpid(std::exchange(pid_, 0), &status, 0);
+  if (status != 0) throw std::runtime_error("the other process failed");
+}
+
+void pin_to_cpu(int index) {
+  cpu_set_t cpus;
+  sched_getaffinity(0, sizeof cpus, &cpus);
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &cpus) || index-- > 0) continue;
+    CPU_ZERO(&cpus);
+    CPU_SET(cpu, &cpus);
+    sched_setaffinity(0, sizeof cpus, &cpus);
+    return;
+  }
+  throw std::runtime_error("two CPUs are needed");
+}
+
+FabricEndpoint::FabricEndpoint(const std::string& provider, uint64_t caps, uint64_t send_flags) {
+  fi_info* hints = fi_allocinfo();
+  hints->caps = caps;
+  hints->ep_attr->type = FI_EP_RDM;
+  hints->tx_attr->op_flags = send_flags;
+  hints->domain_attr->threading = FI_THREAD_DOMAIN;
+  hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+  hints->fabric_attr->prov_name = strdup(provider.c_str());
+  const int result = fi_getinfo(FI_VERSION(1, 17), nullptr, nullptr, 0, hints, &info);
+  fi_freeinfo(hints);
+  check(result, "fi_getinfo");
+
+  fi_av_attr av_attr{.type = FI_AV_TABLE};
+  fi_cq_attr cq_attr{.format = FI_CQ_FORMAT_TAGGED};
+  check(fi_fabric(info->fabric_attr, &fabric_, nullptr), "fi_fabric");
+  check(fi_domain(fabric_, info, &domain_, nullptr), "fi_domain");
+  check(fi_av_open(domain_, &av_attr, &av, nullptr), "fi_av_open");
+  check(fi_cq_open(domain_, &cq_attr, &cq_, nullptr), "fi_cq_open");
+  check(fi_endpoint(domain_, info, &ep, nullptr), "fi_endpoint");
+  check(fi_ep_bind(ep, &av->fid, 0), "fi_ep_bind");
+  check(fi_ep_bind(ep, &cq_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+  check(fi_enable(ep), "fi_enable");
+}
+
+FabricEndpoint::~FabricEndpoint() {
+  for (fid* object : {&ep->fid, &cq_->fid, &av->fid, &domain_->fid, &fabric_->fid}) fi_close(object);
+  fi_freeinfo(info);
+}
+
+fi_addr_t FabricEndpoint::meet(const SideChannel& other) {
+  std::array<char, 256> name{};
+  size_t bytes = name.size();
+  check(fi_getname(&ep->fid, name.data(), &bytes), "fi_getname");
+  name = other.swap(name);
+  fi_addr_t peer = FI_ADDR_NOTAVAIL;
+  check(fi_av_insert(av, name.data(), 1, &peer, 0, nullptr) - 1, "fi_av_insert");
+  other.swap(true);
+  return peer;
+}
+
+fid_mr* FabricEndpoint::register_memory(void* address, size_t bytes) {
+  fid_mr* region = nullptr;
+  check(fi_mr_reg(domain_, address, bytes, FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0,
+                  &region, nullptr),
+        "fi_mr_reg");
+  return region;
+}
+
+void FabricEndpoint::fail_with_completion(ssize_t result) {
+  fi_cq_err_entry error{};
+  if (result == -FI_EAVAIL && fi_cq_readerr(cq_, &error, 0) > 0) result = -error.err;
+  check(result, "an operation failed");
+}
+
+}  // namespace pinion::bench

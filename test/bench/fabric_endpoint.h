@@ -1,0 +1,91 @@
+// A reliable endpoint of any libfabric provider, opened the way an MPI would, and the processes that hold
+// one.
+#pragma once
+
+#include <rdma/fabric.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+#include <sys/types.h>
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "base/file_descriptor.h"
+
+namespace pinion::bench {
+
+// Throws unless `result` is zero or more.
+void check(ssize_t result, const char* call);
+
+// A socket to the other process.
+struct SideChannel {
+  template <class T>
+  T swap(const T& mine) const {
+    T theirs;
+    exchange(&mine, &theirs, sizeof(T));
+    return theirs;
+  }
+  void exchange(const void* mine, void* theirs, size_t bytes) const;
+  [[nodiscard]] bool has_input() const;
+
+  FileDescriptor socket;
+};
+
+class Process : public SideChannel {
+ public:
+  explicit Process(const std::function<void(const SideChannel&)>& body);
+  ~Process();
+  // Throws if the process failed.
+  void wait();
+
+ private:
+  pid_t pid_;
+};
+
+// To the `index`th of the CPUs that this process may use.
+void pin_to_cpu(int index);
+
+class FabricEndpoint {
+ public:
+  FabricEndpoint(const std::string& provider, uint64_t caps, uint64_t send_flags = 0);
+  FabricEndpoint(const FabricEndpoint&) = delete;
+  ~FabricEndpoint();
+
+  fi_addr_t meet(const SideChannel& other);
+  fid_mr* register_memory(void* address, size_t bytes);
+
+  void poll() {
+    const ssize_t count = fi_cq_read(cq_, entries_.data(), entries_.size());
+    if (count > 0) {
+      completed += count;
+    } else if (count != -FI_EAGAIN) {
+      fail_with_completion(count);
+    }
+  }
+  void wait_for(uint64_t total) {
+    while (completed < total) poll();
+  }
+  void post(auto call) {
+    ssize_t result = 0;
+    while ((result = call()) == -FI_EAGAIN) poll();
+    if (result != 0) check(result, "posting an operation");
+  }
+
+  fi_info* info = nullptr;
+  fid_av* av = nullptr;
+  fid_ep* ep = nullptr;
+  uint64_t completed = 0;
+
+ private:
+  void fail_with_completion(ssize_t result);
+
+  fid_fabric* fabric_ = nullptr;
+  fid_domain* domain_ = nullptr;
+  fid_cq* cq_ = nullptr;
+  std::array<fi_cq_tagged_entry, 64> entries_{};
+};
+
+}  // namespace pinion::bench
