@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <random>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "protocol/engine.h"
@@ -102,6 +103,17 @@ void measure_backlog(size_t count, Growth& best) {
   best.bytes = loop.peak_bytes();
 }
 
+// Two lines for scripts/bench. Neither a match nor a message should cost half as much again in a crowd.
+void report(const std::string& measure, const char* unit, double value, const char* baseline,
+            double baseline_value) {
+  std::printf(R"({"measure":"%s","subject":"pinion","value":%.1f,"unit":"%s","goal":1.5})"
+              "\n",
+              measure.c_str(), value, unit);
+  std::printf(R"({"measure":"%s","subject":"%s","value":%.1f,"unit":"%s"})"
+              "\n",
+              measure.c_str(), baseline, baseline_value, unit);
+}
+
 void run() {
   constexpr int repeats = 7;
   for (const Order order : {Order::newest, Order::random}) {
@@ -112,9 +124,9 @@ void run() {
         one = std::min(one, match_ns(1, messages_wait, order));
         many = std::min(many, match_ns(10000, messages_wait, order));
       }
-      std::printf("%s of 10,000 waiting %s: %.1f ns, against %.1f ns for one: %.2fx\n",
-                  order == Order::newest ? "the newest" : "a random one",
-                  messages_wait ? "messages" : "receives", many, one, many / one);
+      report(std::string("match: ") + (order == Order::newest ? "the newest" : "a random one") +
+                 " of 10,000 waiting " + (messages_wait ? "messages" : "receives"),
+             "ns", many, "among one", one);
     }
   }
   Growth small;
@@ -123,8 +135,10 @@ void run() {
     measure_backlog(10000, small);
     measure_backlog(100000, large);
   }
-  std::printf("a backlog of 100,000 messages against 10,000: %.1fx the time, %.1fx the memory\n",
-              large.ns / small.ns, large.bytes / small.bytes);
+  report("backlog of 100,000 messages: time for each", "ns", large.ns / 100000, "of 10,000",
+         small.ns / 10000);
+  report("backlog of 100,000 messages: memory for each", "B", large.bytes / 100000, "of 10,000",
+         small.bytes / 10000);
 }
 
 }  // namespace
