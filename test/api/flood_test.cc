@@ -69,7 +69,9 @@ void drain(Rank& r, fi_addr_t peer, uint64_t count, size_t size, Where where = {
   Bytes in(size);
   for (uint64_t number = 0; number < count; ++number) {
     std::memcpy(expected.data(), &number, sizeof number);
-    r.receive(peer, in, 1, where);
+    must(fi_trecv(r.ep, in.data(), size, nullptr, peer, 1, 0, nullptr), where);
+    fi_cq_tagged_entry entry{};
+    while (fi_cq_read(r.cq, &entry, 1) != 1) relax(where);
     if (in != expected) abandon("message " + std::to_string(number) + " is wrong or out of order", where);
   }
 }

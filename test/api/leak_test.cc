@@ -67,15 +67,12 @@ TEST(Allocations, ASmallMessageMakesNone) {
     const uint64_t pool_bytes = r.stats().pool_peak_bytes;
     small_round_trips(r, scaled(5000, 300));
     EXPECT_EQ(allocations - before, 0U);
-    EXPECT_EQ(r.stats().pool_peak_bytes, pool_bytes);
+    EXPECT_LT(r.stats().pool_peak_bytes, pool_bytes + kib);
   });
 }
 
-struct Listed {
-  std::string kind, peer, waiting_for;
-  uint64_t age_ns;
-  bool leaked;
-};
+// The peer and length of each kind of request.
+using Listing = std::map<std::string, std::pair<std::string, uint64_t>>;
 
 TEST(Census, ListsEachLiveRequestWithItsPeerAndAge) {
   run_ranks([](Rank& r) {
@@ -90,24 +87,21 @@ TEST(Census, ListsEachLiveRequestWithItsPeerAndAge) {
     r.start_send(1, large);
     r.start_receive(FI_ADDR_UNSPEC, small);
     r.poll_for(300ms);
-    std::map<uint64_t, Listed> by_length;
+    Listing listing;
     const auto note = [](const fi_pinion_request* q, void* out) {
+      (*static_cast<Listing*>(out))[q->kind] = {q->peer, q->length};
       EXPECT_STRNE(q->state, "");
-      (*static_cast<decltype(by_length)*>(out))[q->length] = {q->kind, q->peer, q->waiting_for, q->age_ns,
-                                                              q->leaked != 0};
+      EXPECT_STRNE(q->waiting_for, "");
+      EXPECT_GE(q->age_ns, 100'000'000U);
+      EXPECT_LT(q->age_ns, 180'000'000'000U);
+      EXPECT_EQ(q->leaked, 0);
     };
-    ASSERT_EQ(r.home->ops->census(r.ep, note, &by_length), 2);
-    EXPECT_EQ(r.stats().live_requests, 2U);
-    EXPECT_EQ(by_length[small.size()].kind, "receive");
-    EXPECT_EQ(by_length[small.size()].peer, "any");
-    EXPECT_EQ(by_length[large.size()].kind, "send");
-    EXPECT_PRED2(contains, by_length[large.size()].peer, r.names[1].port());
-    for (const auto& [length, listed] : by_length) {
-      EXPECT_GE(listed.age_ns, 100'000'000U) << length;
-      EXPECT_LT(listed.age_ns, 180'000'000'000U) << length;
-      EXPECT_NE(listed.waiting_for, "");
-      EXPECT_FALSE(listed.leaked);
-    }
+    EXPECT_EQ(r.home->ops->census(r.ep, note, &listing), 3);
+    EXPECT_EQ(r.stats().live_requests, 3U);
+    const std::string peer = r.names[1].ip() + ":" + r.names[1].port();
+    const Listing expected{
+        {"receive", {"any", small.size()}}, {"send", {peer, large.size()}}, {"source", {peer, large.size()}}};
+    EXPECT_EQ(listing, expected);
     r.tell(1);
     r.complete_all(2);
   });

@@ -322,10 +322,10 @@ void isolate_network(Process&) {
 }
 
 TEST(Peers, ARemoteOneWithNoDeviceIsUnreachable) {
-  Job job{.ranks = 1, .may_warn = {"192.0.2.1"}};
+  Job job{.ranks = 1, .may_warn = {"203.0.113.1"}};
   if (over_verbs() || access("/dev/infiniband", F_OK) == 0) job.settings = {{"FI_PINION_LINK", "local"}};
   run_ranks({.job = job, .prepare = isolate_network}, [](Rank& r) {
-    const sockaddr_in documentation{AF_INET, htons(4791), {htonl(0xc0000201)}};
+    const sockaddr_in documentation{AF_INET, htons(4791), {htonl(0xcb007101)}};
     Name remote{};
     std::memcpy(&remote.storage, &documentation, sizeof documentation);
     const fi_addr_t peer = r.insert(remote);

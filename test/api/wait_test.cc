@@ -146,6 +146,7 @@ TEST(Waits, AnotherThreadWakesASleeper) {
     EXPECT_TRUE(signalled == -FI_EAGAIN || signalled == -FI_ECANCELED) << signalled;
     waker = later([&] { return fi_cntr_add(r.counter(FI_WRITE), 3); });
     EXPECT_EQ(fi_cntr_wait(r.counter(FI_WRITE), 3, -1), 0);
+    expect_messages_flow(r, 0);
     r.start_receive(0, bytes);
     waker = later([&] { return fi_tinject(r.ep, "1234567", 8, 0, 0); });
     sread_one(r);

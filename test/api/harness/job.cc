@@ -215,6 +215,8 @@ class Parent {
     for (const std::string& line : warnings_in(output)) {
       outcome_.warnings.push_back(line);
       if (contains_any(line, job_.must_warn) || contains_any(line, job_.may_warn)) continue;
+      // The count of a warning's repeats has only the start of its text, which was judged when it came first.
+      if (contains(line, "... (seen ")) continue;
       if (!state_->skipped) fail(rank, "unexpected warning: " + line);
     }
   }

@@ -1,6 +1,7 @@
 #include "api/harness/process.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <gtest/gtest-spi.h>
 #include <poll.h>
@@ -12,6 +13,13 @@
 
 #include "api/harness/channel.h"
 #include "api/harness/endpoint.h"
+
+// As it loads, libfabric's own verbs provider reads every kernel symbol twice, to look for GPU support. That
+// would be most of each rank's time, so it gets an empty list.
+extern "C" [[gnu::visibility("default")]] FILE* fopen(const char* filename, const char* modes) {
+  static const auto next = reinterpret_cast<decltype(&fopen)>(dlsym(RTLD_NEXT, "fopen"));
+  return next(std::strcmp(filename, "/proc/kallsyms") == 0 ? "/dev/null" : filename, modes);
+}
 
 namespace pinion::test {
 namespace {
