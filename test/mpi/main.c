@@ -14,6 +14,7 @@ static const struct group {
 } groups[] = {{"messages", message_cases},
               {"collectives", collective_cases},
               {"one-sided", one_sided_cases},
+              {"dynamic", dynamic_window_cases},
               {"threads", thread_cases}};
 
 void expect_equal(long actual, long expected, const char* what, const char* file, int line) {
@@ -26,6 +27,18 @@ void* allocate(size_t bytes) {
   void* memory = calloc(bytes + 1, 1);
   EXPECT_EQ(memory != NULL, true);
   return memory;
+}
+
+MPI_Win create_window(void* memory, size_t bytes, int unit) {
+  MPI_Info info;
+  MPI_Win window;
+  MPI_Info_create(&info);
+  // Without these hints MPICH carries accumulates as messages, and does not use the network's atomics.
+  MPI_Info_set(info, "accumulate_ops", "same_op");
+  MPI_Info_set(info, "disable_shm_accumulate", "true");
+  MPI_Win_create(memory, bytes, unit, info, MPI_COMM_WORLD, &window);
+  MPI_Info_free(&info);
+  return window;
 }
 
 static uint8_t pattern_byte(size_t offset, unsigned seed) {
@@ -77,7 +90,7 @@ static int thread_level_for(char** words) {
 int main(int argc, char** argv) {
   const int level = thread_level_for(argv + 1);
   if (argc < 2 || level < 0) {
-    fprintf(stderr, "usage: %s {messages|collectives|one-sided|threads|CASE}...\n", argv[0]);
+    fprintf(stderr, "usage: %s {messages|collectives|one-sided|dynamic|threads|CASE}...\n", argv[0]);
     return 2;
   }
   int provided;

@@ -18,7 +18,8 @@ struct test_case {
 };
 
 // Each ends with a null name.
-extern const struct test_case message_cases[], collective_cases[], one_sided_cases[], thread_cases[];
+extern const struct test_case message_cases[], collective_cases[], one_sided_cases[], dynamic_window_cases[],
+    thread_cases[];
 
 // This rank, the number of ranks, and this rank's neighbours in a ring.
 extern int rank, ranks, next, previous;
@@ -28,6 +29,9 @@ void expect_equal(long actual, long expected, const char* what, const char* file
 
 // Zeroed; ends the job when memory runs out.
 void* allocate(size_t bytes);
+
+// Collective. An MPI cannot map the program's own memory into its neighbours, so access takes the network.
+MPI_Win create_window(void* memory, size_t bytes, int unit);
 
 // The pattern has no short period, so bytes that land in the wrong place are noticed.
 void fill_pattern(void* buffer, size_t bytes, unsigned seed);

@@ -12,11 +12,9 @@ struct window {
   void* memory;
 };
 
-// Over the program's own memory, which an MPI cannot share behind the network's back.
 static struct window open_window(size_t bytes, int unit) {
-  struct window window = {.memory = allocate(bytes)};
-  MPI_Win_create(window.memory, bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, &window.handle);
-  return window;
+  void* memory = allocate(bytes);
+  return (struct window){create_window(memory, bytes, unit), memory};
 }
 
 static void close_window(struct window* window) {
@@ -166,7 +164,7 @@ static void accumulates_from_one_rank_stay_in_order(void) {
     values[i] = i + 1;
     MPI_Accumulate(&values[i], 1, MPI_INT, next, 0, 1, MPI_INT, MPI_REPLACE, window.handle);
   }
-  MPI_Fetch_and_op(NULL, &last, MPI_INT, next, 0, MPI_NO_OP, window.handle);
+  MPI_Fetch_and_op(&values[0], &last, MPI_INT, next, 0, MPI_REPLACE, window.handle);
   MPI_Win_unlock(next, window.handle);
   EXPECT_EQ(last, COUNT_OF(values));
   close_window(&window);
@@ -271,5 +269,6 @@ const struct test_case one_sided_cases[] = {CASE(fence),
                                             CASE(fetch_and_add_hands_out_each_ticket_once),
                                             CASE(compare_and_swap_has_one_winner),
                                             CASE(strided_target),
-                                            CASE(dynamic_window),
                                             {NULL, NULL}};
+
+const struct test_case dynamic_window_cases[] = {CASE(dynamic_window), {NULL, NULL}};

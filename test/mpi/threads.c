@@ -75,7 +75,7 @@ static void* add_to_the_word(void* index) {
 
 static void threads_add_to_one_word(void) {
   int64_t* word = allocate(sizeof *word);
-  MPI_Win_create(word, sizeof *word, sizeof *word, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+  window = create_window(word, sizeof *word, sizeof *word);
   MPI_Win_lock_all(0, window);
   run_in_threads(add_to_the_word);
   MPI_Win_unlock_all(window);
