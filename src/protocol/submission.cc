@@ -21,6 +21,8 @@ Peer* Protocol::admit(fi_addr_t index, uint64_t flags, int& error) noexcept {
   } else if (peer->connection == Connection::none) [[unlikely]] {
     error = std::exchange(peer->unreported_error, 0);
     if (error == 0 || !is_unattended(flags)) error = connect(*peer);
+    // The channel to ourselves opens at its first poll, so even a first inject can leave.
+    if (error == 0 && peer->channel->kind == LinkKind::self) links_[peer->link]->poll();
   }
   return error == 0 ? peer : nullptr;
 }
