@@ -184,15 +184,18 @@ void Protocol::close_connection(Peer& peer) noexcept {
   attend(peer);
 }
 
+// Parting and meeting again must not be a way round the budget.
+bool Protocol::may_part(const Peer& peer) const noexcept { return !peer.has_traffic() && !ledger_.would_overdraw(peer); }
+
 void Protocol::retire_if_idle(Peer& peer) noexcept {
-  if (peer.connection != Connection::open || peer.has_traffic()) return;
+  if (peer.connection != Connection::open || !may_part(peer)) return;
   peer.connection = Connection::retiring;
   send_control(peer, wire::Prefix{wire::Kind::retire});
 }
 
 // Everything that the peer sent before asking has arrived, and it sends no more, so nothing can be lost.
 bool Protocol::on_retire(Peer& peer, const wire::Prefix& /*header*/) noexcept {
-  if (!peer.has_traffic() && say_goodbye(peer)) {
+  if (may_part(peer) && say_goodbye(peer)) {
     close_connection(peer);
   } else {
     send_control(peer, wire::Prefix{wire::Kind::keep});

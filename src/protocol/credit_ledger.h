@@ -64,6 +64,10 @@ class CreditLedger {
   // `elapsed_ns` counts only time in which the endpoint was polled.
   void tick(uint64_t elapsed_ns) noexcept;
 
+  // Whether a new connection's floor, on top of what the account holds, would pass the budget.
+  [[nodiscard]] bool would_overdraw(const CreditAccount& account) const noexcept {
+    return account.held + wire::credit_floor > account.window + unused();
+  }
   [[nodiscard]] size_t loaned() const noexcept { return granted_ - std::min(granted_, budget_); }
   [[nodiscard]] bool needs_tick() const noexcept;
 

@@ -86,6 +86,7 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   void fail_started_requests(Peer& peer, Failure failure) noexcept;
   void fail_waiting_requests(Peer& peer, Failure failure) noexcept;
   void report_loss(const Peer& peer, Failure failure, bool mattered) const noexcept;
+  [[nodiscard]] bool may_part(const Peer& peer) const noexcept;
   void retire_if_idle(Peer& peer) noexcept;
   bool say_goodbye(Peer& peer) noexcept;
   void take_leave() noexcept;

@@ -125,7 +125,7 @@ struct Rma : Operation {
   uint64_t address;
   uint64_t key;
   bool by_packets = false;  // found unfit for the adapter
-  std::byte last_byte;      // read ahead of a write that takes several work requests
+  std::byte last_byte;      // read ahead of an access that may take several work requests
 };
 
 struct Atomic : Operation {

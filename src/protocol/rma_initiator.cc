@@ -65,18 +65,20 @@ bool Protocol::start_direct(Rma& rma) noexcept {
     const Buffers rest = rma.buffers.slice(rma.started_bytes, rma.length - rma.started_bytes);
     const RemoteBuffer remote{rma.address + rma.started_bytes, key.rkey};
     const Pin* pin = pin_of(rma.descriptor);
-    ssize_t taken =
-        rma.kind == RequestKind::read
-            ? channel.rma_read(rest.pieces(), remote, pin, token_of(rma))
-            : channel.rma_write(rest.pieces(), remote, rma.state == RequestState::queued, pin, token_of(rma));
-    if (taken == -FI_EMSGSIZE && rma.state == RequestState::queued) {
-      // The adapter checks each piece alone, and a write that overruns its region must change nothing. So
-      // the last byte is read first; where the key does not allow that, the target checks the range.
-      rma.by_packets = !key.readable;
+    const bool first = rma.state == RequestState::queued;
+    ssize_t taken = -FI_EMSGSIZE;
+    if (rma.kind == RequestKind::write) {
+      taken = channel.rma_write(rest.pieces(), remote, first, pin, token_of(rma));
+    } else if (!first || rma.length <= rma.peer->eager_bytes) {
+      taken = channel.rma_read(rest.pieces(), remote, pin, token_of(rma));
+    }
+    if (taken == -FI_EMSGSIZE && first) {
+      // The adapter checks each piece alone, and an access that overruns its region must change nothing. So
+      // the last byte is read first; where the key does not allow that, the target checks a write's range.
+      rma.by_packets = rma.kind == RequestKind::write && !key.readable;
       if (rma.by_packets) return true;
       const iovec last_byte{&rma.last_byte, 1};
-      taken =
-          channel.rma_read({&last_byte, 1}, {rma.address + rma.length - 1, key.rkey}, nullptr, token_of(rma));
+      taken = channel.rma_read({&last_byte, 1}, {rma.address + rma.length - 1, key.rkey}, nullptr, token_of(rma));
     } else if (taken > 0) {
       rma.started_bytes += static_cast<size_t>(taken);
     }
@@ -86,7 +88,7 @@ bool Protocol::start_direct(Rma& rma) noexcept {
       break;
     }
     ++rma.in_flight;
-    if (rma.state == RequestState::queued) step(rma, RequestState::sending);
+    if (first) step(rma, RequestState::sending);
   }
   count_rma(rma);
   rma.peer->traffic->zero_copy_bytes.add(rma.started_bytes);
