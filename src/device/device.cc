@@ -12,9 +12,10 @@
 namespace pinion {
 namespace {
 
-// No query reports the inline size. 220 bytes fill a 256-byte mlx5 work request; irdma stops at 101 or 48,
-// and bnxt_re at 96.
-constexpr std::array<uint32_t, 7> inline_trials{220, 128, 96, 64, 48, 32, 0};
+// No query reports the inline size. On mlx5, 124 bytes make a work request of 320, so that a send queue still
+// fits in 16 KiB. irdma stops at 101 or 48, and bnxt_re at 96.
+constexpr std::array<uint32_t, 6> inline_trials{124, 96, 64, 48, 32, 0};
+constexpr uint32_t broadcom_vendor_id = 0x14e4;
 constexpr int max_reads_in_flight = 16;
 constexpr uint32_t max_transfer_bytes = 1U << 30;
 
@@ -90,6 +91,7 @@ void Device::read_limits() {
           port.max_msg_sz == 0 ? max_transfer_bytes : std::min(port.max_msg_sz, max_transfer_bytes),
       .reads_issued = read_depth(device.max_qp_init_rd_atom),
       .reads_served = read_depth(device.max_qp_rd_atom),
+      .blames_oldest = device.vendor_id == broadcom_vendor_id,
       .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size)},
   };
   // The kernel may report a shared receive queue that an older user-space driver lacks.
@@ -123,11 +125,13 @@ CompChannelHandle Device::create_comp_channel() noexcept {
 CqHandle Device::create_cq(uint32_t entries, ibv_comp_channel* channel, DeviceObserver* observer) noexcept {
   // Spreads the interrupts of a node's ranks over the adapter's vectors.
   const auto vector = static_cast<int>(random_u64() % at_least(1, context_->num_comp_vectors));
+  errno = 0;
   return CqHandle(ibv_create_cq(context_.get(), static_cast<int>(entries), observer, channel, vector));
 }
 
 SrqHandle Device::create_srq(uint32_t entries, DeviceObserver* observer) noexcept {
   ibv_srq_init_attr attributes{.srq_context = observer, .attr = {.max_wr = entries, .max_sge = 1}};
+  errno = 0;
   return SrqHandle(ibv_create_srq(pd_.get(), &attributes));
 }
 
@@ -148,6 +152,7 @@ QueuePair Device::create_queue_pair(const QueuePairShape& shape, uint32_t key) n
                 .max_inline_data = inline_trials[trial]},
         .qp_type = IBV_QPT_RC,
     };
+    errno = 0;  // bnxt_re refuses without setting it
     if (QpHandle handle{ibv_create_qp(pd_.get(), &attributes)}) {
       if (size_refused) first_inline_trial_.store(trial, std::memory_order_relaxed);
       return {std::move(handle),

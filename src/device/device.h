@@ -20,6 +20,7 @@ struct DeviceLimits {
   uint32_t write_pieces, read_pieces;
   uint32_t transfer_bytes;
   uint8_t reads_issued, reads_served;  // in flight on one queue pair
+  bool blames_oldest;  // an error completion names the oldest request that has had no completion
   RegistrarLimits regions;
 };
 

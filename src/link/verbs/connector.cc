@@ -13,6 +13,8 @@ namespace {
 // 0.64 ms, and 0.06 ms for the short per-peer queues, which run dry far more often.
 constexpr uint8_t rnr_timer_shared = 12;
 constexpr uint8_t rnr_timer_unshared = 5;
+// What a driver pins for a queue pair, roughly.
+constexpr size_t queue_pair_bytes = size_t{32} << 10;
 
 bool is_handshake(Phase phase) noexcept { return phase == Phase::resolving || phase == Phase::requested; }
 
@@ -23,8 +25,10 @@ bool serves_rma(const Connection& connection) noexcept {
 
 }  // namespace
 
-Connector::Connector(Device& device, std::vector<Address> addresses, Address& name, const Settings& settings)
+Connector::Connector(Device& device, RegistrationCache& cache, std::vector<Address> addresses, Address& name,
+                     const Settings& settings)
     : device_(device),
+      cache_(cache),
       addresses_(std::move(addresses)),
       peer_timeout_ns_(settings.peer_timeout_ns),
       channel_(settings.tos),
@@ -272,14 +276,15 @@ int Connector::make_queue_pair(Connection& connection) noexcept {
     shape.receives = 1;
     shape.pieces = std::min(max_pieces, device_.capacity().write_pieces);
   }
-  connection.qp = device_.create_queue_pair(shape, connection.key);
-  if (connection.qp.handle) return 0;
-  const int error = last_errno();
-  PINION_INFO("{} cannot make a queue pair: {}", device_.name(), error_text(error));
-  // Only the endpoint's thread may evict from the cache.
-  if (error == ENOMEM) short_of_memory_.store(true);
-  wake_endpoint();
-  return error;
+  for (;;) {
+    connection.qp = device_.create_queue_pair(shape, connection.key);
+    if (connection.qp.handle) return 0;
+    const int error = last_errno();
+    // When nothing is left to evict, the cache says why.
+    if (error == ENOMEM && cache_.make_room(queue_pair_bytes)) continue;
+    PINION_INFO("{} cannot make a queue pair: {}", device_.name(), error_text(error));
+    return error;
+  }
 }
 
 void Connector::post_spare_receives(Connection& connection) noexcept {

@@ -12,6 +12,7 @@
 #include "base/settings.h"
 #include "core/wakeup.h"
 #include "link/verbs/connection.h"
+#include "memory/registration_cache.h"
 
 namespace pinion::verbs {
 
@@ -27,7 +28,8 @@ class Connector final : public DeviceObserver {
   static constexpr size_t max_spare_receives = 8 * size_t{min_peer_receives};
 
   // Holds the port of `name`; port 0 is replaced by a free one. Throws Error.
-  Connector(Device& device, std::vector<Address> addresses, Address& name, const Settings& settings);
+  Connector(Device& device, RegistrationCache& cache, std::vector<Address> addresses, Address& name,
+            const Settings& settings);
   ~Connector() { shut_down(); }
 
   // Begins to answer requests. `hello` has the link's word and packet size. Throws Error.
@@ -53,8 +55,6 @@ class Connector final : public DeviceObserver {
 
   [[nodiscard]] bool has_news() const noexcept { return has_news_.load(std::memory_order_relaxed); }
   [[nodiscard]] std::optional<News> take_news() noexcept;
-  // Whether a queue pair could not be made for lack of memory since the last call.
-  [[nodiscard]] bool take_shortage() noexcept { return short_of_memory_.exchange(false); }
   // Makes the next poll report that something has happened.
   void prompt_poll() noexcept;
   // Rung for all later news.
@@ -114,13 +114,13 @@ class Connector final : public DeviceObserver {
   std::optional<Refusal> accept(CmIdHandle& id, const Hello& hello, ReadDepths offered, Connection* parent);
 
   Device& device_;
+  RegistrationCache& cache_;
   const std::vector<Address> addresses_;
   const uint64_t peer_timeout_ns_;
   QueuePairShape messages_shape_;
   Hello hello_;
 
   std::atomic<bool> has_news_{false};
-  std::atomic<bool> short_of_memory_{false};
   mutable std::mutex mutex_;
   CmChannel channel_;
   CmIdHandle listener_;

@@ -36,6 +36,7 @@ int guilt_of(ibv_wc_status status) noexcept {
 SendPool::SendPool(RegistrationCache& cache, const Sizing& sizing)
     : reserved_tokens_(static_cast<int32_t>(std::max(sizing.send_tokens / 8, service_requests))),
       planned_buffers_(sizing.send_buffers),
+      signals_writes_(sizing.signals_writes),
       word_(cache, word_bytes, Access::local_write | Access::remote_read | Access::remote_write),
       buffers_(cache, sizing.packet_bytes, sizing.send_buffers) {
   tokens_ = static_cast<int32_t>(sizing.send_tokens) - reserved_tokens_;
@@ -64,7 +65,7 @@ SendQueue::SendQueue(SendPool& pool, const Connection& connection, uint32_t dept
       qp_(connection.qp.handle.get()),
       inline_bytes_(connection.qp.inline_bytes),
       depth_(static_cast<uint16_t>(std::max(depth, service_requests + 1) - service_requests)),
-      signal_interval_(static_cast<uint16_t>(std::clamp(depth / 4, 1U, max_signal_interval))),
+      signal_interval_(static_cast<uint16_t>(std::clamp(depth / 3, 1U, max_signal_interval))),
       id_{.owner = static_cast<uint16_t>(connection.key)},
       flushes_by_read_(connection.purpose == Purpose::rma),
       peer_word_{connection.remote.word_address, connection.remote.word_key},
@@ -193,6 +194,7 @@ void SendQueue::discard(Work& work) noexcept {
 SendPool::Slot& SendQueue::stage_rdma(ibv_wr_opcode opcode, std::span<const ibv_sge> local,
                                       RemoteBuffer remote) noexcept {
   SendPool::Slot& slot = next_slot();
+  slot.pieces[0] = {};  // irdma reads it even when there are no pieces
   std::ranges::copy(local, slot.pieces.begin());
   slot.request.num_sge = static_cast<int>(local.size());
   slot.request.opcode = opcode;
@@ -201,14 +203,15 @@ SendPool::Slot& SendQueue::stage_rdma(ibv_wr_opcode opcode, std::span<const ibv_
   return slot;
 }
 
-// A write's own completion would not prove that its bytes are visible, so only reads are signalled here.
+// A write's own completion would not prove that its bytes are visible, so only reads count as signalled here.
 void SendQueue::append_write(SendPool::Slot& slot, Work& work) noexcept {
   // Without the fence, the responder may let this write change what an earlier read returns.
   if (reads_ != 0) slot.request.send_flags |= IBV_SEND_FENCE;
   work.is_transfer = true;
   ++transfers_;
   hold(work);
-  append(slot, 0);
+  if (pool_.signals_writes_) slot.request.send_flags |= IBV_SEND_SIGNALED;
+  append(slot, RequestId::proves_nothing);
   awaited_ = true;
   if (signals_ == 0 || unsignalled_ >= signal_interval_ || pressed_) touch_peer();
   pool_.submit_batch();
@@ -272,7 +275,7 @@ uint32_t SendQueue::confirm_up_to(uint16_t confirmations) noexcept {
 
 uint32_t SendQueue::on_success(RequestId id) noexcept {
   pool_.stats_->work_completions.add();
-  if (failed_) return 0;
+  if (failed_ || (id.flags & RequestId::proves_nothing) != 0) return 0;
   pool_.tokens_ += static_cast<uint16_t>(id.sequence - std::exchange(retired_, id.sequence));
   if (--signals_ == 0 && awaited_) settle();
   return confirm_up_to(id.confirmations);

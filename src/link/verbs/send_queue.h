@@ -34,7 +34,7 @@ struct Work {
 
 // The layout of wr_id. A completion carries running totals, so nothing is recorded for most requests.
 struct RequestId {
-  static constexpr uint8_t is_send = 1, is_marker = 2, wants_confirmation = 4;
+  static constexpr uint8_t is_send = 1, is_marker = 2, wants_confirmation = 4, proves_nothing = 8;
 
   uint16_t sequence;
   uint16_t confirmations;
@@ -84,6 +84,7 @@ class SendPool {
   uint32_t batched_ = 0;
   SendQueue* batch_owner_ = nullptr;
   TrafficStats* stats_ = nullptr;
+  const bool signals_writes_;
   bool starved_ = false;
   PinnedBlock word_;
   BufferPool buffers_;

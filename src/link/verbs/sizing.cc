@@ -17,15 +17,15 @@ struct Step {
 
 // Counts shrink before packets do, since a small packet costs every message and a short queue only bursts.
 constexpr std::array<Step, 9> steps{{
-    {8192, 511, 128, 64, 4095, 65535},
-    {8192, 255, 64, 64, 2047, 16383},
-    {8192, 127, 64, 64, 2047, 8191},
-    {8192, 63, 32, 64, 1023, 4095},
-    {4096, 63, 32, 64, 1023, 2047},
-    {4096, 31, 16, 64, 511, 1023},
-    {2048, 31, 16, 32, 255, 511},
-    {1024, 15, 8, 16, 127, 127},
-    {1024, 7, 4, 16, 63, 63},
+    {8192, 511, 128, 48, 4095, 65535},
+    {8192, 255, 64, 48, 2047, 16383},
+    {8192, 127, 64, 48, 2047, 8191},
+    {8192, 63, 32, 48, 1023, 4095},
+    {4096, 63, 32, 48, 1023, 2047},
+    {4096, 31, 16, 48, 511, 1023},
+    {2048, 31, 16, 24, 255, 511},
+    {1024, 15, 8, 12, 127, 127},
+    {1024, 7, 4, 12, 63, 63},
 }};
 
 Sizing fit_to_device(const Step& step, const DeviceLimits& limits) noexcept {
@@ -44,6 +44,7 @@ Sizing fit_to_device(const Step& step, const DeviceLimits& limits) noexcept {
       .send_depth = std::min(step.send_depth, limits.queue_depth),
       .send_tokens = send_tokens,
       .receive_tokens = entries - send_tokens,
+      .signals_writes = limits.blames_oldest,
   };
 }
 

@@ -22,6 +22,7 @@ struct Sizing {
   uint32_t send_depth;
   // The completion queue has an entry for each token, so it cannot overrun.
   uint32_t send_tokens, receive_tokens;
+  bool signals_writes;  // so that a bad key is blamed on the right one
 
   [[nodiscard]] uint32_t cq_entries() const noexcept { return send_tokens + receive_tokens; }
   [[nodiscard]] size_t pinned_bytes() const noexcept;

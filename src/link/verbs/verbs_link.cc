@@ -10,8 +10,6 @@
 namespace pinion::verbs {
 namespace {
 
-// What a driver pins for a queue pair, roughly.
-constexpr size_t queue_pair_bytes = size_t{32} << 10;
 constexpr uint64_t closing_tick_ns = 10 * millisecond_ns;
 
 // The allowance is an estimate: drivers, and other libraries in the process, pin memory of their own.
@@ -37,7 +35,7 @@ std::unique_ptr<Resources> make_resources(Device& device, RegistrationCache& cac
 
 VerbsLink::VerbsLink(Device& device, RegistrationCache& cache, const Adapter& adapter, Address& name,
                      const Settings& settings)
-    : connector_(device, adapter.addresses, name, settings),
+    : connector_(device, cache, adapter.addresses, name, settings),
       resources_(make_resources(device, cache, connector_, settings)) {
   const Sizing& sizing = resources_->sizing;
   PINION_INFO("listening on {} through {}:{}, with {} receive buffers ({}) and {} send buffers of {} bytes",
@@ -179,8 +177,6 @@ void VerbsLink::read_news() noexcept {
       adopt(*news);
     }
   }
-  // If nothing can be evicted, the cache has said why, and the dial runs into its deadline.
-  if (connector_.take_shortage()) std::ignore = resources_->cache.make_room(queue_pair_bytes);
 }
 
 void VerbsLink::adopt(const News& news) noexcept {
@@ -217,6 +213,7 @@ void VerbsLink::do_chores() noexcept {
 void VerbsLink::tick(uint64_t now) noexcept {
   Resources& resources = *resources_;
   connector_.tick(now);
+  resources.cache.collect();
   resources.receives.repost_pending();
   if (resources.sends.tick()) connector_.prompt_poll();
   for (Chore& chore : resources.timed) resources.schedule(chore);

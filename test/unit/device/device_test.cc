@@ -111,7 +111,7 @@ TEST_F(Adapter, PinsWithExactlyTheRightsAskedFor) {
 }
 
 TEST_F(Adapter, InlineSizeIsFoundByTrialOnce) {
-  for (const auto& [limit, expected] : {std::pair(1000U, 220U), {101U, 96U}, {48U, 48U}, {0U, 0U}}) {
+  for (const auto& [limit, expected] : {std::pair(1000U, 124U), {101U, 96U}, {48U, 48U}, {0U, 0U}}) {
     qp_error = [most = limit](const ibv_qp_init_attr& wanted) {
       return wanted.cap.max_inline_data > most ? EINVAL : 0;
     };
@@ -128,7 +128,7 @@ TEST_F(Adapter, AShortageOfMemoryDoesNotShrinkLaterQueuePairs) {
   qp_error = [](const ibv_qp_init_attr& wanted) { return wanted.cap.max_inline_data > 32 ? ENOMEM : 0; };
   EXPECT_EQ(adapter.create_queue_pair({.inline_data = true}, 1).inline_bytes, 32U);
   qp_error = [](const ibv_qp_init_attr&) { return 0; };
-  EXPECT_EQ(adapter.create_queue_pair({.inline_data = true}, 2).inline_bytes, 220U);
+  EXPECT_EQ(adapter.create_queue_pair({.inline_data = true}, 2).inline_bytes, 124U);
 }
 
 TEST_F(Adapter, QueuePairsGetOurTimersAndTheAgreedReadDepths) {

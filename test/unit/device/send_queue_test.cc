@@ -166,6 +166,22 @@ TEST_F(Sending, WritesFinishOnlyWithALaterReadOfThePeersWord) {
   }
 }
 
+TEST_F(Sending, ASignalledWriteStillWaitsForItsFlush) {
+  Sizing each_signalled = sizes;
+  each_signalled.signals_writes = true;
+  SendPool pool(cache_, each_signalled);
+  pool.set_stats(stats_);
+  open(Purpose::rma);
+  SendQueue queue(pool, connections_.back(), sizes.send_depth, agenda_, chore_);
+  transfer(queue, false);
+  ASSERT_EQ(signalled(), 2);
+  queue.on_success(id_of(posted[0]));
+  EXPECT_EQ(queue.finished_work(), nullptr);
+  queue.on_success(id_of(posted[1]));
+  EXPECT_NE(queue.finished_work(), nullptr);
+  queue.release_all();
+}
+
 TEST_F(Sending, OnlyAWriteBehindARealReadIsFenced) {
   SendQueue& queue = open(Purpose::rma);
   transfer(queue, false);
