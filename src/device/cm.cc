@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
-#include "device/descriptors.h"
 
 namespace pinion {
 namespace {
@@ -19,6 +18,12 @@ constexpr uint8_t retry_for_ever = 7;
 constexpr int obsolete_mask_bits = 0xe00000;
 
 sockaddr* as_sockaddr(sockaddr_storage& storage) noexcept { return reinterpret_cast<sockaddr*>(&storage); }
+
+CmChannelHandle open_channel() {
+  if (CmChannelHandle channel{rdma_create_event_channel()}) return channel;
+  const int error = last_errno();
+  throw Error(error, fmt::format("cannot open rdma_cm on {}: {}", host_name(), error_text(error)));
+}
 
 int move_to(ibv_qp_state state, rdma_cm_id& id, ibv_qp& qp, const PathSettings& path) noexcept {
   ibv_qp_attr attributes{.qp_state = state};
@@ -64,11 +69,7 @@ uint8_t ack_timeout_for(uint64_t timeout_ns) noexcept {
   return exponent;
 }
 
-CmChannel::CmChannel(std::optional<uint8_t> tos) : channel_(rdma_create_event_channel()), tos_(tos) {
-  if (!channel_) {
-    const int error = last_errno();
-    throw Error(error, fmt::format("cannot open rdma_cm on {}: {}", host_name(), error_text(error)));
-  }
+CmChannel::CmChannel(std::optional<uint8_t> tos) : channel_(open_channel()), kept_(fd()), tos_(tos) {
   set_nonblocking(fd());
 }
 

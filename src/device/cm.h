@@ -8,6 +8,7 @@
 #include <span>
 
 #include "base/address.h"
+#include "device/descriptors.h"
 #include "device/handles.h"
 
 namespace pinion {
@@ -60,6 +61,7 @@ class CmChannel {
   int create_id(void* context, CmIdHandle& id) noexcept;
 
   CmChannelHandle channel_;
+  KeptFromChildren kept_;
   std::optional<uint8_t> tos_;
 };
 

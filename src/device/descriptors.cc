@@ -1,16 +1,21 @@
 #include "device/descriptors.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <cerrno>
+#include <mutex>
 
 #include "base/error.h"
 #include "base/system.h"
 
 namespace pinion {
 namespace {
+
+constinit std::mutex kept_mutex;
+constinit KeptFromChildren* first_kept = nullptr;
 
 bool add_to(int epoll_fd, int fd) noexcept {
   epoll_event event{.events = EPOLLIN};
@@ -24,9 +29,28 @@ void set_nonblocking(int fd) noexcept {
   if (flags >= 0) fcntl(fd, F_SETFL, flags | O_NONBLOCK);
 }
 
-void stop_being_readable(int fd) noexcept {
+void silence(int fd) noexcept {
   const FileDescriptor silent(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (silent) dup3(silent.get(), fd, O_CLOEXEC);
+}
+
+KeptFromChildren::KeptFromChildren(int fd) noexcept : fd_(fd) {
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { kept_mutex.lock(); }, [] { kept_mutex.unlock(); }, leave_parent);
+  const std::lock_guard lock(kept_mutex);
+  next_ = std::exchange(first_kept, this);
+}
+
+KeptFromChildren::~KeptFromChildren() {
+  const std::lock_guard lock(kept_mutex);
+  KeptFromChildren** link = &first_kept;
+  while (*link != this) link = &(*link)->next_;
+  *link = next_;
+}
+
+void KeptFromChildren::leave_parent() noexcept {
+  for (const KeptFromChildren* kept = first_kept; kept != nullptr; kept = kept->next_) silence(kept->fd_);
+  kept_mutex.unlock();
 }
 
 WaitSet::WaitSet(int other_fd) : epoll_(epoll_create1(EPOLL_CLOEXEC)) {

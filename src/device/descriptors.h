@@ -1,4 +1,4 @@
-// The descriptors that a sleeping endpoint waits on.
+// What is done to the descriptors of libibverbs and librdmacm.
 #pragma once
 
 #include "base/file_descriptor.h"
@@ -7,8 +7,24 @@
 namespace pinion {
 
 void set_nonblocking(int fd) noexcept;
-// Puts a silent descriptor in the place of a dead one, which its owner can still close.
-void stop_being_readable(int fd) noexcept;
+// Puts a descriptor that is never readable in the place of `fd`, which its owner can still close.
+void silence(int fd) noexcept;
+
+// While it lives, a forked child gets a silent descriptor in the place of `fd`. A child that kept the real
+// one would keep its parent's connections open after the parent's death, and could destroy them before it.
+class KeptFromChildren {
+ public:
+  explicit KeptFromChildren(int fd) noexcept;
+  ~KeptFromChildren();
+  KeptFromChildren(const KeptFromChildren&) = delete;
+  KeptFromChildren& operator=(const KeptFromChildren&) = delete;
+
+ private:
+  static void leave_parent() noexcept;
+
+  int fd_;
+  KeptFromChildren* next_;
+};
 
 // Readable when another descriptor is, or while its bell rings.
 class WaitSet {

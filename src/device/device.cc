@@ -6,7 +6,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
-#include "device/descriptors.h"
 #include "device/ports.h"
 
 namespace pinion {
@@ -65,7 +64,11 @@ void log_close_failure(int error) noexcept {
 }
 
 Device::Device(const std::string& name, uint8_t port)
-    : name_(name), port_(port), context_(open_context(name)), pd_(ibv_alloc_pd(context_.get())) {
+    : name_(name),
+      port_(port),
+      context_(open_context(name)),
+      commands_kept_(context_->cmd_fd),
+      pd_(ibv_alloc_pd(context_.get())) {
   if (!pd_) {
     const int error = last_errno();
     throw Error(error, fmt::format("cannot make a protection domain on {}: {}", name_, error_text(error)));
@@ -195,7 +198,7 @@ void Device::read_events() noexcept {
   if (errno == EIO) {
     const std::lock_guard lock(observers_mutex_);
     for (DeviceObserver* observer : observers_) observer->on_fatal("the device was removed");
-    stop_being_readable(context_->async_fd);
+    silence(context_->async_fd);
   }
 }
 

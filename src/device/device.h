@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/control_thread.h"
+#include "device/descriptors.h"
 #include "device/handles.h"
 #include "memory/registrar.h"
 
@@ -85,6 +86,7 @@ class Device final : public Registrar {
   uint8_t port_;
   // Our own rather than librdmacm's, whose asynchronous events every library in the process would share.
   ContextHandle context_;
+  KeptFromChildren commands_kept_;
   PdHandle pd_;
   DeviceLimits limits_{};
   std::atomic<size_t> first_inline_trial_{0};

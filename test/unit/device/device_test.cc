@@ -1,5 +1,8 @@
 #include "device/device.h"
 
+#include <poll.h>
+#include <sys/wait.h>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
@@ -144,6 +147,22 @@ TEST_F(Adapter, QueuePairsGetOurTimersAndTheAgreedReadDepths) {
   EXPECT_EQ(transitions[2].timeout, 17);  // eight tries of 0.54 s
   EXPECT_EQ(ack_timeout_for(0), 10);      // 0 would mean never
   EXPECT_EQ(ack_timeout_for(UINT64_MAX), 31);
+}
+
+TEST(Descriptors, AForkedChildDoesNotHoldAKeptOneOpen) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const FileDescriptor reader(ends[0]);
+  FileDescriptor writer(ends[1]);
+  const KeptFromChildren kept(writer.get());
+  const pid_t child = fork();
+  if (child == 0) _exit(static_cast<int>(sleep(60)));
+  ASSERT_GT(child, 0);
+  writer.reset();
+  pollfd closed{.fd = reader.get()};
+  EXPECT_EQ(poll(&closed, 1, 30'000), 1);
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
 }
 
 struct Recorder final : DeviceObserver {

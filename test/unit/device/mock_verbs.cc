@@ -81,7 +81,7 @@ ibv_device** __wrap_ibv_get_device_list(int* count) {
 void __wrap_ibv_free_device_list(ibv_device** list) { destroy(list); }
 
 ibv_context* __wrap_ibv_open_device(ibv_device* device) {
-  ibv_context context{.device = device, .async_fd = mock->async_fd.get()};
+  ibv_context context{.device = device, .cmd_fd = -1, .async_fd = mock->async_fd.get()};
   context.ops.post_send = post_send;
   return make(context, mock->open_error);
 }
