@@ -142,10 +142,8 @@ bool ConnectedEndpoint::is_peer(const Address& address) const noexcept { return 
 
 void ConnectedEndpoint::handle(const Address& from, const Notice& notice) {
   using Type = Notice::Type;
-  if (notice.type == Type::request) {
-    PINION_INFO("{} tries to connect to {}, which is not a passive endpoint", from.text(), name_.text());
-  }
-  if (notice.token != token_) return;
+  if (notice.type == Type::request) return tell(from, {Type::reject, notice.token, ""});
+  if (state_ == State::idle || notice.token != token_) return;
   const bool client_waits = state_ == State::requesting || state_ == State::handed_over;
   if (notice.type == Type::reject && client_waits) {
     fail(FI_ECONNREFUSED, rejected_by_peer, notice.data);

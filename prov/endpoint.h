@@ -51,12 +51,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
     const Guard guard(lock_);
     if (direction.engine == nullptr) [[unlikely]]
       return direction.refusal;
-    const ssize_t result = (direction.engine->*method)(operation);
-    // Programs retry without reading their queue, though fi_domain(3) tells them to.
-    if (result == -FI_EAGAIN) [[unlikely]]
-      source_->progress();
-    guard.wake_sleepers();
-    return result;
+    return (direction.engine->*method)(operation);
   }
 
  protected:

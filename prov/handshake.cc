@@ -66,10 +66,21 @@ void Handshake::talk_to(const std::optional<Address>& peer) {
   if (peer) engine_->address_inserted(peers_.insert(*peer));
 }
 
-void Handshake::send(const Notice& notice) {
+void Handshake::send(const Notice& notice, fi_addr_t peer) {
   const std::string bytes = encode(notice);
-  const ssize_t result = engine_->send_notice(0, std::as_bytes(std::span(bytes)));
+  const ssize_t result = engine_->send_notice(peer, std::as_bytes(std::span(bytes)));
   require(result == 0, static_cast<int>(-result), "cannot send a connection notice");
+}
+
+void Handshake::tell(const Address& client, const Notice& notice) noexcept {
+  fi_addr_t index = FI_ADDR_NOTAVAIL;
+  shielded([&] {
+    index = peers_.insert(client);
+    engine_->address_inserted(index);
+    send(notice, index);
+    return 0;
+  });
+  if (peers_.remove(index)) engine_->address_removed(index);
 }
 
 void Handshake::on_notice(const Address& from, std::span<const std::byte> notice) noexcept {

@@ -45,7 +45,9 @@ class Handshake : public ProgressSource, private PeerObserver {
   // Makes `peer` the one entry of `peers_`, at index 0; empty leaves none.
   void talk_to(const std::optional<Address>& peer);
   // Throws Refusal.
-  void send(const Notice& notice);
+  void send(const Notice& notice, fi_addr_t peer = 0);
+  // The last word to someone else, who needs none if it has gone.
+  void tell(const Address& client, const Notice& notice) noexcept;
 
   virtual void handle(const Address& from, const Notice& notice) = 0;
   virtual void handle_loss(const Address& peer, int error, const std::string& reason) = 0;

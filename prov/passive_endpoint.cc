@@ -110,17 +110,6 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   size_t backlog = default_backlog;
 
  private:
-  // A client that has gone needs no answer.
-  void tell(const Address& client, const Notice& notice) noexcept {
-    shielded([&] {
-      talk_to(client);
-      send(notice);
-      talk_to(std::nullopt);
-      return 0;
-    });
-    lock.sleepers.wake_all();
-  }
-
   void handle(const Address& from, const Notice& notice) override {
     if (notice.type != Notice::Type::request) return;
     if (pending_.size() >= backlog) return tell(from, {Notice::Type::reject, notice.token, ""});
