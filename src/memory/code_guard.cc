@@ -34,8 +34,6 @@ GuardedMonitor::GuardedMonitor(MonitorChoice kind, std::vector<const uint8_t*> p
     : Monitor(kind, true) {
   for (const char* name : unmapping_functions)
     if (const uint8_t* entry = libc_function(name)) patches.push_back(entry);
-  // UCX's hook of sbrk goes round brk.
-  if (const uint8_t* entry = libc_function("sbrk")) patches.push_back(entry);
   for (const uint8_t* address : patches)
     if (std::ranges::find(words_, address, &Word::address) == words_.end())
       words_.push_back({address, read_word(address)});

@@ -81,6 +81,12 @@ void report_unmap(const void* address, size_t length) noexcept {
   if (length != 0) publish_unmap({Range::of(address, length)});
 }
 
+bool listen_to_host_libraries() {
+  bool any = false;
+  for (const HostLibrary& library : host_libraries) any = library.subscribe(false) || any;
+  return any;
+}
+
 std::unique_ptr<Monitor> start_external_monitor(bool host_reports) {
   std::string failures;
   for (const HostLibrary& library : host_libraries) {

@@ -2,7 +2,6 @@
 
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 
@@ -74,8 +73,9 @@ bool is_file_mapping(Range bounds) noexcept {
   std::array<char, 64> path{};
   std::ignore = std::snprintf(path.data(), path.size(), "/proc/self/map_files/%" PRIxPTR "-%" PRIxPTR,
                               bounds.start, bounds.end);
-  struct stat link {};
-  return lstat(path.data(), &link) == 0;
+  // Not lstat, which answers from the directory cache for any mapping with these bounds.
+  char target = 0;
+  return readlink(path.data(), &target, 1) > 0;
 }
 
 // Not msync(), which is a cancellation point.

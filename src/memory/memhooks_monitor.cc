@@ -4,6 +4,9 @@
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
+#include <string>
+
+#include "base/error.h"
 #include "memory/code_guard.h"
 #include "memory/syscall_patch.h"
 
@@ -70,7 +73,11 @@ long hook(const SystemCall& call) noexcept {
 }  // namespace
 
 std::unique_ptr<Monitor> start_memhooks_monitor() {
-  auto monitor = std::make_unique<GuardedMonitor>(MonitorChoice::memhooks, divert_memory_calls(hook));
+  const Diversion diversion = divert_memory_calls(hook);
+  // A replacement may go straight to the kernel, and the self-test cannot try brk while other threads run.
+  if (diversion.taken_over != nullptr && !listen_to_host_libraries())
+    throw Error(FI_EOPNOTSUPP, std::string("another library has already patched ") + diversion.taken_over);
+  auto monitor = std::make_unique<GuardedMonitor>(MonitorChoice::memhooks, diversion.sites);
   self_test(*monitor);
   return monitor;
 }

@@ -68,10 +68,12 @@ std::unique_ptr<Monitor> start_named(MonitorChoice choice, bool chosen_by_user) 
   }
 }
 
+// In order of how much they see: Open MPI's hooks miss an mremap onto a buffer, which memhooks sees beneath
+// them.
 std::unique_ptr<Monitor> start_first_that_works() {
   std::string refusals;
   for (const MonitorChoice choice :
-       {MonitorChoice::userfaultfd, MonitorChoice::external, MonitorChoice::memhooks}) {
+       {MonitorChoice::userfaultfd, MonitorChoice::memhooks, MonitorChoice::external}) {
     try {
       std::unique_ptr<Monitor> monitor = start_named(choice, false);
       if (!refusals.empty())

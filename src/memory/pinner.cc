@@ -44,7 +44,8 @@ bool Pinner::charge(Range range, Purpose purpose, FailedPin& failure) noexcept {
   }
   record(failure);
   while (!budget.try_charge(bytes, purpose))
-    if (bytes > budget.room_for(purpose) || !member_.reclaim(1)) return false;
+    if (bytes > budget.room_for(purpose) || !member_.reclaim(1))
+      return budget.try_charge(bytes, purpose);  // another thread may have released something meanwhile
   return true;
 }
 

@@ -61,6 +61,7 @@ ProcessMemory::Member::Member(Registrar& registrar, MonitorChoice choice)
 }
 
 ProcessMemory::Member::~Member() {
+  store_.displace(all_addresses);  // while others can still take what they need from it
   const std::scoped_lock lock(lifetime_mutex, process_->members_mutex_);
   hook_.unlink();
 }

@@ -91,7 +91,10 @@ void RegionStore::cache(Region& region) noexcept {
 
 void RegionStore::destroy(Region& region) noexcept {
   if (abandoned_) return;
-  if (region.purpose == Purpose::transfer) busy_bytes.sub(region.range().size());
+  if (region.purpose == Purpose::transfer) {
+    transfer_bytes_.sub_shared(region.range().size());
+    busy_bytes.sub(region.range().size());
+  }
   unpin(region);
   delete &region;
 }
@@ -110,58 +113,49 @@ Overlap RegionStore::survey(Range pages) noexcept {
 }
 
 void RegionStore::displace(Range pages) noexcept {
-  Regions unused;
-  {
-    const std::lock_guard lock(lock_);
-    for (Range rest = indexed_part(pages); auto* region = static_cast<Region*>(index_.first_in(rest));) {
-      rest.start = indexed_part(region->range()).end;
-      uncache(*region, unused);
-    }
+  for (Range rest = indexed_part(pages);;) {
+    std::unique_lock lock(lock_);
+    auto* region = static_cast<Region*>(index_.first_in(rest));
+    if (region == nullptr) return;
+    rest.start = indexed_part(region->range()).end;
+    uncache(*region, lock);
   }
-  dispose(unused);
 }
 
 void RegionStore::invalidate(Range range) noexcept {
   const Range pages = range.whole_pages();
-  Regions unused;
-  {
-    const std::lock_guard lock(lock_);
-    Range rest{pages.start - std::min(pages.start, page_bytes()), pages.end};
-    while (auto* region = static_cast<Region*>(index_.first_in(rest))) {
-      rest.start = indexed_part(region->range()).end;
-      if (!region->range().overlaps(pages)) continue;
-      stats_->invalidations.add();
-      trace(TraceEvent::unmap, region->start, region->range().size());
-      history_.note(indexed_part(region->range()), MissReason::unmapped);
-      uncache(*region, unused);
-    }
+  for (Range rest{pages.start - std::min(pages.start, page_bytes()), pages.end};;) {
+    std::unique_lock lock(lock_);
+    auto* region = static_cast<Region*>(index_.first_in(rest));
+    if (region == nullptr) return;
+    rest.start = indexed_part(region->range()).end;
+    if (!region->range().overlaps(pages)) continue;
+    stats_->invalidations.add();
+    trace(TraceEvent::unmap, region->start, region->range().size());
+    history_.note(indexed_part(region->range()), MissReason::unmapped);
+    uncache(*region, lock);
   }
-  dispose(unused);
 }
 
 // A second chance for regions that were reused approximates "least recently used" without reordering on a
 // hit.
 size_t RegionStore::evict_one() noexcept {
   if (idle_bytes() == 0) return 0;
-  Regions unused;
-  size_t bytes = 0;
-  {
-    const std::lock_guard lock(lock_);
-    for (uint64_t steps = 2 * stats_->regions.get(); steps > 0 && bytes == 0; --steps) {
-      Region& region = cached_.front();
-      if (std::exchange(region.reused, false) || in_use(region)) {
-        cached_.splice(cached_.end(), cached_, cached_.begin());
-        continue;
-      }
-      bytes = region.range().size();
-      stats_->evictions.add();
-      trace(TraceEvent::eviction, region.start, bytes);
-      history_.note(indexed_part(region.range()), MissReason::evicted);
-      uncache(region, unused);
+  std::unique_lock lock(lock_);
+  for (uint64_t steps = 2 * stats_->regions.get(); steps > 0; --steps) {
+    Region& region = cached_.front();
+    if (std::exchange(region.reused, false) || in_use(region)) {
+      cached_.splice(cached_.end(), cached_, cached_.begin());
+      continue;
     }
+    const Range range = region.range();
+    stats_->evictions.add();
+    trace(TraceEvent::eviction, range.start, range.size());
+    history_.note(indexed_part(range), MissReason::evicted);
+    uncache(region, lock);
+    return range.size();
   }
-  dispose(unused);
-  return bytes;
+  return 0;
 }
 
 MissReason RegionStore::past_of(Range pages) noexcept {
@@ -179,27 +173,23 @@ size_t RegionStore::idle_bytes() const noexcept {
   return held - std::min(held, busy_bytes.get());
 }
 
-void RegionStore::uncache(Region& region, Regions& unused) noexcept {
+void RegionStore::uncache(Region& region, std::unique_lock<SpinLock>& lock) noexcept {
   index_.erase(indexed_part(region.range()));
   stats_->regions.sub();
   region.hook.unlink();
-  (in_use(region) ? uncached_ : unused).push_back(region);
   region.cached = false;
+  if (in_use(region)) return uncached_.push_back(region);
+  transfer_bytes_.sub_shared(region.range().size());
+  lock.unlock();
+  unpin(region);
+  delete &region;
 }
 
-void RegionStore::unpin(Region& region) noexcept {
+void RegionStore::unpin(const Region& region) noexcept {
   const Range range = region.range();
   registrar_.unpin(region.keys);
   budget_.refund(range.whole_pages().size(), region.purpose);
-  if (region.purpose == Purpose::transfer) transfer_bytes_.sub_shared(range.size());
   if (region.purpose != Purpose::queue) trace(TraceEvent::deregistration, range.start, range.size());
-}
-
-void RegionStore::dispose(Regions& unused) noexcept {
-  unused.clear_and_dispose([this](Region* region) {
-    unpin(*region);
-    delete region;
-  });
 }
 
 }  // namespace pinion

@@ -102,9 +102,9 @@ class RegionStore : public RegistrationOwner {
   }
   static Range indexed_part(Range pages) noexcept;
 
-  void uncache(Region& region, Regions& unused) noexcept;
-  void unpin(Region& region) noexcept;
-  void dispose(Regions& unused) noexcept;
+  // Gives up the lock to deregister a region that is not in use.
+  void uncache(Region& region, std::unique_lock<SpinLock>& lock) noexcept;
+  void unpin(const Region& region) noexcept;
 
   SpinLock lock_;
   PageIndex index_;

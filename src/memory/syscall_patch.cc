@@ -85,9 +85,17 @@ constexpr std::array<uint8_t, 2> syscall_opcode{0x0f, 0x05};
 constexpr std::array<uint8_t, site_bytes> load_sixth_argument{0x4c, 0x8b, 0x4c, 0x24, 0x08};
 constexpr size_t syscall_function_bytes = 48;
 
-// Sites patched so far. Callers are serialised.
-constinit std::array<const uint8_t*, 128> patched_sites{};
-constinit size_t patched_count = 0;
+struct Patch {
+  const uint8_t* site;
+  std::array<uint8_t, site_bytes> jump;
+
+  [[nodiscard]] bool stands() const noexcept {
+    return site != nullptr && std::equal(jump.begin(), jump.end(), site);
+  }
+};
+
+// Callers are serialised.
+constinit std::array<Patch, 128> patches{};
 
 // The executable segment that holds `address`, or that belongs to the object loaded there.
 Range code_segment_of(uintptr_t address) noexcept {
@@ -203,8 +211,8 @@ void write_jump(uint8_t* site, const uint8_t* stub, Range spare_page) noexcept {
 }
 
 void patch(uint8_t* site, const uint8_t* stub, Range spare_page) {
-  const bool known = std::count(patched_sites.begin(), patched_sites.begin() + patched_count, site) != 0;
-  if (!known && patched_count == patched_sites.size())
+  auto* record = std::ranges::find_if_not(patches, &Patch::stands);
+  if (record == patches.end())
     throw Error(FI_EOPNOTSUPP, "this C library makes memory system calls in too many places");
   protect(Range::of(site, site_bytes), PROT_READ | PROT_WRITE | PROT_EXEC);
   sigset_t all;
@@ -213,7 +221,8 @@ void patch(uint8_t* site, const uint8_t* stub, Range spare_page) {
   pthread_sigmask(SIG_SETMASK, &all, &before);
   write_jump(site, stub, spare_page);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (!known) patched_sites[patched_count++] = site;
+  record->site = site;
+  std::copy_n(site, site_bytes, record->jump.begin());
   protect(Range::of(site, site_bytes), PROT_READ | PROT_EXEC);
 }
 
@@ -228,21 +237,26 @@ void patch_segment(Range code) {
     patch(sites[i], stubs + i * stub_bytes, Range::of(stubs + bytes, page_bytes()));
 }
 
-// The self-test cannot try brk, so each function must be seen to hold a patch, or another library's jump to
-// a replacement that uses syscall().
-void check_diverted(const char* name) {
-  const uint8_t* entry = libc_function(name);
+bool holds_patch(Range code) noexcept {
+  return std::ranges::any_of(
+      patches, [&](const Patch& patch) { return patch.stands() && code.contains(Range::of(patch.site, 1)); });
+}
+
+// A jump, or the load of an address to jump to, that is not ours.
+bool is_taken_over(const uint8_t* entry) noexcept {
+  constexpr std::array<uint8_t, 4> branch_target_mark{0xf3, 0x0f, 0x1e, 0xfa};
+  if (std::equal(branch_target_mark.begin(), branch_target_mark.end(), entry))
+    entry += branch_target_mark.size();
+  const bool jumps = entry[0] == jump_opcode || (entry[0] == 0xff && entry[1] == 0x25) ||
+                     ((entry[0] & 0xfe) == 0x48 && (entry[1] & 0xf8) == 0xb8);
+  return jumps && !holds_patch(Range::of(entry, 1));
+}
+
+Range body_of(const uint8_t* function) noexcept {
   Dl_info info{};
   void* symbol = nullptr;
-  if (entry != nullptr && dladdr1(entry, &info, &symbol, RTLD_DL_SYMENT) != 0 && symbol != nullptr) {
-    const Range body = Range::of(entry, static_cast<const ElfW(Sym)*>(symbol)->st_size);
-    const bool jumps = entry[0] == jump_opcode || entry[0] == 0xff ||
-                       ((entry[0] & 0xfe) == 0x48 && (entry[1] & 0xf8) == 0xb8);
-    if (jumps ||
-        std::ranges::any_of(patched_sites, [&](auto* site) { return body.contains(Range::of(site, 1)); }))
-      return;
-  }
-  throw Error(FI_EOPNOTSUPP, std::string("this C library's ") + name + " has a form that cannot be patched");
+  if (dladdr1(function, &info, &symbol, RTLD_DL_SYMENT) == 0 || symbol == nullptr) return {};
+  return Range::of(function, static_cast<const ElfW(Sym)*>(symbol)->st_size);
 }
 
 }  // namespace
@@ -257,7 +271,7 @@ long call_kernel(const SystemCall& call) noexcept {
   return result;
 }
 
-std::vector<const uint8_t*> divert_memory_calls(long (*hook)(const SystemCall& call) noexcept) {
+Diversion divert_memory_calls(long (*hook)(const SystemCall& call) noexcept) {
   const uint8_t* libc = libc_function("munmap");
   if (libc == nullptr) throw Error(FI_EOPNOTSUPP, "the program is not linked to a shared C library");
   keep_this_library_loaded();
@@ -265,8 +279,19 @@ std::vector<const uint8_t*> divert_memory_calls(long (*hook)(const SystemCall& c
   call_kernel({SYS_membarrier, {MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE}});
   patch_segment(code_segment_of(reinterpret_cast<uintptr_t>(libc)));
   if (const uintptr_t loader = getauxval(AT_BASE)) patch_segment(code_segment_of(loader));
-  for (const char* name : unmapping_functions) check_diverted(name);
-  return {patched_sites.begin(), patched_sites.begin() + patched_count};
+  Diversion result;
+  for (const Patch& patch : patches)
+    if (patch.stands()) result.sites.push_back(patch.site);
+  for (const std::string_view name : unmapping_functions) {
+    const uint8_t* entry = libc_function(name.data());
+    if (entry != nullptr && is_taken_over(entry)) {
+      result.taken_over = name.data();
+    } else if (name != "sbrk" && !holds_patch(body_of(entry))) {
+      throw Error(FI_EOPNOTSUPP,
+                  "this C library's " + std::string(name) + " has a form that cannot be patched");
+    }
+  }
+  return result;
 }
 
 }  // namespace pinion
@@ -285,7 +310,7 @@ long call_kernel(const SystemCall& call) noexcept {
   return result == -1 ? -errno : result;
 }
 
-std::vector<const uint8_t*> divert_memory_calls(long (* /*hook*/)(const SystemCall& call) noexcept) {
+Diversion divert_memory_calls(long (* /*hook*/)(const SystemCall& call) noexcept) {
   throw Error(FI_EOPNOTSUPP, "it exists only for glibc on x86-64");
 }
 

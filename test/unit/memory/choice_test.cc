@@ -1,0 +1,264 @@
+// Which monitor starts, and how it lives beside other libraries that watch memory.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <array>
+#include <cstring>
+
+#include "api/memory_privileges.h"
+#include "base/error.h"
+#include "memory/code_guard.h"
+#include "memory/syscall_patch.h"
+#include "unit/memory/replacements.h"
+
+namespace pinion::test {
+namespace {
+
+using enum MonitorChoice;
+
+// As a container's profile would. Only calls whose argument has one of `flags` are refused.
+void forbid(uint32_t call, uint32_t argument, uint32_t flags, int error) {
+  std::array<sock_filter, 6> steps{{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 3),
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS,
+               static_cast<uint32_t>(offsetof(seccomp_data, args) + argument * sizeof(uint64_t))),
+      BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, flags, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | static_cast<uint32_t>(error)),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{steps.size(), steps.data()};
+  must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+  must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program));
+}
+
+void forbid_userfaultfd(int error, uint32_t flags = UINT32_MAX) { forbid(SYS_userfaultfd, 0, flags, error); }
+
+// Takes over munmap as other libraries do, and then goes straight to the kernel.
+void patch_munmap() {
+  int (*replacement)(uintptr_t, size_t) = [](uintptr_t address, size_t length) {
+    return static_cast<int>(call_kernel({SYS_munmap, {address, length}}));
+  };
+  std::array<uint8_t, 14> jump{0xff, 0x25};
+  std::memcpy(&jump[6], &replacement, sizeof replacement);
+  const Range entry = Range::of(libc_function("munmap"), jump.size());
+  must(mprotect(entry.whole_pages().address(), entry.whole_pages().size(), read_write | PROT_EXEC));
+  std::memcpy(entry.address(), jump.data(), jump.size());
+}
+
+std::string why_it_cannot_start(MonitorChoice monitor) {
+  try {
+    const Rig rig(monitor);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "it started";
+}
+
+void expect_to_survive(Rig& rig, Replacement::Route up_to) {
+  for (const Replacement& way : replacements()) {
+    if (way.route > up_to) continue;
+    EXPECT_TRUE(survives(rig, way, true));
+  }
+  EXPECT_TRUE(survives_negative_sbrk(rig, true));
+}
+
+TEST(MonitorChoice, AutoTakesUserfaultfdEvenWithoutPrivileges) {
+  with_real_pins(userfaultfd, [] {
+    drop_privileges();
+    Rig rig(automatic);
+    EXPECT_EQ(monitor_in_use(), userfaultfd);
+    expect_to_survive(rig, Replacement::raw_call);
+  });
+}
+
+TEST(MonitorChoice, AutoFallsBackInOneLineWhenUserfaultfdIsForbidden) {
+  for (const int error : {EPERM, ENOSYS}) {
+    const Outcome outcome = with_real_pins(memhooks,
+                                           [&] {
+                                             forbid_userfaultfd(error);
+                                             Rig rig(automatic);
+                                             const Rig second_domain(automatic);
+                                             EXPECT_EQ(monitor_in_use(), memhooks);
+                                             expect_to_survive(rig, Replacement::rare_call);
+                                           },
+                                           {"using the memhooks", "seccomp", std::strerror(error)});
+    EXPECT_EQ(outcome.warnings.size(), outcome.skipped.empty() ? 1U : 0U);
+  }
+}
+
+TEST(MonitorChoice, UserfaultfdIsTriedAgainWithoutTheUserModeFlag) {
+  with_real_pins(userfaultfd, [] {
+    if (!FileDescriptor(static_cast<int>(syscall(SYS_userfaultfd, 0)))) GTEST_SKIP() << "needs privileges";
+    forbid_userfaultfd(EINVAL, UFFD_USER_MODE_ONLY);
+    const Rig rig(automatic);
+    EXPECT_EQ(monitor_in_use(), userfaultfd);
+  });
+}
+
+TEST(MonitorChoice, ANamedMonitorThatCannotStartIsAnErrorWithItsCause) {
+  with_real_pins(memhooks, [] {
+    forbid_userfaultfd(EPERM);
+    const std::string forbidden = why_it_cannot_start(userfaultfd);
+    for (const char* part : {"FI_PINION_MONITOR", "Operation not permitted", "seccomp"})
+      EXPECT_TRUE(contains(forbidden, part)) << forbidden;
+    patch_munmap();
+    EXPECT_TRUE(contains(why_it_cannot_start(memhooks), "already patched munmap"));
+  });
+}
+
+TEST(MonitorChoice, TheSelfTestFailsAMonitorThatHearsNothing) {
+  in_child([] { EXPECT_THROW(self_test(*start_external_monitor(true)), Error); });
+}
+
+TEST(MonitorChoice, NothingIsCachedWhenNoMonitorWorks) {
+  with_real_pins(memhooks,
+                 [] {
+                   forbid_userfaultfd(EPERM);
+                   patch_munmap();
+                   Rig rig(automatic);
+                   EXPECT_EQ(monitor_in_use(), none);
+                   expect_to_survive(rig, Replacement::raw_call);
+                 },
+                 {"no memory monitor works"});
+}
+
+TEST(OtherWatchers, MemhooksNoticesALaterPatcher) {
+  with_real_pins(memhooks,
+                 [] {
+                   Rig rig(memhooks);
+                   const Span buffer = map_apart(4 * page);
+                   EXPECT_TRUE(rig.transfers(buffer));
+                   patch_munmap();
+                   for (int round = 0; round < 3; ++round) {
+                     remap(buffer);
+                     EXPECT_TRUE(rig.transfers(buffer));
+                   }
+                   EXPECT_EQ(misses(rig.cache, MissReason::no_monitor), 3U);
+                   EXPECT_EQ(monitor_in_use(), none);
+                   EXPECT_EQ(Process::warnings().size(), 1U);
+                 },
+                 {"another library has rewritten"});
+}
+
+TEST(OtherWatchers, MemoryOfAnotherUserfaultfdGoesUncached) {
+  with_real_pins(
+      userfaultfd,
+      [] {
+        Rig rig(userfaultfd);
+        const Span buffer = map_apart(4 * page);
+        const FileDescriptor other(static_cast<int>(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY)));
+        uffdio_api api{.api = UFFD_API};
+        uffdio_register request{{reinterpret_cast<uintptr_t>(buffer.data()), buffer.size()},
+                                UFFDIO_REGISTER_MODE_WP};
+        must(ioctl(other.get(), UFFDIO_API, &api));
+        must(ioctl(other.get(), UFFDIO_REGISTER, &request));
+        for (int round = 0; round < 3; ++round) {
+          EXPECT_TRUE(rig.transfers(buffer));
+          must(madvise(buffer.data(), buffer.size(), MADV_DONTNEED));
+        }
+        EXPECT_EQ(misses(rig.cache, MissReason::unwatchable), 3U);
+      },
+      {"another userfaultfd"});
+}
+
+// Each makes the library install its hooks, as it does in a real job. False if it is not installed.
+bool start_open_mpi() {
+  void* library = dlopen("libopen-pal.so.40", RTLD_NOW | RTLD_GLOBAL);
+  if (library == nullptr) return false;
+  must(reinterpret_cast<int (*)(int*, char***)>(dlsym(library, "opal_init_util"))(nullptr, nullptr));
+  must(reinterpret_cast<int (*)()>(dlsym(library, "opal_mem_hooks_init"))());
+  must(reinterpret_cast<int (*)(void*, int)>(dlsym(library, "mca_base_framework_open"))(
+      dlsym(library, "opal_memory_base_framework"), 0));
+  return true;
+}
+
+bool start_ucx() {
+  constexpr int vm_unmapped = 1 << 17;
+  using Callback = void(int, void*, void*);
+  void* library = dlopen("libucs.so.0", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) return false;
+  must(static_cast<int8_t>(
+      reinterpret_cast<int (*)(int, int, Callback*, void*)>(dlsym(library, "ucm_set_event_handler"))(
+          vm_unmapped, 0, [](int, void*, void*) {}, nullptr)));
+  return true;
+}
+
+struct Host {
+  const char* name;
+  bool (*start)();
+  Replacement::Route works_up_to;  // UCX 1.13 makes the program's own MREMAP_FIXED fail
+
+  friend void PrintTo(const Host& host, std::ostream* out) { *out << host.name; }
+};
+
+class BesideHooks : public testing::TestWithParam<Host> {
+ protected:
+  static void run(const std::function<void()>& body, std::vector<std::string> must_warn = {}) {
+    if (sanitized) GTEST_SKIP() << "these hooks do not work under a sanitizer";
+    with_real_pins(
+        memhooks,
+        [&] {
+          if (!GetParam().start()) GTEST_SKIP() << GetParam().name << " is not installed";
+          body();
+        },
+        std::move(must_warn));
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Of, BesideHooks,
+                         testing::Values(Host{"open_mpi", start_open_mpi, Replacement::rare_call},
+                                         Host{"ucx", start_ucx, Replacement::common_call}),
+                         testing::PrintToStringParamName());
+
+TEST_P(BesideHooks, UserfaultfdIsUnaffected) {
+  run([] {
+    Rig rig(automatic);
+    expect_to_survive(rig, Replacement::common_call);
+  });
+}
+
+TEST_P(BesideHooks, AutoSubscribesToThemWhereCodeMayNotBePatched) {
+  run(
+      [] {
+        forbid(SYS_mprotect, 2, PROT_EXEC, EACCES);
+        forbid_userfaultfd(EPERM);
+        Rig rig(automatic);
+        EXPECT_EQ(monitor_in_use(), external);
+        expect_to_survive(rig, Replacement::common_call);
+      },
+      {"using the external", "does not let code be patched"});
+}
+
+TEST_P(BesideHooks, ExternalNoticesWhenTheyAreOverwritten) {
+  run(
+      [] {
+        Rig rig(external);
+        const Span buffer = map_apart(4 * page);
+        EXPECT_TRUE(rig.transfers(buffer));
+        patch_munmap();
+        remap(buffer);
+        EXPECT_TRUE(rig.transfers(buffer));
+      },
+      {"the external monitor has stopped"});
+}
+
+TEST_P(BesideHooks, MemhooksWorksBeneathThemAndSeesWhatTheyMiss) {
+  run(
+      [] {
+        forbid_userfaultfd(EPERM);
+        Rig rig(automatic);
+        EXPECT_EQ(monitor_in_use(), memhooks);
+        expect_to_survive(rig, GetParam().works_up_to);
+      },
+      {"using the memhooks"});
+}
+
+}  // namespace
+}  // namespace pinion::test

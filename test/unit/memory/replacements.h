@@ -1,0 +1,31 @@
+// The ways in which a program can put new pages at an old address.
+#pragma once
+
+#include <ostream>
+#include <vector>
+
+#include "unit/memory/rig.h"
+
+namespace pinion::test {
+
+struct Replacement {
+  enum Route : uint8_t {
+    common_call,  // every hooking library sees it
+    rare_call,    // through the C library, but Open MPI's or UCX's hooks may miss it
+    raw_call      // straight into the kernel
+  };
+
+  const char* name;
+  Route route;
+  void (*replace)(Span pages);
+
+  friend void PrintTo(const Replacement& way, std::ostream* out) { *out << way.name; }
+};
+
+const std::vector<Replacement>& replacements();
+
+// Caches a buffer, replaces its pages, and transfers again. Unless `blind`, an external monitor is told.
+testing::AssertionResult survives(Rig& rig, const Replacement& way, bool blind = false);
+testing::AssertionResult survives_negative_sbrk(Rig& rig, bool blind = false);
+
+}  // namespace pinion::test
