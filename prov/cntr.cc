@@ -36,9 +36,13 @@ void Cntr::release() {
 }
 
 uint64_t Cntr::read() {
-  const Guard guard(lock_);
-  progress();
-  return seen_value_ = counter.value();
+  uint64_t value = 0;
+  poll_with([&] {
+    progress();
+    value = counter.value();
+    return std::exchange(seen_value_, value) != value;
+  });
+  return value;
 }
 
 uint64_t Cntr::read_errors() {

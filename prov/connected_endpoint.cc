@@ -90,6 +90,7 @@ int ConnectedEndpoint::connect(const void* address, const void* data, size_t len
   const auto listener = read_address(address);
   if (!listener) throw Refusal(FI_EINVAL, "cannot connect to something that is not a socket address");
   require(!request_, FI_EOPBADSTATE, "an endpoint for a connection request can only accept");
+  require(length <= max_connection_data_bytes, FI_EINVAL, "connection data exceeds FI_OPT_CM_DATA_SIZE");
   const Notice notice{Notice::Type::request, random_u64(), connection_data(data, length)};
   enable_with_events();
   const Guard guard(lock_);
@@ -104,7 +105,7 @@ int ConnectedEndpoint::connect(const void* address, const void* data, size_t len
 
 int ConnectedEndpoint::accept(const void* data, size_t length) {
   require(request_ != nullptr, FI_EOPBADSTATE, "the endpoint was not opened for a connection request");
-  const Notice notice{Notice::Type::accept, request_->token, connection_data(data, length)};
+  std::string reply = connection_data(data, length);
   enable_with_events();
   {
     const Guard guard(lock_);
@@ -112,9 +113,10 @@ int ConnectedEndpoint::accept(const void* data, size_t length) {
   }
   require(request_->hand_over(), FI_EOPBADSTATE, "the connection request has been rejected");
   const Guard guard(lock_);
-  token_ = notice.token;
+  token_ = request_->token;
   peer_name_ = request_->client;
-  begin(State::accepting, request_->client, notice);
+  accept_data_ = std::move(reply);
+  begin(State::accepting, request_->client, {Notice::Type::hello, token_, ""});
   guard.wake_sleepers();
   return 0;
 }
@@ -129,6 +131,8 @@ int ConnectedEndpoint::shutdown(uint64_t flags) {
     return 0;
   });
   end();
+  // Programs wait for this on their own side too, as the stock providers give it.
+  events_->push_connection(FI_SHUTDOWN, fid, nullptr, "");
   guard.wake_sleepers();
   return 0;
 }
@@ -144,19 +148,17 @@ void ConnectedEndpoint::handle(const Address& from, const Notice& notice) {
   using Type = Notice::Type;
   if (notice.type == Type::request) return tell(from, {Type::reject, notice.token, ""});
   if (state_ == State::idle || notice.token != token_) return;
-  const bool client_waits = state_ == State::requesting || state_ == State::handed_over;
-  if (notice.type == Type::reject && client_waits) {
+  if (notice.type == Type::reject && state_ == State::requesting) {
     fail(FI_ECONNREFUSED, rejected_by_peer, notice.data);
   } else if (notice.type == Type::handover && state_ == State::requesting) {
     const auto server = Address::from_sockaddr(notice.data.data(), notice.data.size());
     if (!server) return fail(FI_ECONNABORTED, FI_ECONNABORTED, "the listener sent a malformed answer");
-    begin(State::handed_over, *server, {Type::hello, token_, ""});
-  } else if (notice.type == Type::accept && client_waits) {
-    if (!is_peer(from)) talk_to(from);
-    send({Type::ready, token_, ""});
-    establish(notice.data);
+    begin(State::handed_over, *server, {Type::ready, token_, ""});
   } else if (notice.type == Type::ready && state_ == State::accepting) {
+    send({Type::accept, token_, accept_data_});
     establish("");
+  } else if (notice.type == Type::accept && state_ == State::handed_over) {
+    establish(notice.data);
   } else if (notice.type == Type::shutdown) {
     handle_loss(from, 0, "the peer shut the connection down");
   }

@@ -43,6 +43,7 @@ class ConnectedEndpoint final : public Endpoint, private Handshake {
   State state_ = State::idle;
   uint64_t token_ = 0;
   Address peer_name_;  // as fi_getpeer gives it
+  std::string accept_data_;
   bool attached_ = false;
   std::shared_ptr<ConnectionRequest> request_;
 };

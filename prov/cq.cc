@@ -44,9 +44,13 @@ template <class Entry>
 
 template <class Entry>
 [[gnu::always_inline]] inline ssize_t Cq::read_from(void* entries, size_t count, fi_addr_t* sources) {
-  const Guard guard(lock_);
-  if (queue.ready() == 0 || count == 0 || ++reads_ % reads_per_poll == 0) progress();
-  return take<Entry>(entries, count, sources);
+  ssize_t result = 0;
+  poll_with([&]() __attribute__((always_inline)) {
+    if (queue.ready() == 0 || count == 0 || ++reads_ % reads_per_poll == 0) progress();
+    result = take<Entry>(entries, count, sources);
+    return result != -FI_EAGAIN;
+  });
+  return result;
 }
 
 template <class Entry>

@@ -7,6 +7,7 @@
 
 #include "base/list.h"
 #include "core/wakeup.h"
+#include "prov/idle_yield.h"
 
 namespace pinion {
 
@@ -31,6 +32,7 @@ class DomainLock {
   WakeList sleepers;
   // Rises while the application polls, which tells background threads to keep out of its way.
   uint64_t polls = 0;
+  IdleYield idle;
 
  private:
   friend class Guard;

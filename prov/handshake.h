@@ -1,13 +1,15 @@
 // How FI_EP_MSG connections are made. Every endpoint, passive or not, is an engine with a port of its own,
 // and they exchange these notices:
 //
-//   client                 listener                 server
-//     | ------ request ------> |                       |     FI_CONNREQ
-//     | <- handover or reject- |                       |     fi_accept or fi_reject
-//     | ------ hello ----------------------------------> |   so that the client sees the server die
-//     | <----- accept ---------------------------------- |   FI_CONNECTED at the client
-//     | ------ ready ----------------------------------> |   FI_CONNECTED at the server
-//     | <----- shutdown -------------------------------> |   FI_SHUTDOWN
+//   client                  listener             server
+//     | ------ request -------> |                   |    FI_CONNREQ
+//     | <- handover or reject - |                   |    fi_accept or fi_reject
+//     | <----- hello ------------------------------ |    so that the server sees the client die
+//     | ------ ready -----------------------------> |    FI_CONNECTED at the server
+//     | <----- accept ----------------------------- |    FI_CONNECTED at the client
+//     | <----- shutdown --------------------------> |    FI_SHUTDOWN
+//
+// The server is connected first, so that it never hears of a client's next request before that.
 #pragma once
 
 #include <deque>

@@ -37,7 +37,17 @@ class Waitable {
     ++lock_.polls;
     bool moved = false;
     for (ProgressSource* source : sources_) moved |= source->progress();
+    if (moved) lock_.idle.note_work();
     return moved;
+  }
+  // A call that does not block: runs `read` under the lock, and then may yield if it says it found nothing.
+  template <class Read>
+  [[gnu::always_inline]] void poll_with(Read read) {
+    {
+      const Guard guard(lock_);
+      if (read() || !lock_.idle.due()) return;
+    }
+    lock_.idle.yield();
   }
 
   // Ends the constructor of a derived class. `signal_fd`, unless negative, ends every sleep.

@@ -142,10 +142,10 @@ TEST(Connected, CarriesConnectionDataMessagesAndShutdown) {
     if (process.rank == 0) {
       const Event request = side.expect(FI_CONNREQ);
       EXPECT_EQ(request.subject, &side.pep->fid);
-      EXPECT_EQ(request.data, std::string(256, 'q')) << "cut to FI_OPT_CM_DATA_SIZE";
+      EXPECT_EQ(request.data, std::string(256, 'q'));
       const Connection server = side.open(request.info.get());
       EXPECT_EQ(name_of(&server.ep->fid).port(), side.listener.port());
-      must(fi_accept(server.ep.get(), "welcome", 7));
+      must(fi_accept(server.ep.get(), large.data(), large.size()));
       side.expect(FI_CONNECTED);
       EXPECT_EQ(server.receive(), large);
       side.expect(FI_SHUTDOWN);
@@ -153,9 +153,12 @@ TEST(Connected, CarriesConnectionDataMessagesAndShutdown) {
       EXPECT_EQ(fi_inject(server.ep.get(), "x", 1, 0), -FI_ENOTCONN);
       return Process::barrier();
     }
-    const Connection client = side.dial(std::string(300, 'q'));
+    const Connection client = side.open(side.home.info.get());
+    const std::string request(257, 'q');
+    EXPECT_EQ(fi_connect(client.ep.get(), &side.listener, request.data(), 257), -FI_EINVAL);
+    must(fi_connect(client.ep.get(), &side.listener, request.data(), 256));
     EXPECT_EQ(fi_inject(client.ep.get(), "x", 1, 0), -FI_ENOTCONN);
-    EXPECT_EQ(side.expect(FI_CONNECTED).data, "welcome");
+    EXPECT_EQ(side.expect(FI_CONNECTED).data, large.substr(0, 256)) << "cut to FI_OPT_CM_DATA_SIZE";
     EXPECT_EQ(fi_connect(client.ep.get(), &side.listener, nullptr, 0), -FI_EISCONN);
     Name peer{};
     size_t length = sizeof peer;
@@ -164,6 +167,7 @@ TEST(Connected, CarriesConnectionDataMessagesAndShutdown) {
     client.send(large);
     client.send("last words");
     must(fi_shutdown(client.ep.get(), 0));
+    side.expect(FI_SHUTDOWN);
     Process::barrier();
   });
 }
@@ -306,6 +310,15 @@ TEST(Connected, AServerOfManyShortConnectionsDoesNotGrow) {
       }
     }
     EXPECT_LE(open_descriptors(), descriptors + 4);
+  });
+}
+
+TEST(Connected, TheServerIsConnectedBeforeItHearsTheClientsNextRequest) {
+  run_processes({}, [](Process& process) {
+    const Side side(process);
+    std::vector<Connection> connections;
+    for (int round = 0; round < scaled(20, 4); ++round) connections.push_back(side.connect());
+    Process::barrier();
   });
 }
 

@@ -240,6 +240,25 @@ TEST(MemoryRegion, BadRangesAreRefusedWithTheirTrueLength) {
       {.must_warn = {"2150135809"}, .may_warn = {"bytes"}});
 }
 
+TEST(MemoryRegion, EachHasItsOwnCounter) {
+  run_ranks([](Rank& rank) {
+    std::array<std::array<uint8_t, 8>, 2> bytes{};
+    const std::array counters{opened(fi_cntr_open, rank.home->domain, {.wait_obj = FI_WAIT_UNSPEC}),
+                              opened(fi_cntr_open, rank.home->domain, {.wait_obj = FI_WAIT_UNSPEC})};
+    const std::array regions{Region(rank.domain, bytes[0]), Region(rank.domain, bytes[1])};
+    for (const size_t i : {0, 1}) must(fi_mr_bind(regions[i].mr.get(), &counters[i]->fid, FI_REMOTE_WRITE));
+    const Target second = rank.exchange(regions[1].target)[0];
+    if (rank.rank == 1) {
+      EXPECT_EQ(rank.write(0, std::array<uint8_t, 1>{7}, second), 0);
+    } else {
+      must(fi_cntr_wait(counters[1].get(), 1, 50000));
+      EXPECT_EQ(bytes[1][0], 7);
+      EXPECT_EQ(fi_cntr_read(counters[0].get()), 0);
+    }
+    Process::barrier();
+  });
+}
+
 // The first thread takes the lock with plain stores, and the second must end that without losing an update.
 TEST(Locking, ASecondThreadMayComeAtAnyMoment) {
   run_processes({.ranks = 1}, [](Process&) {
