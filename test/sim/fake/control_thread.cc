@@ -65,6 +65,7 @@ bool sim::run_control_threads() {
     if (watch.process->state != Process::State::running) continue;
     busy = true;
     if (world().random.chance(0.5)) continue;
+    watch.process->stir();
     const RunAs owner(watch.process);
     (*watch.handler)();
   }

@@ -76,6 +76,11 @@ MemoryRegion* region_by_rkey(Node& node, uint32_t rkey) {
   return found == node.regions.end() ? nullptr : found->second;
 }
 
+bool MemoryRegion::is_stale(uint64_t address, uint64_t bytes) const {
+  return std::ranges::any_of(
+      replaced, [&](const auto& range) { return address < range.second && range.first < address + bytes; });
+}
+
 void MemoryRegion::on_process_death() { unpin(*this); }
 
 Context::Context(Process& owner) : ibv_context{} {

@@ -54,10 +54,11 @@ struct ProtectionDomain : Object, ibv_pd {
 struct MemoryRegion : Object, ibv_mr {
   static constexpr const char* name = "memory region";
   void on_process_death() override;
+  [[nodiscard]] bool is_stale(uint64_t address, uint64_t bytes) const;
 
   unsigned access = 0;
   size_t pinned_bytes = 0;
-  bool stale = false;
+  std::vector<std::pair<uint64_t, uint64_t>> replaced;  // the ranges whose pages are old ones
   size_t unplaced_writes = 0;
 };
 

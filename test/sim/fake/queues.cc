@@ -69,7 +69,7 @@ void free_slots(const CompletionQueue::Entry& entry) {
 
 int poll_cq(ibv_cq* cq, int wanted, ibv_wc* completions) {
   const Call call;
-  auto& entries = as<CompletionQueue>(cq).entries;
+  auto& entries = static_cast<CompletionQueue*>(cq)->entries;  // too frequent to look up
   int count = 0;
   for (; count < wanted && !entries.empty(); ++count) {
     completions[count] = entries.front().completion;
@@ -160,6 +160,7 @@ void CompletionQueue::push(Entry entry, bool solicited) {
     solicited = true;
   }
   entries.push_back(entry);
+  process->stir();
   if (channel == nullptr || armed == Armed::no || (armed == Armed::solicited && !solicited)) return;
   armed = Armed::no;
   auto& events = as<CompletionChannel>(channel);

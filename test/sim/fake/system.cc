@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <rdma/fi_errno.h>
 #include <sys/resource.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -83,6 +84,7 @@ extern "C" {
 int __real_pthread_mutex_lock(pthread_mutex_t* mutex);
 int __real_pthread_mutex_trylock(pthread_mutex_t* mutex);
 int __real_pthread_mutex_unlock(pthread_mutex_t* mutex);
+long __real_sysconf(int name);
 int __real_getrlimit(int resource, rlimit* limit);
 
 int __wrap_pthread_mutex_lock(pthread_mutex_t* mutex) {
@@ -105,6 +107,21 @@ int __wrap_pthread_mutex_unlock(pthread_mutex_t* mutex) {
 int __wrap_getrlimit(int resource, rlimit* limit) {
   if (resource != RLIMIT_MEMLOCK) return __real_getrlimit(resource, limit);
   *limit = {RLIM_INFINITY, RLIM_INFINITY};
+  return 0;
+}
+
+long __wrap_sysconf(int name) {
+  if (name == _SC_NPROCESSORS_ONLN) return 1;
+  if (name != _SC_PHYS_PAGES) return __real_sysconf(name);
+  return static_cast<long>(pinion::sim::world().memory_bytes) / __real_sysconf(_SC_PAGESIZE);
+}
+
+// The real timer never runs: whoever waits on it looks at the process's alarm.
+int __wrap_timerfd_settime(int /*fd*/, int /*flags*/, const itimerspec* value, itimerspec* /*old*/) {
+  const auto delay_ns = static_cast<uint64_t>(value->it_value.tv_sec) * pinion::second_ns +
+                        static_cast<uint64_t>(value->it_value.tv_nsec);
+  pinion::sim::RunAs::current()->alarm_ns =
+      delay_ns == 0 ? UINT64_MAX : pinion::sim::world().now() + delay_ns;
   return 0;
 }
 

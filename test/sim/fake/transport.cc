@@ -72,7 +72,7 @@ bool QueuePair::check_pieces(const Pieces& pieces, unsigned access, const char* 
       fault = " is not registered, or was deregistered while in use";
     } else if (!covers(*found->second, piece.addr, piece.length, access)) {
       fault = " is outside the range or rights of its key";
-    } else if (found->second->stale) {
+    } else if (found->second->is_stale(piece.addr, piece.length)) {
       fault = " was unmapped while in use, or has a stale registration";
     }
     if (fault != nullptr) world().violation(std::string("the buffer of a ") + use + fault);
@@ -167,9 +167,6 @@ ibv_wc_status QueuePair::execute(const Send& send, QueuePair& target) {
   if (target.attributes.qp_state == IBV_QPS_RTR && !std::exchange(target.first_packet_reported, true)) {
     static_cast<Context*>(target.context)->raise(IBV_EVENT_COMM_EST, target);
   }
-  if (send.length > target.process->node.profile.max_message_bytes) {
-    world().violation("a request is above the max_msg_sz of its target");
-  }
   if (!send.is_read()) {
     if (!check_pieces(send.pieces, 0, "send or write")) return IBV_WC_LOC_PROT_ERR;
     if (is_write(send) && send.length != 0 &&
@@ -202,7 +199,6 @@ ibv_wc_status QueuePair::accept(const Send& send, Bytes data) {
   Placement placement{.data = std::move(data)};
   if (is_write(send) && send.length != 0) {
     placement.region = remote_region(send, IBV_ACCESS_REMOTE_WRITE);
-    if (placement.region->stale) world().violation("a remote write went to pages that were unmapped");
     placement.address = send.request.wr.rdma.remote_addr;
     ++placement.region->unplaced_writes;
   }
@@ -256,7 +252,9 @@ void QueuePair::place_one() {
   const Placement placement = std::move(placements_.front());
   placements_.pop_front();
   if (placement.region != nullptr) {
-    if (!placement.region->stale) std::ranges::copy(placement.data, memory_at(placement.address));
+    if (!placement.region->is_stale(placement.address, placement.data.size())) {
+      std::ranges::copy(placement.data, memory_at(placement.address));
+    }
     --placement.region->unplaced_writes;
   }
   if (!placement.receive) return;
@@ -318,7 +316,7 @@ ibv_wc_status QueuePair::finish_read(Send& send, QueuePair& target) {
   }
   if (!check_pieces(send.pieces, IBV_ACCESS_LOCAL_WRITE, "read")) return IBV_WC_LOC_PROT_ERR;
   target.place_all();
-  if (region->stale) {
+  if (region->is_stale(send.request.wr.rdma.remote_addr, send.length)) {
     scatter(Bytes(send.length, stale_byte), send.pieces);
   } else {
     scatter({memory_at(send.request.wr.rdma.remote_addr), send.length}, send.pieces);

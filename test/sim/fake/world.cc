@@ -52,6 +52,11 @@ Address Node::link_local() const {
           .family = AF_INET6};
 }
 
+void Process::stir() {
+  const RunAs simulator(nullptr);
+  if (!std::exchange(stirred, true)) world().stirred.push_back(this);
+}
+
 size_t Process::count(std::string_view kind) const {
   return std::ranges::count_if(objects, [&](const auto& entry) { return entry.second->kind == kind; });
 }
@@ -94,6 +99,9 @@ void World::kill(Process& process) {
   std::vector<std::shared_ptr<Object>> owned;
   owned.reserve(process.objects.size());
   for (const auto& [serial, object] : process.objects) owned.push_back(object->shared_from_this());
+  // Queue pairs stop before their memory is unpinned.
+  std::stable_partition(owned.begin(), owned.end(),
+                        [](const auto& object) { return object->kind == std::string_view(QueuePair::name); });
   for (const auto& object : owned) object->on_process_death();
   process.state = Process::State::dead;
 }
@@ -105,7 +113,7 @@ void World::lose(Node& node) {
   }
 }
 
-bool World::exhaust_retries(Process& process) {
+Node* World::exhaust_retries(Process& process) {
   std::vector<QueuePair*> busy;
   for (const auto& [serial, object] : process.objects) {
     auto* pair = dynamic_cast<QueuePair*>(object);
@@ -113,16 +121,19 @@ bool World::exhaust_retries(Process& process) {
       busy.push_back(pair);
     }
   }
-  if (busy.empty()) return false;
-  busy[random.below(busy.size())]->fail_oldest(IBV_WC_RETRY_EXC_ERR);
-  return true;
+  if (busy.empty()) return nullptr;
+  QueuePair& victim = *busy[random.below(busy.size())];
+  victim.fail_oldest(IBV_WC_RETRY_EXC_ERR);
+  return node_at(ip_of(victim.attributes.ah_attr.grh.dgid));
 }
 
 void World::replace_pages(Process& process, const void* address, size_t length) {
   const auto start = reinterpret_cast<uintptr_t>(address);
   for (const auto& [key, region] : process.node.regions) {
     const auto region_start = reinterpret_cast<uintptr_t>(region->addr);
-    if (region_start < start + length && start < region_start + region->length) region->stale = true;
+    if (region_start < start + length && start < region_start + region->length) {
+      region->replaced.emplace_back(start, start + length);
+    }
   }
 }
 

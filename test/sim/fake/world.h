@@ -93,12 +93,16 @@ struct Process {
 
   Node& node;
   State state = State::running;
+  bool stirred = false;
   int64_t own_bytes = 0;  // heap and mappings taken by the code that ran as this process
 
+  uint64_t alarm_ns = UINT64_MAX;       // when its timerfd expires
   uint64_t afterlife_ns = 0;            // a dead process waits out its destructors on a clock of its own
   std::map<uint64_t, Object*> objects;  // by age
   std::shared_ptr<Context> cm_context;
 
+  // Something has happened that may give it work.
+  void stir();
   [[nodiscard]] bool dead() const { return state == State::dead; }
   [[nodiscard]] size_t count(std::string_view kind) const;
 };
@@ -132,8 +136,9 @@ class World {
   void kill(Process& process);
   // The node falls silent and its processes die unannounced. Setting `reachable` again restarts it.
   void lose(Node& node);
-  // Breaks one of the process's queue pairs that have work, as if its retries had run out. False if none has.
-  bool exhaust_retries(Process& process);
+  // Breaks one of the process's busy queue pairs, as if its retries had run out. Returns the node at its far
+  // end, or null if none is busy.
+  Node* exhaust_retries(Process& process);
   // The pages of this range are replaced: registrations keep the old ones, and using those is a violation.
   void replace_pages(Process& process, const void* address, size_t length);
 
@@ -161,9 +166,11 @@ class World {
 
   Random random;
   Faults faults;
+  size_t memory_bytes = size_t{64} << 30;  // of every node, which has one core
   Totals totals;
   // What the other processes do while one waits in pause_briefly.
   std::function<void()> while_paused;
+  std::vector<Process*> stirred;
   std::unordered_map<uint64_t, CmId*> cm_ids;  // by serial
 
  private:

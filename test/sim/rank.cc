@@ -1,0 +1,102 @@
+#include "test/sim/rank.h"
+
+#include <fmt/core.h>
+#include <poll.h>
+
+namespace pinion::sim {
+
+Window::Window(Rank& rank, size_t length, Access access, bool counted, bool pinned)
+    : owner(rank), memory(rank.buffers, length) {
+  const Rank::Entry entry(owner);
+  Pin pin;
+  // A region that cannot be pinned still works, as packets.
+  if (pinned) std::ignore = owner.domain_->cache().register_exact(memory.data(), length, access, pin);
+  region_ = &owner.regions_.insert(address(), length, access, std::move(pin), counted);
+  key = region_->key;
+  owner.windows_.push_back(*this);
+}
+
+void Window::close() {
+  if (!is_open()) return;
+  const Rank::Entry entry(owner);
+  if (owner.is_open()) owner.engine_->region_closing(*region_);
+  owner.regions_.remove(*std::exchange(region_, nullptr));
+  hook.unlink();
+}
+
+Rank::Rank(Seat& place, const Settings& chosen, Arena& arena)
+    : seat(place), process(world().spawn(place.node)), settings(chosen), buffers(arena, process) {
+  const Entry entry(*this);
+  domain_ = VerbsDomain::open({.device = device_name, .addresses = {seat.node.ip}}, settings);
+  LinkSet links{.name = seat.address};
+  links.links.push_back(domain_->open_link(links.name));
+  engine_ = Engine::create(std::move(links), settings, addresses, regions_,
+                           {.transmit_queue = &completions,
+                            .receive_queue = &completions,
+                            .sends = &sends,
+                            .writes = &writes,
+                            .reads = &reads,
+                            .remote_writes = &remote_writes});
+}
+
+void Rank::close() {
+  {
+    const Entry entry(*this);
+    engine_.reset();
+  }
+  while (!windows_.empty()) windows_.front().close();
+  const Entry entry(*this);
+  domain_.reset();
+}
+
+bool Rank::progress() {
+  const Entry entry(*this);
+  return engine_->progress();
+}
+
+void Rank::try_to_sleep() {
+  sleeping_on_ = call([](Engine& engine) {
+    const int fd = engine.wait_fd();
+    return engine.prepare_sleep() ? fd : -1;
+  });
+}
+
+bool Rank::is_asleep() {
+  pollfd wanted{.fd = sleeping_on_, .events = POLLIN};
+  if (sleeping_on_ >= 0 && (process.alarm_ns <= world().now() || poll(&wanted, 1, 0) != 0)) sleeping_on_ = -1;
+  return sleeping_on_ >= 0;
+}
+
+fi_addr_t Rank::index_of(const Seat& peer) {
+  const auto [entry, is_new] = indices_.try_emplace(peer.number);
+  if (!is_new) return entry->second;
+  return entry->second = call([&](Engine& engine) {
+           const fi_addr_t index = addresses.insert(peer.address);
+           engine.address_inserted(index);
+           return index;
+         });
+}
+
+void Rank::forget(const Seat& peer) {
+  const auto entry = indices_.extract(peer.number);
+  if (entry.empty()) return;
+  call([&](Engine& engine) {
+    addresses.remove(entry.mapped());
+    engine.address_removed(entry.mapped());
+  });
+}
+
+std::string Rank::census() {
+  constexpr size_t most_listed = 12;
+  const std::vector<CensusEntry> entries = engine_->census();
+  std::string text;
+  for (const CensusEntry& entry : std::span(entries).first(std::min(entries.size(), most_listed))) {
+    text += fmt::format("\n  {} has a {} of {} bytes, {}, waiting for {}, with {}{}", seat.address.text(),
+                        name_of(entry.kind), entry.length, name_of(entry.state), name_of(entry.waiting_for),
+                        entry.peer ? entry.peer->text() : "anybody", entry.orphaned ? ", orphaned" : "");
+  }
+  if (entries.size() > most_listed) text += fmt::format("\n  and {} more", entries.size() - most_listed);
+  return text;
+}
+
+}  // namespace pinion::sim

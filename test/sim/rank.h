@@ -1,0 +1,113 @@
+// One simulated process with one endpoint: the production engine over the production verbs link.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+
+#include "base/list.h"
+#include "link/verbs/verbs_domain.h"
+#include "protocol/engine.h"
+#include "test/sim/buffer.h"
+#include "test/sim/fake/world.h"
+
+namespace pinion::sim {
+
+class Rank;
+
+// A place in the job. Its ranks follow one another at the same address.
+struct Seat {
+  size_t number;
+  Node& node;
+  Address address;
+  Rank* rank = nullptr;
+};
+
+// Memory that peers may reach, as after fi_mr_reg.
+class Window {
+ public:
+  Window(Rank& owner, size_t length, Access access, bool counted = false, bool pinned = true);
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window() { close(); }
+
+  void close();
+  [[nodiscard]] bool is_open() const { return region_ != nullptr; }
+  [[nodiscard]] uint64_t address() const { return reinterpret_cast<uintptr_t>(memory.data()); }
+
+  Rank& owner;
+  Buffer memory;
+  uint64_t key = 0;
+  ListHook hook;
+
+ private:
+  Region* region_ = nullptr;
+};
+
+class Rank {
+ public:
+  Rank(Seat& place, const Settings& chosen, Arena& arena);
+  Rank(const Rank&) = delete;
+  Rank& operator=(const Rank&) = delete;
+  ~Rank() { close(); }
+
+  // Closes the endpoint, then its regions and its domain.
+  void close();
+  [[nodiscard]] bool is_open() const { return engine_ != nullptr; }
+  [[nodiscard]] bool can_run() const {
+    return is_open() && !in_call_ && process.state == Process::State::running;
+  }
+
+  // Runs `action` on the engine as this process.
+  template <class Action>
+  auto call(Action action) {
+    const Entry entry(*this);
+    process.stir();
+    return action(*engine_);
+  }
+  bool progress();
+  // As in a blocking read of a completion queue: it makes no progress until its descriptor is readable.
+  void try_to_sleep();
+  [[nodiscard]] bool is_asleep();
+  // Inserts the seat's address on first use.
+  fi_addr_t index_of(const Seat& peer);
+  void forget(const Seat& peer);
+  [[nodiscard]] const EndpointStats& stats() const { return engine_->stats(); }
+  [[nodiscard]] const CacheStats& cache_stats() const { return domain_->cache().stats(); }
+  // The live requests in words, or nothing.
+  [[nodiscard]] std::string census();
+
+  Seat& seat;
+  Process& process;
+  const Settings settings;
+  BufferPool buffers;
+  AddressTable addresses;
+  CompletionQueue completions{0};
+  Counter sends, writes, reads, remote_writes;
+  uint64_t busy_until_ns = 0;  // computing, and so not polling
+
+ private:
+  friend class Window;
+
+  class Entry {
+   public:
+    explicit Entry(Rank& rank) : rank_(rank), scope_(rank.process) { rank_.in_call_ = true; }
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry() { rank_.in_call_ = false; }
+
+   private:
+    Rank& rank_;
+    RunAs scope_;
+  };
+
+  bool in_call_ = false;
+  int sleeping_on_ = -1;
+  std::unordered_map<size_t, fi_addr_t> indices_;  // by seat
+  List<Window, &Window::hook> windows_;
+  std::unique_ptr<VerbsDomain> domain_;
+  RegionTable regions_;
+  std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace pinion::sim
