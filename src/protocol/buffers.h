@@ -47,13 +47,18 @@ inline void copy_bytes(std::byte* into, const std::byte* from, size_t bytes) noe
   }
 }
 
+[[gnu::noinline]] inline void gather_pieces(std::span<const iovec> pieces, size_t offset, std::byte* into,
+                                            size_t bytes) noexcept {
+  for_each_piece(pieces, offset, bytes, [into](const std::byte* from, size_t done, size_t size) {
+    std::memcpy(into + done, from, size);
+  });
+}
+
 inline void gather(std::span<const iovec> pieces, size_t offset, std::byte* into, size_t bytes) noexcept {
   if (pieces.size() == 1) [[likely]] {
     return copy_bytes(into, static_cast<const std::byte*>(pieces[0].iov_base) + offset, bytes);
   }
-  for_each_piece(pieces, offset, bytes, [into](const std::byte* from, size_t done, size_t size) {
-    std::memcpy(into + done, from, size);
-  });
+  if (bytes != 0) gather_pieces(pieces, offset, into, bytes);
 }
 
 inline void scatter(std::span<const iovec> pieces, size_t offset, const std::byte* from,
@@ -70,9 +75,7 @@ class Buffers {
   void assign(std::span<const iovec> pieces) noexcept {
     count_ = pieces.size();
     if (count_ == 1) [[likely]] {
-      // Field by field: the caller has just stored them so, and one wide load would stall.
       pieces_[0].iov_base = pieces[0].iov_base;
-      asm("" ::: "memory");
       pieces_[0].iov_len = pieces[0].iov_len;
     } else {
       std::ranges::copy(pieces, pieces_.begin());
@@ -86,6 +89,10 @@ class Buffers {
   [[nodiscard]] std::span<const iovec> pieces() const noexcept { return {pieces_.data(), count_}; }
   [[nodiscard]] std::byte* start() const noexcept {
     return count_ == 0 ? nullptr : static_cast<std::byte*>(pieces_[0].iov_base);
+  }
+
+  [[nodiscard]] bool has_run_of(size_t bytes) const noexcept {
+    return count_ != 0 && bytes <= pieces_[0].iov_len;
   }
 
   // The same memory without empty pieces, cut to a range.

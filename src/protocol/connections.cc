@@ -185,7 +185,9 @@ void Protocol::close_connection(Peer& peer) noexcept {
 }
 
 // Parting and meeting again must not be a way round the budget.
-bool Protocol::may_part(const Peer& peer) const noexcept { return !peer.has_traffic() && !ledger_.would_overdraw(peer); }
+bool Protocol::may_part(const Peer& peer) const noexcept {
+  return !peer.has_traffic() && !ledger_.would_overdraw(peer);
+}
 
 void Protocol::retire_if_idle(Peer& peer) noexcept {
   if (peer.connection != Connection::open || !may_part(peer)) return;

@@ -2,10 +2,12 @@
 
 namespace pinion {
 
-void Protocol::post_multi_receive(Receive& whole) noexcept {
+ssize_t Protocol::post_multi_receive(const ReceiveOperation& operation, Peer* peer) noexcept {
+  Receive* receive = new_receive(operation, peer);
+  if (receive == nullptr) return refuse_receive();
+  Receive& whole = *receive;
   whole.used_bytes = 0;
   whole.live_parts = 1;  // keeps it alive through the loop
-  Peer* named = whole.peer;
   Matcher& queue = matcher((whole.flags & FI_TAGGED) != 0);
   post(whole);
   while (whole.queue.is_linked()) {
@@ -18,25 +20,8 @@ void Protocol::post_multi_receive(Receive& whole) noexcept {
   }
   --whole.live_parts;
   release_if_spent(whole);
-  if (named != nullptr && named->dead) revive_for_receive(*named);
   serve_now();
-}
-
-// Continues a match that found a multi-receive buffer.
-Receive* Protocol::match_part(Receive* receive, Peer& peer, const MessageHead& head) noexcept {
-  while (receive != nullptr && (receive->flags & FI_MULTI_RECV) != 0) {
-    if (Receive* part = carve(*receive, head.length)) {
-      bind(*part, peer, head);
-      return part;
-    }
-    release_if_spent(*receive);
-    receive = matcher((head.flags & wire::flag::tagged) != 0).find_receive(&peer, head.tag);
-  }
-  if (receive != nullptr) {
-    unpost(*receive);
-    bind(*receive, peer, head);
-  }
-  return receive;
+  return 0;
 }
 
 // Null means that the buffer is spent. A message that does not fit the rest of it waits for the next
@@ -68,14 +53,10 @@ Receive* Protocol::carve(Receive& whole, size_t message_bytes) noexcept {
 void Protocol::release_if_spent(Receive& whole) noexcept {
   if (whole.live_parts != 0 || whole.queue.is_linked()) return;
   const Completion completion{whole.context, FI_MULTI_RECV, 0, nullptr, 0, 0, FI_ADDR_NOTAVAIL};
-  if (whole.error != 0) {
-    report_error(bindings_.receive_queue, completion, nullptr,
-                 {whole.error, "the multi-receive buffer was withdrawn"});
-    if (bindings_.receives != nullptr) bindings_.receives->add_errors(1);
-  } else if (bindings_.receive_queue != nullptr) {
-    bindings_.receive_queue->push(completion);
-  }
-  step(whole, whole.error != 0 ? RequestState::failed : RequestState::done);
+  if (whole.error != 0)
+    return fail(whole, completion, {whole.error, "the multi-receive buffer was withdrawn"});
+  if (bindings_.receive_queue != nullptr) bindings_.receive_queue->push(completion);
+  step(whole, RequestState::done);
   receives_.release(whole);
 }
 

@@ -1,6 +1,8 @@
 // The engine's implementation. Each group of methods is one file, named above it.
 #pragma once
 
+#include <rdma/fi_errno.h>
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -141,23 +143,36 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
 
   // receive.cc: posting receives, and messages that find one.
   void on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept override;
+  bool take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept;
+  bool on_other_packet(Peer& peer, Bytes packet) noexcept;
   bool on_eager(Peer& peer, const wire::Envelope& header, Bytes payload) noexcept;
   bool on_first_segment(Peer& peer, const wire::FirstSegment& header, Bytes payload) noexcept;
   bool on_segment(Peer& peer, const wire::Prefix& header, Bytes payload) noexcept;
   bool on_announce(Peer& peer, const wire::Announce& header) noexcept;
+  ssize_t receive_from(const ReceiveOperation& operation, Peer* peer) noexcept;
+  ssize_t receive_unusually(const ReceiveOperation& operation) noexcept;
   Receive* new_receive(const ReceiveOperation& operation, Peer* peer) noexcept;
+  [[nodiscard]] ssize_t refuse_receive() const noexcept {
+    return receives_.live() >= max_posted_receives ? -FI_EAGAIN : -FI_ENOMEM;
+  }
   void post(Receive& receive) noexcept;
-  Receive* match(Peer& peer, const MessageHead& head) noexcept;
+  Receive* find_receive(Peer& peer, const MessageHead& head) noexcept;
+  Receive* claim(Receive* found, Peer& peer, const MessageHead& head) noexcept;
+  void deliver(Receive* found, Peer& peer, MessageHead head, const std::byte* payload) noexcept;
   void unpost(Receive& receive) noexcept;
   static void bind(Receive& receive, Peer& peer, const MessageHead& head) noexcept;
   static void place(Receive& receive, size_t offset, Bytes bytes) noexcept;
+  void succeed(Receive& receive, const Completion& completion) noexcept;
   void finish_unusually(Receive& receive, Completion completion, Failure failure) noexcept;
   void finish(Receive& receive, Failure failure) noexcept;
+  void fail(Receive& receive, const Completion& completion, Failure failure,
+            size_t overflow_bytes = 0) noexcept;
   void withdraw(Receive& receive, Failure failure) noexcept;
   void revive_for_receive(Peer& peer) noexcept;
 
   // unexpected.cc: messages that came first; peek, claim and discard.
   Arrival* store(Peer& peer, const MessageHead& head, size_t stored_bytes, Arrival::Form form) noexcept;
+  void take_waiting(Arrival& arrival, Receive& receive) noexcept;
   void take(Arrival& arrival, Receive& receive) noexcept;
   void discard(Arrival& arrival) noexcept;
   void release(Arrival& arrival) noexcept;
@@ -166,8 +181,7 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   void report_peek(const ReceiveOperation& operation, Arrival& arrival) const noexcept;
 
   // multi_receive.cc
-  void post_multi_receive(Receive& whole) noexcept;
-  Receive* match_part(Receive* receive, Peer& peer, const MessageHead& head) noexcept;
+  ssize_t post_multi_receive(const ReceiveOperation& operation, Peer* peer) noexcept;
   Receive* carve(Receive& whole, size_t message_bytes) noexcept;
   void release_if_spent(Receive& whole) noexcept;
 
@@ -293,20 +307,20 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
 
   // Writes a header, with the acks and credit that the peer is owed, and returns where the payload goes.
   template <class Header>
-  static std::byte* put_header(Peer& peer, std::byte* packet, Header header) noexcept {
-    wire::Prefix& prefix = wire::prefix_of(header);
-    prefix.acks = std::exchange(peer.acks_owed, 0);
-    prefix.credit = static_cast<uint32_t>(std::min<size_t>(peer.owed, std::numeric_limits<uint32_t>::max()));
-    peer.owed -= prefix.credit;
-    std::memcpy(packet, &header, sizeof header);
-    return packet + sizeof header;
+  [[gnu::always_inline]] static std::byte* put_header(Peer& peer, std::byte* packet,
+                                                      const Header& header) noexcept {
+    const auto credit =
+        static_cast<uint32_t>(std::min<size_t>(peer.owed, std::numeric_limits<uint32_t>::max()));
+    peer.owed -= credit;
+    return wire::put_header(packet, header, std::exchange(peer.acks_owed, 0), credit);
   }
 
   // Sends a header and a range of `pieces`, if the channel has room.
   template <class Header>
-  [[nodiscard]] static bool try_send(Peer& peer, const Header& header, std::span<const iovec> pieces = {},
-                                     size_t offset = 0, size_t bytes = 0,
-                                     CommitOptions options = {}) noexcept {
+  [[nodiscard, gnu::always_inline]] static bool try_send(Peer& peer, const Header& header,
+                                                         std::span<const iovec> pieces = {},
+                                                         size_t offset = 0, size_t bytes = 0,
+                                                         CommitOptions options = {}) noexcept {
     std::byte* packet = peer.channel->reserve(sizeof header + bytes);
     if (packet == nullptr) [[unlikely]]
       return false;

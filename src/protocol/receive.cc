@@ -12,42 +12,40 @@ bool may_arrive(const Peer& peer, size_t cost) noexcept {
 
 }  // namespace
 
-ssize_t Protocol::receive(const ReceiveOperation& operation) noexcept {
-  if ((operation.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) [[unlikely]]
-    return receive_claimed(operation);
-  Peer* peer = nullptr;
-  if (operation.peer != FI_ADDR_UNSPEC) {
-    int error = 0;
-    peer = known_peer(operation.peer);
-    if (peer == nullptr) [[unlikely]]
-      peer = resolve(operation.peer, error);
-    if (peer == nullptr) [[unlikely]]
-      return -error;
-  }
-  if ((operation.flags & FI_PEEK) != 0) [[unlikely]]
-    return peek(operation, peer);
-  if (receives_.live() >= max_posted_receives) [[unlikely]]
-    return -FI_EAGAIN;
+[[gnu::flatten]] ssize_t Protocol::receive(const ReceiveOperation& operation) noexcept {
+  Peer* peer = known_peer(operation.peer);
+  const bool usual = (operation.flags & (FI_PEEK | FI_CLAIM | FI_MULTI_RECV)) == 0 &&
+                     (peer != nullptr ? !peer->dead : operation.peer == FI_ADDR_UNSPEC);
+  return usual ? receive_from(operation, peer) : receive_unusually(operation);
+}
+
+[[gnu::noinline]] ssize_t Protocol::receive_unusually(const ReceiveOperation& operation) noexcept {
+  if ((operation.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) return receive_claimed(operation);
+  int error = 0;
+  Peer* peer = operation.peer != FI_ADDR_UNSPEC ? resolve(operation.peer, error) : nullptr;
+  if (error != 0) return -error;
+  if ((operation.flags & FI_PEEK) != 0) return peek(operation, peer);
+  const ssize_t result = (operation.flags & FI_MULTI_RECV) != 0 ? post_multi_receive(operation, peer)
+                                                                : receive_from(operation, peer);
+  if (peer != nullptr && peer->dead && peer->receives != 0) revive_for_receive(*peer);
+  return result;
+}
+
+ssize_t Protocol::receive_from(const ReceiveOperation& operation, Peer* peer) noexcept {
   Receive* receive = new_receive(operation, peer);
   if (receive == nullptr) [[unlikely]]
-    return -FI_ENOMEM;
-
-  Matcher& queue = matcher((operation.flags & FI_TAGGED) != 0);
-  if ((operation.flags & FI_MULTI_RECV) != 0) [[unlikely]] {
-    post_multi_receive(*receive);
-  } else if (Arrival* arrival = queue.find_arrival(selector_of(*receive))) {
-    queue.remove(*arrival);
-    take(*arrival, *receive);
-    serve_now();
+    return refuse_receive();
+  if (Arrival* arrival = matcher((receive->flags & FI_TAGGED) != 0).find_arrival(selector_of(*receive))) {
+    take_waiting(*arrival, *receive);
   } else {
     post(*receive);
-    if (peer != nullptr && peer->dead) [[unlikely]]
-      revive_for_receive(*peer);
   }
   return 0;
 }
 
 Receive* Protocol::new_receive(const ReceiveOperation& operation, Peer* peer) noexcept {
+  if (receives_.live() >= max_posted_receives) [[unlikely]]
+    return nullptr;
   Receive* receive =
       new_request(receives_, RequestKind::receive, RequestState::posted, peer, operation.length);
   if (receive == nullptr) [[unlikely]]
@@ -102,9 +100,12 @@ void Protocol::withdraw(Receive& receive, Failure failure) noexcept {
   }
   const uint64_t flags = FI_RECV | (receive.flags & (FI_MSG | FI_TAGGED | FI_MULTI_RECV));
   const fi_addr_t source = receive.peer != nullptr ? receive.peer->index : FI_ADDR_NOTAVAIL;
-  report_error(bindings_.receive_queue,
-               {receive.context, flags, 0, receive.buffers.start(), 0, receive.tag, source}, receive.peer,
-               failure);
+  fail(receive, {receive.context, flags, 0, receive.buffers.start(), 0, receive.tag, source}, failure);
+}
+
+void Protocol::fail(Receive& receive, const Completion& completion, Failure failure,
+                    size_t overflow_bytes) noexcept {
+  report_error(bindings_.receive_queue, completion, receive.peer, failure, overflow_bytes);
   if (bindings_.receives != nullptr) bindings_.receives->add_errors(1);
   step(receive, RequestState::failed);
   receives_.release(receive);
@@ -114,35 +115,53 @@ void Protocol::withdraw(Receive& receive, Failure failure) noexcept {
   auto* peer = static_cast<Peer*>(channel.owner);
   if (peer == nullptr || !peer->can_transmit() || leaving_) [[unlikely]]
     return;
-  Bytes rest{packet, bytes};
-  wire::Prefix prefix{};
-  bool valid = wire::take_header(rest, prefix) && (prefix.acks == 0 || take_acks(*peer, prefix.acks));
-  if (prefix.credit != 0) {
-    peer->credit += prefix.credit;
-    peer->plea = CreditPlea::none;
-    if (!peer->sends.empty()) attend(*peer);
-  }
-  if (valid) [[likely]] {
-    rest = {packet, bytes};
-    wire::Envelope envelope{};
-    valid = prefix.kind == wire::Kind::eager
-                ? wire::take_header(rest, envelope) && on_eager(*peer, envelope, rest)
-                : dispatch(*peer, prefix.kind, rest);
-  }
+  Bytes payload{packet, bytes};
+  wire::Envelope header;  // NOLINT(*-member-init): filled next
+  const bool eager = wire::take_header(payload, header) && header.prefix.kind == wire::Kind::eager;
+  const bool valid = eager ? take_prefix(*peer, header.prefix) && on_eager(*peer, header, payload)
+                           : on_other_packet(*peer, {packet, bytes});
   if (!valid) [[unlikely]]
     condemn(*peer, EPROTO, "it sent a packet that breaks the protocol");
 }
 
-// Takes the receive that a new message is for out of its queue.
-Receive* Protocol::match(Peer& peer, const MessageHead& head) noexcept {
+[[gnu::noinline]] bool Protocol::on_other_packet(Peer& peer, Bytes packet) noexcept {
+  Bytes rest = packet;
+  wire::Prefix prefix{};
+  return wire::take_header(rest, prefix) && take_prefix(peer, prefix) && dispatch(peer, prefix.kind, packet);
+}
+
+bool Protocol::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept {
+  if (prefix.credit != 0) {
+    peer.credit += prefix.credit;
+    peer.plea = CreditPlea::none;
+    if (!peer.sends.empty()) attend(peer);
+  }
+  return prefix.acks == 0 || take_acks(peer, prefix.acks);
+}
+
+// Counts a new message, and finds the oldest receive for it.
+Receive* Protocol::find_receive(Peer& peer, const MessageHead& head) noexcept {
   stats_->received_messages.add();
-  Receive* receive = matcher((head.flags & wire::flag::tagged) != 0).find_receive(&peer, head.tag);
-  if (receive == nullptr) return nullptr;
-  if ((receive->flags & FI_MULTI_RECV) != 0) [[unlikely]]
-    return match_part(receive, peer, head);
-  unpost(*receive);
-  bind(*receive, peer, head);
-  return receive;
+  return matcher((head.flags & wire::flag::tagged) != 0).find_receive(&peer, head.tag);
+}
+
+// Takes what find_receive found out of its queue or, if it is a multi-receive buffer, a part of it.
+Receive* Protocol::claim(Receive* found, Peer& peer, const MessageHead& head) noexcept {
+  while (found != nullptr) {
+    Receive* receive = found;
+    if ((found->flags & FI_MULTI_RECV) != 0) {
+      receive = carve(*found, head.length);
+    } else {
+      unpost(*found);
+    }
+    if (receive != nullptr) {
+      bind(*receive, peer, head);
+      return receive;
+    }
+    release_if_spent(*found);
+    found = matcher((head.flags & wire::flag::tagged) != 0).find_receive(&peer, head.tag);
+  }
+  return nullptr;
 }
 
 void Protocol::bind(Receive& receive, Peer& peer, const MessageHead& head) noexcept {
@@ -162,15 +181,30 @@ bool Protocol::on_eager(Peer& peer, const wire::Envelope& header, Bytes payload)
   if (!may_arrive(peer, cost) || payload.size() > wire::max_segmented_bytes) [[unlikely]]
     return false;
   const MessageHead head = head_of(header, payload.size());
-  if (Receive* receive = match(peer, head)) [[likely]] {
-    place(*receive, 0, payload);
-    finish(*receive, {});
+  Receive* receive = find_receive(peer, head);
+  if (receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 &&
+      receive->buffers.has_run_of(payload.size())) [[likely]] {
+    // It is over in one step, so the receive need remember nothing of the message.
+    copy_bytes(receive->buffers.start(), payload.data(), payload.size());
+    unpost(*receive);
+    succeed(*receive, completion_of(head, receive->context, receive->buffers.start(), peer.index));
     ledger_.pass(peer, cost);
-  } else if (Arrival* arrival = store(peer, head, payload.size(), Arrival::Form::whole)) {
-    copy_bytes(arrival->payload(), payload.data(), payload.size());
+  } else {
+    deliver(receive, peer, head, payload.data());
   }
   if ((head.flags & flags_to_acknowledge) != 0) acknowledge(peer, head.flags);
   return true;
+}
+
+[[gnu::noinline]] void Protocol::deliver(Receive* found, Peer& peer, MessageHead head,
+                                         const std::byte* payload) noexcept {
+  if (Receive* receive = claim(found, peer, head)) {
+    place(*receive, 0, {payload, head.length});
+    finish(*receive, {});
+    ledger_.pass(peer, wire::message_cost(head.length));
+  } else if (Arrival* arrival = store(peer, head, head.length, Arrival::Form::whole)) {
+    copy_bytes(arrival->payload(), payload, head.length);
+  }
 }
 
 bool Protocol::on_first_segment(Peer& peer, const wire::FirstSegment& header, Bytes payload) noexcept {
@@ -178,8 +212,9 @@ bool Protocol::on_first_segment(Peer& peer, const wire::FirstSegment& header, By
   const size_t cost = wire::message_cost(header.length);
   if (!may_arrive(peer, cost)) return false;
   const MessageHead head = head_of(header, header.length);
-  Assembly assembly{
-      .receive = match(peer, head), .length = static_cast<uint32_t>(header.length), .flags = head.flags};
+  Assembly assembly{.receive = claim(find_receive(peer, head), peer, head),
+                    .length = static_cast<uint32_t>(header.length),
+                    .flags = head.flags};
   if (assembly.receive != nullptr) {
     step(*assembly.receive, RequestState::assembling);
     ledger_.pass(peer, cost);
@@ -213,7 +248,7 @@ bool Protocol::on_announce(Peer& peer, const wire::Announce& header) noexcept {
   const wire::Stream& stream = header.stream;
   if (!may_arrive(peer, wire::announce_cost) || !is_valid(stream)) return false;
   const MessageHead head = head_of(header, stream.length);
-  if (Receive* receive = match(peer, head)) {
+  if (Receive* receive = claim(find_receive(peer, head), peer, head)) {
     ledger_.pass(peer, wire::announce_cost);
     receive_stream(*receive, stream);
   } else if (Arrival* arrival = store(peer, head, sizeof(Announcement), Arrival::Form::announced)) {
@@ -231,6 +266,10 @@ void Protocol::finish(Receive& receive, Failure failure) noexcept {
   if (failure.error != 0 || head.length > receive.length || receive.whole != nullptr) [[unlikely]] {
     return finish_unusually(receive, completion, failure);
   }
+  succeed(receive, completion);
+}
+
+void Protocol::succeed(Receive& receive, const Completion& completion) noexcept {
   if ((receive.flags & FI_COMPLETION) != 0 && bindings_.receive_queue != nullptr) {
     bindings_.receive_queue->push(completion);
   }
@@ -259,15 +298,11 @@ void Protocol::finish(Receive& receive, Failure failure) noexcept {
     receives_.release(*std::exchange(whole, nullptr));
   }
 
-  if (failure.error != 0) {
-    report_error(bindings_.receive_queue, completion, receive.peer, failure, overflow_bytes);
-    if (bindings_.receives != nullptr) bindings_.receives->add_errors(1);
+  if (failure.error == 0) {
+    succeed(receive, completion);
   } else {
-    if (has_entry && bindings_.receive_queue != nullptr) bindings_.receive_queue->push(completion);
-    if (bindings_.receives != nullptr) bindings_.receives->add(1);
+    fail(receive, completion, failure, overflow_bytes);
   }
-  step(receive, failure.error != 0 ? RequestState::failed : RequestState::done);
-  receives_.release(receive);
   if (whole != nullptr) release_if_spent(*whole);
 }
 

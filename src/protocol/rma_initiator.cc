@@ -78,7 +78,8 @@ bool Protocol::start_direct(Rma& rma) noexcept {
       rma.by_packets = rma.kind == RequestKind::write && !key.readable;
       if (rma.by_packets) return true;
       const iovec last_byte{&rma.last_byte, 1};
-      taken = channel.rma_read({&last_byte, 1}, {rma.address + rma.length - 1, key.rkey}, nullptr, token_of(rma));
+      taken =
+          channel.rma_read({&last_byte, 1}, {rma.address + rma.length - 1, key.rkey}, nullptr, token_of(rma));
     } else if (taken > 0) {
       rma.started_bytes += static_cast<size_t>(taken);
     }

@@ -33,7 +33,7 @@ bool has_follower(Send& send, size_t cost) noexcept {
 
 }  // namespace
 
-ssize_t Protocol::send(const SendOperation& operation) noexcept {
+[[gnu::flatten]] ssize_t Protocol::send(const SendOperation& operation) noexcept {
   Peer* peer = known_peer(operation.peer);
   CompletionQueue* queue = bindings_.transmit_queue;
   const uint64_t flags = operation.flags;
@@ -62,7 +62,7 @@ ssize_t Protocol::send(const SendOperation& operation) noexcept {
   return 0;
 }
 
-ssize_t Protocol::queue_send(const SendOperation& operation) noexcept {
+[[gnu::noinline]] ssize_t Protocol::queue_send(const SendOperation& operation) noexcept {
   int error = 0;
   Peer* peer = admit(operation.peer, operation.flags, error);
   if (peer == nullptr) return -error;

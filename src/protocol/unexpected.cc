@@ -49,6 +49,12 @@ Arrival* Protocol::store(Peer& peer, const MessageHead& head, size_t stored_byte
   return arrival;
 }
 
+void Protocol::take_waiting(Arrival& arrival, Receive& receive) noexcept {
+  matcher((arrival.flags & wire::flag::tagged) != 0).remove(arrival);
+  take(arrival, receive);
+  serve_now();
+}
+
 // The arrival has left the matcher. A message whose sender has gone fails its receive rather than vanish,
 // since the next message would otherwise take its place.
 void Protocol::take(Arrival& arrival, Receive& receive) noexcept {
@@ -137,7 +143,7 @@ ssize_t Protocol::receive_claimed(const ReceiveOperation& operation) noexcept {
     discard(arrival);
   } else {
     Receive* receive = new_receive(operation, nullptr);
-    if (receive == nullptr) return -FI_ENOMEM;
+    if (receive == nullptr) return refuse_receive();
     take(arrival, *receive);
   }
   claims_.erase(claim);

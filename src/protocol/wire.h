@@ -211,10 +211,26 @@ template <class Header>
   return true;
 }
 
-inline Prefix& prefix_of(Prefix& header) noexcept { return header; }
+inline const Prefix& prefix_of(const Prefix& header) noexcept { return header; }
 template <class Header>
-Prefix& prefix_of(Header& header) noexcept {
+const Prefix& prefix_of(const Header& header) noexcept {
   return header.prefix;
+}
+
+// Word by word: a wider copy would stall on the narrow stores that have just built the header.
+template <class Header>
+[[gnu::always_inline]] inline std::byte* put_header(std::byte* packet, const Header& header, uint16_t acks,
+                                                    uint32_t credit) noexcept {
+  const Prefix& prefix = prefix_of(header);
+  uint64_t word = static_cast<uint64_t>(prefix.kind) | uint64_t{prefix.flags} << 8 | uint64_t{acks} << 16 |
+                  uint64_t{credit} << 32;
+  std::memcpy(packet, &word, sizeof word);
+#pragma GCC unroll 8
+  for (size_t offset = sizeof word; offset < sizeof header; offset += sizeof word) {
+    std::memcpy(&word, reinterpret_cast<const std::byte*>(&header) + offset, sizeof word);
+    std::memcpy(packet + offset, &word, sizeof word);
+  }
+  return packet + sizeof header;
 }
 
 }  // namespace pinion::wire
