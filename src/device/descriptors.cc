@@ -15,7 +15,6 @@ namespace pinion {
 namespace {
 
 constinit std::mutex kept_mutex;
-constinit KeptFromChildren* first_kept = nullptr;
 
 bool add_to(int epoll_fd, int fd) noexcept {
   epoll_event event{.events = EPOLLIN};
@@ -38,18 +37,23 @@ KeptFromChildren::KeptFromChildren(int fd) noexcept : fd_(fd) {
   [[maybe_unused]] static const int registered =
       pthread_atfork([] { kept_mutex.lock(); }, [] { kept_mutex.unlock(); }, leave_parent);
   const std::lock_guard lock(kept_mutex);
-  next_ = std::exchange(first_kept, this);
+  all().push_back(*this);
 }
 
 KeptFromChildren::~KeptFromChildren() {
   const std::lock_guard lock(kept_mutex);
-  KeptFromChildren** link = &first_kept;
-  while (*link != this) link = &(*link)->next_;
-  *link = next_;
+  hook_.unlink();
+}
+
+KeptFromChildren::All& KeptFromChildren::all() noexcept {
+  // Never destroyed: libfabric calls into the provider after static destructors have run.
+  alignas(All) static std::byte storage[sizeof(All)];
+  static All* const list = new (storage) All;
+  return *list;
 }
 
 void KeptFromChildren::leave_parent() noexcept {
-  for (const KeptFromChildren* kept = first_kept; kept != nullptr; kept = kept->next_) silence(kept->fd_);
+  for (const KeptFromChildren& kept : all()) silence(kept.fd_);
   kept_mutex.unlock();
 }
 

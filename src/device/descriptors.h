@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/file_descriptor.h"
+#include "base/list.h"
 #include "core/wakeup.h"
 
 namespace pinion {
@@ -23,7 +24,9 @@ class KeptFromChildren {
   static void leave_parent() noexcept;
 
   int fd_;
-  KeptFromChildren* next_;
+  ListHook hook_;
+  using All = List<KeptFromChildren, &KeptFromChildren::hook_>;
+  static All& all() noexcept;
 };
 
 // Readable when another descriptor is, or while its bell rings.

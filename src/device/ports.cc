@@ -116,7 +116,7 @@ std::vector<Port> discover_ports() {
   return ports;
 }
 
-std::vector<Port> choose_ports(std::vector<Port> ports, const std::string& wanted) {
+std::vector<Port> choose_ports(std::vector<Port> ports, const std::string& wanted, bool required) {
   const std::string all = describe(ports);
   std::erase_if(ports, [&](const Port& port) {
     return !port.problem.empty() || !(wanted.empty() || wanted == port.device || wanted == name_of(port));
@@ -126,8 +126,12 @@ std::vector<Port> choose_ports(std::vector<Port> ports, const std::string& wante
                                        host_name(), all.empty() ? "no RDMA device" : all));
   }
   if (ports.empty() && !all.empty()) {
-    PINION_WARN("{} has no usable RDMA port, so only peers on this node can be reached: {}", host_name(),
-                all);
+    // Many nodes have an idle RDMA-capable NIC, and libfabric asks us on behalf of programs that want others.
+    if (required) {
+      PINION_WARN("{} has no usable RDMA port: {}", host_name(), all);
+    } else {
+      PINION_INFO("{} has no usable RDMA port, so only this node can be reached: {}", host_name(), all);
+    }
   }
   // A port with link-local addresses alone reaches few peers, however near it is.
   std::ranges::stable_sort(ports, {}, [](const Port& port) {

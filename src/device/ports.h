@@ -22,8 +22,8 @@ struct Port {
 std::vector<Port> discover_ports();
 
 // The usable ports that `wanted` ("", "mlx5_0" or "mlx5_0:1") allows, best first. Throws Error if it names
-// none.
-std::vector<Port> choose_ports(std::vector<Port> ports, const std::string& wanted);
+// none, and warns if one is `required` and all are unusable.
+std::vector<Port> choose_ports(std::vector<Port> ports, const std::string& wanted, bool required = false);
 
 // Throws Error.
 ContextHandle open_context(const std::string& device);

@@ -6,13 +6,14 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/pages.h"
 #include "base/system.h"
 
 namespace pinion::verbs {
 
 PinnedBlock::PinnedBlock(RegistrationCache& cache, size_t bytes, Access access) : pages_(nullptr, {bytes}) {
-  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) throw Error(FI_ENOMEM, fmt::format("cannot map {} bytes of buffers", bytes));
+  void* pages = map_pages(bytes);
+  if (pages == nullptr) throw Error(FI_ENOMEM, fmt::format("cannot map {} bytes of buffers", bytes));
   pages_.reset(static_cast<std::byte*>(pages));
   // A child has no use for them, and on old kernels copy-on-write would part us from the pinned pages.
   madvise(pages, bytes, MADV_DONTFORK);
@@ -22,7 +23,7 @@ PinnedBlock::PinnedBlock(RegistrationCache& cache, size_t bytes, Access access) 
   }
 }
 
-void PinnedBlock::Unmap::operator()(std::byte* pages) const noexcept { munmap(pages, bytes); }
+void PinnedBlock::Unmap::operator()(std::byte* pages) const noexcept { unmap_pages(pages, bytes); }
 
 BufferPool::BufferPool(RegistrationCache& cache, uint32_t buffer_bytes, uint32_t count)
     : cache_(cache), buffer_bytes_(buffer_bytes) {

@@ -13,6 +13,9 @@ namespace {
 constexpr size_t always_copied_bytes = 1024;
 // After pinning has failed, this much is copied before it is tried again.
 constexpr size_t copy_run_bytes = size_t{1} << 20;
+constexpr size_t always_pinnable_bytes = size_t{256} << 10;
+// One on the wire, and the next being pinned.
+constexpr uint32_t overlapped_transfers = 2;
 
 size_t total_bytes(std::span<const iovec> pieces) noexcept {
   size_t bytes = 0;
@@ -80,12 +83,19 @@ int VerbsChannel::pin_piece(const Lane& lane, const iovec& piece, Access access,
     pin = *hint;
     return 0;
   }
-  if (whole) return cache.acquire(piece.iov_base, piece.iov_len, access, pin);
-  if (lane.sends.transfers_in_flight() < 2)
-    return cache.acquire_prefix(piece.iov_base, piece.iov_len, access, pin);
-  if (awaiting_pins_ != &lane && cache.acquire_if_cheap(piece.iov_base, piece.iov_len, access, pin)) return 0;
-  awaiting_pins_ = &lane;
-  return -FI_EAGAIN;
+  // Pinning a large share of the limit at once would only evict everything else, and then perhaps fail.
+  if (whole && piece.iov_len > always_pinnable_bytes && piece.iov_len > cache.queue_allowance())
+    return -FI_EMSGSIZE;
+  if (lane.sends.transfers_in_flight() >= overlapped_transfers) {
+    if (awaiting_pins_ == &lane || !cache.acquire_if_cheap(piece.iov_base, piece.iov_len, access, pin)) {
+      awaiting_pins_ = &lane;
+      return -FI_EAGAIN;
+    }
+    if (!whole || fits(&pin, piece.iov_base, piece.iov_len, access)) return 0;
+    pin.reset();
+  }
+  return whole ? cache.acquire(piece.iov_base, piece.iov_len, access, pin)
+               : cache.acquire_prefix(piece.iov_base, piece.iov_len, access, pin);
 }
 
 ssize_t VerbsChannel::pin_pieces(Lane& lane, Work& work, std::span<const iovec> local, Access access,

@@ -31,7 +31,7 @@ class OpenDomain final : public VerbsDomain {
 
 std::vector<Adapter> list_adapters(const Settings& settings) {
   std::vector<Adapter> adapters;
-  for (Port& port : choose_ports(discover_ports(), settings.device)) {
+  for (Port& port : choose_ports(discover_ports(), settings.device, settings.link == LinkChoice::verbs)) {
     adapters.push_back({std::move(port.device), port.number, std::move(port.addresses)});
   }
   return adapters;

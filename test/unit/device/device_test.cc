@@ -50,12 +50,12 @@ TEST_F(Ports, EachUnusablePortSaysWhy) {
   EXPECT_SAYS(discover_ports().at(0).problem, "/dev/infiniband");
 }
 
-TEST_F(Ports, OnlyUnusablePortsMeanOneWarningAndNoAdapter) {
+TEST_F(Ports, UnusablePortsAreWorthAWarningOnlyIfOneIsRequired) {
   port.state = IBV_PORT_DOWN;
   const uint64_t before = warning_count();
-  EXPECT_TRUE(choose_ports({}, "").empty());
-  EXPECT_EQ(warning_count(), before);
   EXPECT_TRUE(choose_ports(discover_ports(), "").empty());
+  EXPECT_EQ(warning_count(), before);
+  EXPECT_TRUE(choose_ports(discover_ports(), "", true).empty());
   EXPECT_EQ(warning_count(), before + 1);
 }
 
