@@ -72,6 +72,7 @@ struct Peer : CreditAccount {
   int unreported_error = 0;  // for the inject that has been waiting to connect
   uint8_t link = 0;
   bool inject_waiting = false;
+  bool blocked = false;  // which list `attention` is in
   bool credit_due = false;
   bool left_in_order = false;
   bool dead = false;     // a receive that names it must find out whether it is back

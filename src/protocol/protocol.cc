@@ -11,6 +11,7 @@ constexpr uint64_t tick_ns = 100 * millisecond_ns;
 // now_ns() lags the timer by a kernel tick.
 constexpr uint64_t clock_slack_ns = 10 * millisecond_ns;
 constexpr unsigned polls_per_clock_read = 16;
+constexpr size_t retries_per_poll = 16;
 
 Stat& live(EndpointStats& stats, RequestKind kind) noexcept {
   return stats.live_requests[static_cast<size_t>(kind)];
@@ -61,36 +62,51 @@ bool Protocol::progress() noexcept {
     check_clock();
   bool worked = false;
   for (size_t link = 0; link < polled_link_count_; ++link) worked |= polled_links_[link]->poll();
-  if (!attention_.empty()) worked |= serve_peers();
+  if (!attention_.empty()) {
+    serve_peers();
+    worked = true;
+  }
+  if (!blocked_.empty()) retry_blocked(worked);
   active_since_tick_ |= worked;
   return worked;
 }
 
 void Protocol::attend(Peer& peer) noexcept {
-  attention_is_new_ = true;
+  if (std::exchange(peer.blocked, false)) peer.attention.unlink();
   if (!peer.attention.is_linked()) attention_.push_back(peer);
 }
 
-// The only place that frees a peer, so no caller further up may hold on to one.
-bool Protocol::serve_peers() noexcept {
-  const bool was_new = std::exchange(attention_is_new_, false);
+void Protocol::block(Peer& peer) noexcept {
+  if (peer.attention.is_linked()) return;
+  peer.blocked = true;
+  blocked_.push_back(peer);
+}
+
+// It may free a peer that has no address, so no caller may hold on to one.
+void Protocol::serve_peers() noexcept {
   decltype(attention_) round;
   round.splice(round.end(), attention_);
   while (!round.empty()) {
     Peer& peer = round.front();
     round.pop_front();
     if (!serve(peer)) {
-      if (!peer.attention.is_linked()) attention_.push_back(peer);
+      block(peer);
     } else if (peer.connection == Connection::none) {
       dispose_if_unused(peer);
     }
   }
-  return was_new;
+}
+
+// A few at each poll, in turn, so that a crowd of slow peers does not slow the others.
+void Protocol::retry_blocked(bool room_may_have_come) noexcept {
+  for (size_t count = 0; count < retries_per_poll && !blocked_.empty(); ++count) attend(blocked_.front());
+  retries_are_owed_ = !blocked_.empty() && (retries_are_owed_ || room_may_have_come);
+  serve_peers();
 }
 
 // Ends a call from the application that may have left something to send, or to wait for.
 void Protocol::serve_now() noexcept {
-  if (attention_is_new_) serve_peers();
+  if (!attention_.empty()) serve_peers();
   active_since_tick_ = true;
   alarm_.ring();
 }
@@ -163,7 +179,10 @@ int Protocol::wait_fd() { return alarm_.descriptor(links_); }
 
 bool Protocol::prepare_sleep() noexcept {
   polls_until_clock_ = 1;
-  if (attention_is_new_ && !attention_.empty()) return false;
+  if (std::exchange(retries_are_owed_, false)) {
+    while (!blocked_.empty()) attend(blocked_.front());
+  }
+  if (!attention_.empty()) return false;
   const bool ticking = needs_tick();
   const uint64_t since_tick_ns = now_ns() - last_tick_ns_;
   if (ticking && since_tick_ns >= tick_ns) return false;

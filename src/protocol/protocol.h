@@ -63,7 +63,9 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
 
   // protocol.cc: polling, timers and sleep.
   void attend(Peer& peer) noexcept;
-  bool serve_peers() noexcept;
+  void block(Peer& peer) noexcept;
+  void serve_peers() noexcept;
+  void retry_blocked(bool room_may_have_come) noexcept;
   void serve_now() noexcept;
   [[nodiscard]] bool serve(Peer& peer) noexcept;
   void check_clock() noexcept;
@@ -346,7 +348,7 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   std::array<Link*, link_kind_count> polled_links_{};
   size_t polled_link_count_ = 0;
   unsigned polls_until_clock_ = 1;
-  bool attention_is_new_ = false;
+  bool retries_are_owed_ = false;  // to blocked peers, before anyone sleeps
   bool active_since_tick_ = false;
   bool awaits_remote_node_ = false;
   bool leaving_ = false;
@@ -376,7 +378,8 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   CreditLedger ledger_;
   std::unordered_map<Address, Peer, AddressHash> peers_;  // by identity
   std::vector<Peer*> by_index_;
-  List<Peer, &Peer::attention> attention_;  // peers with something to send
+  List<Peer, &Peer::attention> attention_;  // peers with something new to send
+  List<Peer, &Peer::attention> blocked_;    // peers whose channel had no room
   List<Peer, &Peer::watched> watched_;      // peers that had requests or unmatched messages at the last tick
 
   Alarm alarm_;

@@ -130,7 +130,7 @@ void Protocol::region_closing(const Region& region) noexcept {
     send_status(*source.peer, wire::Kind::abort, source.remote_id, wire::Outcome::denied);
     finish(source, denied);
   });
-  if (attention_is_new_) serve_now();
+  if (!attention_.empty()) serve_now();
 }
 
 }  // namespace pinion

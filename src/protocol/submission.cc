@@ -75,7 +75,7 @@ ssize_t Protocol::submit(Operation& operation) noexcept {
     serve_now();
     return -FI_EAGAIN;
   }
-  if (!served && !peer.attention.is_linked()) attention_.push_back(peer);
+  if (!served) block(peer);
   serve_now();
   return 0;
 }
