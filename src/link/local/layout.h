@@ -19,7 +19,7 @@ inline constexpr uint32_t max_exposures = 16384;
 inline constexpr uint32_t max_connections = 16384;
 
 // The first word of every entry in a ring, which starts on a line of its own.
-struct EntryHeader {
+struct alignas(8) EntryHeader {
   static constexpr uint16_t in_ring = 0xffff;  // the packet follows this header
   static constexpr uint16_t wrap = 0xfffe;     // no packet: the next entry is at the start of the ring
 

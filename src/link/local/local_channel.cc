@@ -13,11 +13,15 @@ namespace {
 constexpr size_t max_ring_packet_bytes = min_packet_bytes;
 // A peer that never stops sending must not keep poll from returning.
 constexpr uint32_t max_batch = 32;
+// Packets of up to this many lines are written quickly enough to gain from claiming their lines early.
+constexpr uint32_t max_short_lines = 3;
+// Far enough that a reader who keeps up does not take the line back.
+constexpr uint32_t stream_lead_lines = 4;
 
 constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
                                      .eager_bytes = 8192,
                                      .segment_bytes = 8192,
-                                     .rendezvous_bytes = 32768,
+                                     .rendezvous_bytes = 65536,
                                      .commit_reaches_peer = true};
 
 }  // namespace
@@ -98,10 +102,12 @@ std::byte* LocalChannel::reserve_in_ring(size_t bytes) noexcept {
 }
 
 void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
-  if (reserved_place_ == EntryHeader::in_ring) [[likely]] {
-    writer_.publish(lines_for(bytes), bytes, EntryHeader::in_ring);
+  if (reserved_place_ == EntryHeader::in_ring && lines_for(bytes) == 1) [[likely]] {
+    writer_.publish(1, bytes, EntryHeader::in_ring);
+    writer_.claim_line(stream_lead_lines);
+    expects_to_reply_ = true;
   } else {
-    commit_block(bytes);
+    commit_long(bytes);
   }
   notify_peer();
   if (options.confirm) [[unlikely]] {
@@ -110,12 +116,25 @@ void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
   }
 }
 
-[[gnu::noinline]] void LocalChannel::commit_block(size_t bytes) noexcept {
+// Both of these bet that the next packet is like this one.
+[[gnu::noinline]] void LocalChannel::commit_long(size_t bytes) noexcept {
+  const uint32_t lines = lines_for(bytes);
+  expects_to_reply_ = lines <= max_short_lines;
+  if (reserved_place_ != EntryHeader::in_ring) return commit_block(bytes);
+  writer_.publish(lines, bytes, EntryHeader::in_ring);
+  for (uint32_t ahead = 1; ahead < lines && expects_to_reply_; ++ahead) writer_.claim_line(ahead);
+}
+
+void LocalChannel::commit_block(size_t bytes) noexcept {
   const uint32_t position = writer_.position();
   writer_.publish(1, bytes, reserved_place_);
   endpoint_.free_blocks.pop_back();
   lent_.push_back({position, reserved_place_});
   if (!lender_hook.is_linked()) endpoint_.lenders.push_back(*this);
+  // After a full segment, the next one is written at once.
+  if (bytes < limits.segment_bytes && !endpoint_.free_blocks.empty()) {
+    prefetch_to_write(std::span(endpoint_.memory->pool[endpoint_.free_blocks.back()].bytes).first(bytes));
+  }
 }
 
 void LocalChannel::collect_room() noexcept {
@@ -149,12 +168,15 @@ void LocalChannel::set_polled(bool polled) noexcept {
 }
 
 bool LocalChannel::receive() noexcept {
+  // The line for the reply travels while the packet is matched and completed.
+  if (std::exchange(expects_to_reply_, false)) writer_.claim_line(0);
   uint32_t entries = 0;
   for (; entries < max_batch && open_; ++entries) {
     std::span<const std::byte> packet;
     const RingReader::Found found = reader_.next(packet);
     if (found == RingReader::Found::nothing) break;
     if (found == RingReader::Found::packet) [[likely]] {
+      prefetch_rest(packet);
       endpoint_.listener->on_packet(*this, packet.data(), packet.size());
     } else if (found == RingReader::Found::garbage) {
       fail("it wrote a malformed entry into the shared ring");

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "link/local/layout.h"
+#include "link/local/prefetch.h"
 
 namespace pinion::local {
 
@@ -42,6 +43,11 @@ class RingWriter {
     }
     if (holds_payload_[offset_]) erase_false_stamp();
     first.header.store(header, std::memory_order_release);
+  }
+
+  // Takes a free line out of the reader's cache ahead of its use.
+  void claim_line(uint32_t ahead) const noexcept {
+    if (ahead < room_) prefetch_to_write(&ring_->lines[offset_ + ahead]);
   }
 
   // Where the reader was at the last look.

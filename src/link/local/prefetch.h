@@ -1,0 +1,32 @@
+// A line that another core holds takes longer to arrive than a small message takes to process, so the link
+// asks for lines as early as it can tell that it will need them.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "link/local/layout.h"
+
+namespace pinion::local {
+
+inline void prefetch_to_write(const void* line) noexcept {
+#ifdef __x86_64__
+  // Without -mprfchw, the builtin asks only for a shared copy.
+  asm volatile("prefetchw %a0" : : "p"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
+inline void prefetch_to_write(std::span<const std::byte> lines) noexcept {
+  for (size_t at = 0; at < lines.size(); at += line_bytes) prefetch_to_write(&lines[at]);
+}
+
+// The first line of a packet is the reader's next load anyway.
+inline void prefetch_rest(std::span<const std::byte> packet) noexcept {
+  for (size_t at = line_bytes - sizeof(EntryHeader); at < packet.size(); at += line_bytes) {
+    __builtin_prefetch(&packet[at]);
+  }
+}
+
+}  // namespace pinion::local
