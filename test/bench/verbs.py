@@ -1,0 +1,184 @@
+#!/usr/bin/env python3
+"""Measures the verbs link in the Soft-RoCE VM, beside verbs;ofi_rxm and perftest.
+
+Prints one JSON object for each figure, as scripts/bench reads them.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+CONDA_LIBRARIES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pinion/conda/lib"
+PINION = "pinion"
+RXM = "verbs;ofi_rxm"
+MEBIBYTE = 1 << 20
+DEVICE_LIBRARIES = ("librxe", "libibverbs")
+
+
+def report(measure: str, subject: str, value: float, unit: str, goal: float, higher: bool = False) -> None:
+    line: dict[str, object] = {"measure": f"verbs, {measure}", "subject": subject, "value": value, "unit": unit}
+    if subject == PINION:
+        line.update(goal=goal, higher_is_better=higher)
+    print(json.dumps(line), flush=True)
+
+
+@dataclass
+class Guest:
+    """What runs inside the VM."""
+
+    build: Path
+    rounds: int
+
+    def run(self, provider: str, command: list[str], **settings: str) -> list[str]:
+        environment = os.environ | settings | {
+            "FI_PROVIDER_PATH": str(self.build / ".libs"),
+            "FI_PROVIDER": provider.replace(";", ","),
+            "FI_PINION_LINK": "verbs",
+            "FI_UNIVERSE_SIZE": "16",  # rxm's default asks for a larger CQ than Soft-RoCE has
+        }
+        if CONDA_LIBRARIES.is_dir():
+            environment["LD_LIBRARY_PATH"] = str(CONDA_LIBRARIES)
+        return subprocess.check_output(command, env=environment, text=True, timeout=300).split()
+
+    def program(self, name: str) -> str:
+        return str(self.build / "test/bench" / name)
+
+    def figures(self, name: str, provider: str, *arguments: str) -> list[float]:
+        return [float(word) for word in self.run(provider, [self.program(name), provider, *arguments])]
+
+
+def perftest(tool: str, size: int, count: int, column: int) -> float:
+    """Runs both ends on the guest's loopback, pinned as fabric_bench pins its own."""
+    command = [tool, "-F", "-x", "1", "-s", str(size), "-n", str(count)]
+    with subprocess.Popen(["taskset", "-c", "1", *command], stdout=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(20):
+                time.sleep(0.5)
+                client = subprocess.run(
+                    ["taskset", "-c", "0", *command, "127.0.0.1"], capture_output=True, text=True, timeout=120
+                )
+                for fields in map(str.split, client.stdout.splitlines()):
+                    if fields[:2] == [str(size), str(count)]:
+                        return float(fields[column])
+        finally:
+            server.kill()
+    raise RuntimeError(f"{tool} gave no result: {client.stderr.strip()}")
+
+
+def instructions_outside_device(profile: str) -> int:
+    """The total of a callgrind profile, less all that was spent in calls into the device's libraries."""
+    total = 0
+    own = callee = ""
+    in_call = False
+    for line in profile.splitlines():
+        key, _, value = line.partition("=")
+        if key == "ob":
+            own = callee = value
+        elif key == "cob":
+            callee = value
+        elif key == "calls":
+            in_call = True
+        elif line[:1].isdigit():
+            cost = sum(int(field) for field in line.split()[1:])
+            from_device, into_device = (any(name in path for name in DEVICE_LIBRARIES) for path in (own, callee))
+            if not in_call:
+                total += cost
+            elif into_device and not from_device:
+                total -= cost
+            in_call, callee = False, own
+    return total
+
+
+def measure_instructions(guest: Guest) -> None:
+    for provider in (PINION, RXM):
+        with tempfile.NamedTemporaryFile("r") as profile:
+            valgrind = ["valgrind", "--tool=callgrind", "--log-file=/dev/null", "--collect-atstart=no"]
+            valgrind += ["--compress-strings=no", "--compress-pos=no", f"--callgrind-out-file={profile.name}"]
+            command = [*valgrind, guest.program("verbs_bench"), provider, "instructions"]
+            # Valgrind has no userfaultfd, and a small message never reaches the cache.
+            *late, messages = guest.run(provider, command, FI_MR_CACHE_MONITOR="disabled")
+            if len(late) > int(messages) / 20:
+                raise RuntimeError(f"{len(late)} of {messages} messages came after the poll that was counted")
+            each = instructions_outside_device(profile.read()) / int(messages)
+        report("instructions to send and receive 8 B", provider, round(each), "instructions", 0.5)
+
+
+def measure_requests(guest: Guest) -> None:
+    requests, completions = guest.figures("verbs_bench", PINION, "requests")
+    report("work requests per 8 B message", PINION, requests, "requests", 1)
+    report("completions per 64 streamed sends", PINION, completions, "completions", 8)
+
+
+def measure_latency(guest: Guest) -> None:
+    measure, count, mean_column = "8 B latency in the VM", 5000, 5
+    for _ in range(guest.rounds):
+        report(measure, PINION, guest.figures("fabric_bench", PINION, "latency", f"8:{count}")[0], "ns", 1.15)
+        report(measure, "ib_send_lat", 1000 * perftest("ib_send_lat", 8, count, mean_column), "ns", 1.15)
+
+
+def measure_bandwidth(guest: Guest) -> None:
+    measure, count, mean_column = "1 MiB bandwidth in the VM", 40, 3
+    for _ in range(guest.rounds):
+        each_ns = guest.figures("fabric_bench", PINION, "stream", f"{MEBIBYTE}:{count}")[0]
+        report(measure, PINION, round(1e9 / each_ns, 2), "MiB/s", 0.95, higher=True)
+        report(measure, "ib_read_bw", perftest("ib_read_bw", MEBIBYTE, count, mean_column), "MiB/s", 0.95)
+
+
+def beside_rxm(test: str, measure: str) -> Callable[[Guest], None]:
+    def run(guest: Guest) -> None:
+        for _ in range(guest.rounds):
+            for provider in (PINION, RXM):
+                report(measure, provider, min(guest.figures("verbs_bench", provider, test)), "ns", 1.0)
+
+    return run
+
+
+def measure_memory(guest: Guest) -> None:
+    # Fewer peers would let one step of a pool's growth decide the figure.
+    each = guest.figures("fabric_bench", PINION, "connected", "12:100")[0]
+    report("resident memory per connected peer", PINION, each, "bytes", 32768)
+
+
+MEASURES: dict[str, Callable[[Guest], None]] = {
+    "instructions": measure_instructions,
+    "requests": measure_requests,
+    "latency": measure_latency,
+    "bandwidth": measure_bandwidth,
+    "fresh": beside_rxm("fresh", "16 MiB from a never-seen buffer in the VM"),
+    "first": beside_rxm("first", "time to the first message in the VM"),
+    "memory": measure_memory,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True, help="a configured build directory")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES))
+    parser.add_argument("--here", action="store_true", help="already in the VM, with everything built")
+    options = parser.parse_args()
+    if not options.here:
+        targets = ["libpinion-fi.la", "test/bench/fabric_bench", "test/bench/verbs_bench"]
+        subprocess.run(["make", "-s", "-C", options.build, *targets], stdout=sys.stderr, check=True)
+        return subprocess.call([ROOT / "test/vm/run", sys.executable, __file__, "--here", *sys.argv[1:]])
+    guest = Guest(options.build.resolve(), options.rounds)
+    status = 0
+    for name in options.only:
+        try:
+            MEASURES[name](guest)
+        except (RuntimeError, subprocess.SubprocessError) as error:
+            print(f"verbs.py: {name}: {error}", file=sys.stderr)
+            status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
