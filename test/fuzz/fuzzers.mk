@@ -1,0 +1,27 @@
+# The fuzzers need clang, so they are built apart from the Automake tree. scripts/fuzz runs this with TOP set.
+CXX = clang++
+SANITIZE = address,undefined
+CXXFLAGS = -std=c++20 -O1 -gline-tables-only -fno-sanitize-recover=all -Wall -Wextra \
+  -Wno-missing-field-initializers -MMD -MP -I$(TOP) -I$(TOP)/src -I$(TOP)/include
+VPATH = $(TOP)
+
+objects = $(patsubst $(TOP)/%.cc,%.o,$(wildcard $(1:%=$(TOP)/%.cc)))
+
+fuzzers: packets handshakes ring
+.PHONY: fuzzers
+
+packets: $(call objects,test/fuzz/packets src/protocol/* src/core/* \
+  src/base/address src/base/log src/base/slab_heap src/base/stats* src/base/trace)
+handshakes: $(call objects,test/fuzz/handshakes src/link/verbs/handshake src/link/local/greeting \
+  src/link/local/shared_memory src/base/address src/base/log src/base/system)
+handshakes: LDLIBS = $(shell pkg-config --libs libfabric)
+ring: test/fuzz/ring.o
+
+packets handshakes ring:
+	$(CXX) -fsanitize=fuzzer,$(SANITIZE) -o $@ $^ $(LDLIBS)
+
+%.o: %.cc
+	@mkdir -p $(@D)
+	$(CXX) $(CXXFLAGS) -fsanitize=fuzzer-no-link,$(SANITIZE) -c -o $@ $<
+
+-include $(shell find . -name '*.d')

@@ -1,0 +1,55 @@
+// The first bytes that a stranger can send, on either link.
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "link/local/greeting.h"
+#include "link/local/layout.h"
+#include "link/verbs/handshake.h"
+#include "test/fuzz/check.h"
+
+namespace pinion::fuzz {
+namespace {
+
+using Bytes = std::span<const std::byte>;
+
+bool is_usable(const Address& name) {
+  return (name.family == AF_INET || name.family == AF_INET6) && name.port != 0 && !name.text().empty();
+}
+
+void try_as_verbs_handshake(Bytes bytes) {
+  verbs::Hello hello;
+  if (const auto refusal = verbs::decode_hello(bytes, hello)) {
+    check(verbs::decode_refusal(verbs::encode(*refusal)) == refusal, "a refusal reaches the other side");
+  } else {
+    const auto again = verbs::encode(hello);
+    check(bytes.size() >= again.size() && std::equal(again.begin(), again.end(), bytes.begin()),
+          "a hello has one encoding");
+    check(is_usable(hello.name) && hello.packet_bytes >= min_packet_bytes, "an accepted hello is usable");
+  }
+  if (const auto refusal = verbs::decode_refusal(bytes)) {
+    check(std::strlen(verbs::describe(*refusal)) != 0, "every refusal has a text");
+  }
+}
+
+void try_as_local_greeting(Bytes bytes) {
+  try {
+    const local::Greeting greeting = local::parse_greeting(bytes);
+    check(bytes.size() == sizeof greeting && greeting.version == wire_version &&
+              greeting.verdict <= local::Verdict::exhausted && greeting.bell_slot < local::max_connections &&
+              is_usable(greeting.name),
+          "an accepted greeting is usable");
+  } catch (const Error& error) {
+    check(error.code() == FI_EINVAL, "a bad greeting gives FI_EINVAL");
+  }
+}
+
+}  // namespace
+}  // namespace pinion::fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const auto bytes = std::as_bytes(std::span(data, size));
+  pinion::fuzz::try_as_verbs_handshake(bytes);
+  pinion::fuzz::try_as_local_greeting(bytes);
+  return 0;
+}
