@@ -211,6 +211,11 @@ bool Cluster::drain() {
                  "end every request")) {
     return false;
   }
+  const auto is_replenished = [](const Rank* rank) { return rank->process.missing_receives() == 0; };
+  if (!run_until([&] { return std::ranges::all_of(open_ranks_, is_replenished); }, 10 * second_ns,
+                 "get every receive buffer back to the adapter")) {
+    return false;
+  }
   ledger.close_books();
   ranks_.remove_if([](const Rank& rank) { return !rank.is_open(); });
   return ok();

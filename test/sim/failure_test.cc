@@ -84,6 +84,23 @@ SCENARIO(DeadPeer, ExceededRetriesFailOnePeerOnly) {
   exchange(cluster, sender, unlucky);
 }
 
+// On error, unsignalled requests complete too, and all at once.
+SCENARIO(DeadPeer, LosingManyAtOnceOverrunsNoCompletionQueue) {
+  constexpr size_t peer_count = 64, sends_each = 100;
+  Seat& sender = cluster.add({.max_cqe = 1023});
+  Node& rack = cluster.world.add_node(mlx5_like);
+  std::vector<Seat*> peers;
+  while (peers.size() < peer_count) exchange(cluster, sender, *peers.emplace_back(&cluster.add(rack)));
+  cluster.lose(rack);
+  for (Seat* peer : peers) {
+    for (size_t i = 0; i < sends_each; ++i)
+      ASSERT_TRUE(cluster.ledger.send(*sender.rank, *peer, {.flags = delivered}));
+  }
+  sender.rank->busy_until_ns = cluster.world.now() + 10 * second_ns;
+  ASSERT_TRUE(cluster.drain());
+  EXPECT_EQ(cluster.ledger.tally().failed, peer_count * sends_each);
+}
+
 SCENARIO(DeadPeer, AStoppedProcessIsNotDead) {
   for (const Profile& profile : {mlx5_like, no_srq}) {
     Seat& sender = cluster.add(profile);

@@ -97,6 +97,7 @@ struct ReceiveQueue {
   uint32_t depth = 0, max_pieces = 0;
   uint32_t used_slots = 0;  // a slot is free once its completion has been polled
   Queue<Receive> posted;
+  size_t most_posted = 0;
 };
 
 struct SharedReceiveQueue : Object, ibv_srq {

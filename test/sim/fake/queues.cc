@@ -177,6 +177,7 @@ int ReceiveQueue::post(ibv_recv_wr* request, ibv_recv_wr** bad) {
     }
     ++used_slots;
     posted.push_back({request->wr_id, Pieces(request->sg_list, request->sg_list + request->num_sge)});
+    most_posted = std::max(most_posted, posted.size());
   }
   return 0;
 }

@@ -61,6 +61,16 @@ size_t Process::count(std::string_view kind) const {
   return std::ranges::count_if(objects, [&](const auto& entry) { return entry.second->kind == kind; });
 }
 
+size_t Process::missing_receives() const {
+  size_t missing = 0;
+  for (const auto& [serial, object] : objects) {
+    if (const auto* shared = dynamic_cast<const SharedReceiveQueue*>(object)) {
+      missing += shared->queue.most_posted - shared->queue.posted.size();
+    }
+  }
+  return missing;
+}
+
 World::World(uint64_t seed) : random(seed) {
   if (live_world != nullptr) give_up("two worlds at once");
   live_world = this;

@@ -105,6 +105,8 @@ struct Process {
   void stir();
   [[nodiscard]] bool dead() const { return state == State::dead; }
   [[nodiscard]] size_t count(std::string_view kind) const;
+  // How many buffers its shared receive queues hold less than they once did.
+  [[nodiscard]] size_t missing_receives() const;
 };
 
 // Anything that a verbs or rdma_cm call creates.
