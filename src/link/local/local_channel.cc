@@ -102,27 +102,30 @@ std::byte* LocalChannel::reserve_in_ring(size_t bytes) noexcept {
 }
 
 void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
-  if (reserved_place_ == EntryHeader::in_ring && lines_for(bytes) == 1) [[likely]] {
-    writer_.publish(1, bytes, EntryHeader::in_ring);
-    writer_.claim_line(stream_lead_lines);
-    expects_to_reply_ = true;
-  } else {
-    commit_long(bytes);
+  if (reserved_place_ != EntryHeader::in_ring || lines_for(bytes) != 1 || options.confirm) [[unlikely]] {
+    return commit_slowly(bytes, options);
   }
+  writer_.publish(1, bytes, EntryHeader::in_ring);
+  // In a conversation, the reader would find the claimed line missing on its way to a reply.
+  if (std::exchange(spoke_last_, true)) writer_.claim_line(stream_lead_lines);
   notify_peer();
-  if (options.confirm) [[unlikely]] {
+}
+
+// Like commit_block, it bets that the next packet is like this one.
+[[gnu::noinline]] void LocalChannel::commit_slowly(size_t bytes, CommitOptions options) noexcept {
+  const uint32_t lines = lines_for(bytes);
+  if (reserved_place_ == EntryHeader::in_ring) {
+    writer_.publish(lines, bytes, EntryHeader::in_ring);
+    for (uint32_t ahead = 1; ahead < lines && lines <= max_short_lines; ++ahead) writer_.claim_line(ahead);
+  } else {
+    commit_block(bytes);
+  }
+  spoke_last_ = lines <= max_short_lines;
+  notify_peer();
+  if (options.confirm) {
     ++unconfirmed_;
     become_busy();
   }
-}
-
-// Both of these bet that the next packet is like this one.
-[[gnu::noinline]] void LocalChannel::commit_long(size_t bytes) noexcept {
-  const uint32_t lines = lines_for(bytes);
-  expects_to_reply_ = lines <= max_short_lines;
-  if (reserved_place_ != EntryHeader::in_ring) return commit_block(bytes);
-  writer_.publish(lines, bytes, EntryHeader::in_ring);
-  for (uint32_t ahead = 1; ahead < lines && expects_to_reply_; ++ahead) writer_.claim_line(ahead);
 }
 
 void LocalChannel::commit_block(size_t bytes) noexcept {
@@ -169,7 +172,7 @@ void LocalChannel::set_polled(bool polled) noexcept {
 
 bool LocalChannel::receive() noexcept {
   // The line for the reply travels while the packet is matched and completed.
-  if (std::exchange(expects_to_reply_, false)) writer_.claim_line(0);
+  if (std::exchange(spoke_last_, false)) writer_.claim_line(0);
   uint32_t entries = 0;
   for (; entries < max_batch && open_; ++entries) {
     std::span<const std::byte> packet;

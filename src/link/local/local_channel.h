@@ -82,7 +82,7 @@ class LocalChannel final : public Channel {
   [[nodiscard]] std::byte* reserve_slowly(size_t bytes) noexcept;
   [[nodiscard]] std::byte* reserve_block() noexcept;
   [[nodiscard]] std::byte* reserve_in_ring(size_t bytes) noexcept;
-  void commit_long(size_t bytes) noexcept;
+  void commit_slowly(size_t bytes, CommitOptions options) noexcept;
   void commit_block(size_t bytes) noexcept;
   bool receive() noexcept;
   bool push() noexcept;
@@ -95,7 +95,7 @@ class LocalChannel final : public Channel {
   Requests* peer_requests_ = nullptr;
   bool open_ = false;
   bool closing_ = false;
-  bool expects_to_reply_ = false;  // our last packet was short, and none has arrived since
+  bool spoke_last_ = false;  // our last packet was short, and none has arrived since
   uint16_t reserved_place_ = EntryHeader::in_ring;
   uint32_t exposures_ = 0;
   uint32_t unconfirmed_ = 0;

@@ -53,7 +53,7 @@ class LocalLink final : public Link {
   bool serve_busy() noexcept;
   void on_news(const News& news) noexcept;
   void on_opened(Connection& connection) noexcept;
-  void on_ended(Connection& connection) noexcept;
+  void on_ended(Connection& connection, int error, std::string_view why) noexcept;
   [[nodiscard]] LocalChannel* listed(uint16_t port) const noexcept;
   void finish(LocalChannel& channel, int error = 0, std::string_view reason = {}) noexcept;
   void release(Connection& connection) noexcept;
@@ -169,11 +169,11 @@ void LocalLink::on_news(const News& news) noexcept {
       }
     } catch (const std::bad_alloc&) {
       PINION_WARN("out of memory for a connection with port {} of this node", connection.peer_name.port);
-      return on_ended(connection);
+      return on_ended(connection, FI_ENOMEM, "out of memory");
     }
     on_opened(connection);
   }
-  if (news.ended) on_ended(connection);
+  if (news.ended) on_ended(connection, connection.error, connection.reason);
 }
 
 void LocalLink::on_opened(Connection& connection) noexcept {
@@ -185,7 +185,7 @@ void LocalLink::on_opened(Connection& connection) noexcept {
   channel.poll_peer();  // its bell may have been answered before it had a channel
 }
 
-void LocalLink::on_ended(Connection& connection) noexcept {
+void LocalLink::on_ended(Connection& connection, int error, std::string_view why) noexcept {
   const uint32_t slot = connection.slot;
   const bool had_channel = slot < by_slot_.size() && by_slot_[slot].channel != nullptr;
   LocalChannel* channel = listed(connection.peer_name.port);
@@ -194,8 +194,7 @@ void LocalLink::on_ended(Connection& connection) noexcept {
   }
   // Copied, as finishing may release the connection.
   std::array<char, 256> reason{};
-  connection.reason.copy(reason.data(), reason.size() - 1);
-  const int error = connection.error != 0 ? connection.error : FI_ENOMEM;
+  why.copy(reason.data(), reason.size() - 1);
   if (!had_channel) release(connection);
   finish(*channel, error, reason.data());
   if (had_channel && by_slot_[slot].draining) release(connection);

@@ -29,20 +29,23 @@ class RingWriter {
     return reinterpret_cast<std::byte*>(&ring_->lines[offset_]) + sizeof(EntryHeader);
   }
 
+  // The header follows the packet with as few stores between them as can be, or the polling reader would take
+  // the line away in the middle.
   void publish(uint32_t lines, size_t bytes, uint16_t place) noexcept {
-    RingLine& first = ring_->lines[offset_];
-    const EntryHeader header{stamp_at(position_), static_cast<uint16_t>(bytes), place};
-    holds_payload_[offset_] = false;
-    if (lines > 1) std::fill_n(&holds_payload_[offset_ + 1], lines - 1, true);
-    position_ += lines;
-    offset_ += lines;
+    const uint32_t first = offset_;
+    const uint32_t position = position_;
+    const uint32_t next = first + lines == ring_lines ? 0 : first + lines;
+    if (holds_payload_[next]) erase_false_stamp(next, position + lines);
+    ring_->lines[first].header.store({stamp_at(position), static_cast<uint16_t>(bytes), place},
+                                     std::memory_order_release);
+    holds_payload_[first] = false;
+    if (lines > 1) std::fill_n(&holds_payload_[first + 1], lines - 1, true);
+    position_ = position + lines;
+    offset_ = next;
     room_ -= lines;
-    if (offset_ == ring_lines) [[unlikely]] {
-      offset_ = 0;
+    if (next == 0) [[unlikely]] {
       measure_room();
     }
-    if (holds_payload_[offset_]) erase_false_stamp();
-    first.header.store(header, std::memory_order_release);
   }
 
   // Takes a free line out of the reader's cache ahead of its use.
@@ -74,9 +77,9 @@ class RingWriter {
   }
   // The reader looks at this line next, and old payload there might read as the stamp that it expects.
   // Writing only then keeps the line in the reader's cache.
-  void erase_false_stamp() noexcept {
-    std::atomic<EntryHeader>& header = ring_->lines[offset_].header;
-    if (header.load(std::memory_order_relaxed).stamp == stamp_at(position_)) {
+  void erase_false_stamp(uint32_t offset, uint32_t position) noexcept {
+    std::atomic<EntryHeader>& header = ring_->lines[offset].header;
+    if (header.load(std::memory_order_relaxed).stamp == stamp_at(position)) {
       header.store({}, std::memory_order_relaxed);
     }
   }
