@@ -88,8 +88,13 @@ class Machine:
     def run(self, *command: Word, seconds: int = 120) -> str:
         try:
             process = subprocess.Popen(
-                command, env=self.environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE, text=True, start_new_session=True,
+                command,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
             )
         except OSError as error:
             raise BenchError(f"cannot run {command[0]}: {error.strerror}") from error
@@ -108,9 +113,11 @@ class Machine:
         return ["taskset", "-c", ",".join(map(str, self.cpus)), "env", *self.libraries, *command]
 
     def versions(self) -> list[str]:
-        tools = [("libfabric", "fi_info", "--version", r"libfabric: (\S+)"),
-                 ("UCX", "ucx_info", "-v", r"(\d+\.\d+\.\d+)"),
-                 ("Open MPI", "ompi_info", "--version", r"v(\d\S+)")]
+        tools = [
+            ("libfabric", "fi_info", "--version", r"libfabric: (\S+)"),
+            ("UCX", "ucx_info", "-v", r"(\d+\.\d+\.\d+)"),
+            ("Open MPI", "ompi_info", "--version", r"v(\d\S+)"),
+        ]
         found = []
         for name, tool, option, pattern in tools:
             try:
@@ -131,7 +138,9 @@ class Machine:
                     while kill -0 $server && ! grep -q ' 0A ' /proc/net/tcp; do sleep 0.01; done
                     "$0" 127.0.0.1 -f -v -b "$1" -c "$2" || kill $server; wait $server"""
         with tempfile.NamedTemporaryFile("w") as batch:
-            batch.writelines(f"case -t {test} -s {c.size} -n {c.count} -w {c.count // 10 + 2}\n" for c in cases)
+            batch.writelines(
+                f"case -t {test} -s {c.size} -n {c.count} -w {c.count // 10 + 2}\n" for c in cases
+            )
             batch.flush()
             cpus = map(str, self.cpus)
             output = self.run(ISOLATE, "sh", "-c", script, find_tool("ucx_perftest"), batch.name, *cpus)
@@ -170,7 +179,9 @@ class Machine:
                 values = subjects[name](cases)
                 if len(values) != len(cases):
                     raise BenchError(f"{name} gave {len(values)} figures for {len(cases)} cases")
-                yield from (Sample(case.measure, name, value, goal=case.goal) for case, value in zip(cases, values))
+                yield from (
+                    Sample(case.measure, name, value, goal=case.goal) for case, value in zip(cases, values)
+                )
 
     def providers(self, test: str, ucx_test: str | None = None) -> dict[str, Subject]:
         subjects: dict[str, Subject] = {name: partial(self.provider, name, test) for name in (PINION, "shm")}
@@ -190,7 +201,9 @@ class Machine:
 def latency(machine: Machine) -> Iterator[Sample]:
     """tagged latency at 8 B, 4 KiB and 1 MiB"""
     goals = {8: 0.9, 4 * KIB: 0.9, MIB: 0.7}
-    cases = [Case(f"{size_text(size)} tagged latency", size, 3 * round_trips(size), goals[size]) for size in goals]
+    cases = [
+        Case(f"{size_text(size)} tagged latency", size, 3 * round_trips(size), goals[size]) for size in goals
+    ]
     return machine.take_turns(cases, machine.providers("latency", "tag_lat"))
 
 
@@ -204,7 +217,10 @@ def rate(machine: Machine) -> Iterator[Sample]:
 
 def sizes(machine: Machine) -> Iterator[Sample]:
     """latency at every power of two from 1 B to 16 MiB, for the curves"""
-    cases = {size_text(size): Case(size_text(size), size, round_trips(size), 1.05) for size in (1 << n for n in range(25))}
+    cases = {
+        size_text(size): Case(size_text(size), size, round_trips(size), 1.05)
+        for size in (1 << n for n in range(25))
+    }
     for sample in machine.take_turns(list(cases.values()), machine.providers("latency", "tag_lat")):
         sample.curve_bytes = cases[sample.measure].size
         yield sample
@@ -233,7 +249,9 @@ def alltoall(machine: Machine) -> Iterator[Sample]:
         return [float(line) for line in machine.mpi(layer, 4, program, *arguments_of(cases)).split()]
 
     counts = {8: 10_000, 256 * KIB: 200}
-    cases = [Case(f"all-to-all of {size_text(size)}, 4 ranks on 2 CPUs", size, counts[size]) for size in counts]
+    cases = [
+        Case(f"all-to-all of {size_text(size)}, 4 ranks on 2 CPUs", size, counts[size]) for size in counts
+    ]
     return machine.take_turns(cases, {layer: partial(time, layer) for layer in (PINION, "Open MPI sm")})
 
 
@@ -247,7 +265,9 @@ def peers(machine: Machine) -> Iterator[Sample]:
     measure = "empty poll with 64 idle peers"
     for _ in range(min(machine.repeats, 3)):
         for subject, count in ((PINION, 64), ("with one", 1)):
-            yield Sample(measure, subject, machine.provider(PINION, "idle", [Case(measure, count, 5_000_000)])[0])
+            yield Sample(
+                measure, subject, machine.provider(PINION, "idle", [Case(measure, count, 5_000_000)])[0]
+            )
 
 
 def matching(machine: Machine) -> Iterator[Sample]:
@@ -262,9 +282,12 @@ def cache(machine: Machine) -> Iterator[Sample]:
 
 def verbs(machine: Machine) -> Iterator[Sample]:
     """the verbs link, on Soft-RoCE in the VM"""
-    return machine.samples_from(sys.executable, TOP / "test/bench/verbs.py", "--build", machine.build, seconds=900)
+    return machine.samples_from(
+        sys.executable, TOP / "test/bench/verbs.py", "--build", machine.build, seconds=900
+    )
 
 
 GROUPS: dict[str, Callable[[Machine], Iterator[Sample]]] = {
-    group.__name__: group for group in (latency, rate, sizes, rma, netpipe, alltoall, peers, matching, cache, verbs)
+    group.__name__: group
+    for group in (latency, rate, sizes, rma, netpipe, alltoall, peers, matching, cache, verbs)
 }

@@ -29,7 +29,9 @@ class Results:
             return Results()
         try:
             saved = json.loads(path.read_text())
-            groups = {name: [Sample(**sample) for sample in samples] for name, samples in saved["groups"].items()}
+            groups = {
+                name: [Sample(**sample) for sample in samples] for name, samples in saved["groups"].items()
+            }
             return Results(saved["machine"], groups)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise BenchError(f"{path} does not hold results of this script: {error}") from error
@@ -42,7 +44,8 @@ class Results:
 def describe_machine(versions: list[str]) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model[1] if model else platform.machine()
-    return ", ".join([f"{os.cpu_count()} CPUs ({processor})", f"Linux {platform.release().split('-')[0]}", *versions])
+    kernel = platform.release().split("-")[0]
+    return ", ".join([f"{os.cpu_count()} CPUs ({processor})", f"Linux {kernel}", *versions])
 
 
 def amount(value: float, unit: str) -> str:
@@ -61,7 +64,9 @@ class Row:
         for sample in samples:
             self.values.setdefault(sample.subject, []).append(sample.value)
         self.medians = {subject: median(values) for subject, values in self.values.items()}
-        self.peers = sorted(list(self.values)[1:], key=self.medians.__getitem__, reverse=self.own.higher_is_better)
+        self.peers = sorted(
+            list(self.values)[1:], key=self.medians.__getitem__, reverse=self.own.higher_is_better
+        )
         best = self.values[self.peers[0]] if self.peers else []
         self.ratios = [own / peer for own, peer in zip(self.values[self.own.subject], best) if peer > 0]
 
@@ -102,7 +107,9 @@ def table(results: Results, groups: list[str]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-def chart(title: str, rows: list[Row], figure: Callable[[int, float], float], label: Callable[[float], str]) -> str:
+def chart(
+    title: str, rows: list[Row], figure: Callable[[int, float], float], label: Callable[[float], str]
+) -> str:
     """Both axes are logarithmic. `figure` turns a size and its median nanoseconds into what is drawn."""
     left, right, top, bottom = 80, 700, 40, 330
     sizes = [row.own.curve_bytes or 1 for row in rows]
@@ -120,20 +127,25 @@ def chart(title: str, rows: list[Row], figure: Callable[[int, float], float], la
         return f"{bottom - (bottom - top) * (exponent - low) / (high - low):.1f}"
 
     parts = [
-        '<svg xmlns="http://www.w3.org/2000/svg" width="740" height="365" font-family="sans-serif" font-size="12">',
+        '<svg xmlns="http://www.w3.org/2000/svg" width="740" height="365"',
+        ' font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="{left}" y="22" font-size="15">{escape(title)}</text>',
     ]
     for exponent in range(low, high + 1):
         parts.append(f'<path d="M{left} {y(exponent)}H{right}" stroke="#ddd"/>')
-        parts.append(f'<text x="{left - 8}" y="{y(exponent)}" dy="4" text-anchor="end">{label(10**exponent)}</text>')
+        parts.append(
+            f'<text x="{left - 8}" y="{y(exponent)}" dy="4" text-anchor="end">{label(10**exponent)}</text>'
+        )
     for size in sizes[::3]:
         parts.append(f'<path d="M{x(size)} {top}V{bottom}" stroke="#ddd"/>')
         parts.append(f'<text x="{x(size)}" y="{bottom + 18}" text-anchor="middle">{size_text(size)}</text>')
     for place, ((subject, exponents), colour) in enumerate(zip(curves.items(), COLOURS)):
         points = " ".join(f"{x(size)},{y(exponent)}" for size, exponent in zip(sizes, exponents))
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts.append(f'<text x="{left + 12}" y="{top + 18 + 16 * place}" fill="{colour}">— {escape(subject)}</text>')
+        parts.append(
+            f'<text x="{left + 12}" y="{top + 18 + 16 * place}" fill="{colour}">— {escape(subject)}</text>'
+        )
     return "\n".join([*parts, "</svg>\n"])
 
 
@@ -149,7 +161,9 @@ def publish(results: Results, page: Path) -> None:
         text += f"\nNot measured: {', '.join(missing)}.\n"
     if rows := rows_of(results.groups.get("sizes", [])):
         latency = chart("One-way latency on one node", rows, lambda _, ns: ns, lambda ns: amount(ns, "ns"))
-        bandwidth = chart("Ping-pong bandwidth on one node", rows, lambda size, ns: size / ns, "{:g} GB/s".format)
+        bandwidth = chart(
+            "Ping-pong bandwidth on one node", rows, lambda size, ns: size / ns, "{:g} GB/s".format
+        )
         page.with_name("latency.svg").write_text(latency)
         page.with_name("bandwidth.svg").write_text(bandwidth)
         text += "\n![Latency by message size](latency.svg)\n![Bandwidth by message size](bandwidth.svg)\n"
