@@ -1,5 +1,9 @@
 // Messages in every call form and size, and what their completions say.
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
@@ -178,6 +182,40 @@ TEST(Messages, HugeAndUnalignedInBothDirectionsAtOnce) {
     EXPECT_TRUE(holds(room, r.other));
     EXPECT_EQ(in.front() | in.back(), 0);
     EXPECT_EQ(r.link_stats().message_bytes, size);
+  });
+}
+
+// As a container's default profile does.
+void deny_cross_memory_attach(Process& process) {
+  if (process.rank == 0) return;
+  std::array<sock_filter, 5> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM)}};
+  const sock_fprog program{rules.size(), rules.data()};
+  must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+  if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) GTEST_SKIP() << "seccomp is not available";
+}
+
+TEST(Messages, AndRmaAreCopiedWhereOneSideMayNotAttach) {
+  if (over_verbs()) GTEST_SKIP() << "only the local link attaches";
+  run_ranks({.prepare = deny_cross_memory_attach}, [](Rank& r) {
+    constexpr size_t size = 3 * mib + 1;
+    const Bytes out = pattern(size, r.rank);
+    Bytes window(size);
+    Bytes in(size);
+    const Region region(r.domain, window);
+    const Target target = r.exchange(region.target)[r.other];
+    r.start_receive(r.other, in);
+    r.send(r.other, out);
+    r.complete(in.data());
+    EXPECT_TRUE(holds(in, r.other));
+    EXPECT_EQ(r.write(r.other, out, target), 0);
+    EXPECT_EQ(r.read(r.other, in, target), 0);
+    EXPECT_TRUE(same(in, out));
+    r.barrier();
+    EXPECT_TRUE(r.rank == 0 || r.link_stats().copied_bytes == 3 * size) << r.link_stats().copied_bytes;
   });
 }
 

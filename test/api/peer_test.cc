@@ -3,13 +3,14 @@
 #include <fcntl.h>
 #include <net/if.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <sched.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "api/transfers.h"
 
@@ -118,6 +119,7 @@ TEST_P(KilledPeer, FailsEachOperationOnceAndOthersGoOn) {
     }
     Bytes wildcard(8);
     if (r.rank == 2) {
+      r.hear(0);
       expect_messages_flow(r, 0);
       return r.send(0, wildcard, 9);
     }
@@ -133,6 +135,7 @@ TEST_P(KilledPeer, FailsEachOperationOnceAndOthersGoOn) {
     }
     EXPECT_LT(Clock::now() - killed, scaled(1s, 10s));
     EXPECT_PRED1(means_gone, try_send(r, victim, scene.small));
+    r.tell(2);
     expect_messages_flow(r, 2);
     r.complete(wildcard.data());
   });
@@ -197,19 +200,20 @@ TEST(Peers, DeathIsSeenThoughAForkedChildLivesOn) {
   run_ranks(with_a_death(2), [](Rank& r) {
     Bytes bytes(8);
     r.connect_all();
+    const pid_t survivor = r.exchange(getpid())[0];
     if (r.rank == victim) {
-      const pid_t child = fork();
-      if (child == 0) _exit(static_cast<int>(sleep(30)));
-      r.tell(0, child);
+      pollfd end_of_survivor{static_cast<int>(syscall(SYS_pidfd_open, survivor, 0)), POLLIN, 0};
+      ASSERT_GE(end_of_survivor.fd, 0);
+      if (fork() == 0) _exit(poll(&end_of_survivor, 1, -1));
+      r.tell(0);
       r.await_death();
     }
-    const auto orphan = r.hear<pid_t>(victim);
+    r.hear(victim);
     r.start_receive(victim, bytes);
     r.kill(victim);
     const auto killed = Clock::now();
     expect_names_peer(r.result(bytes.data()), r.names[victim]);
     EXPECT_LT(Clock::now() - killed, scaled(1s, 10s));
-    ::kill(orphan, SIGKILL);
   });
 }
 
