@@ -1,6 +1,6 @@
 # Groups C++ files so that each group can be compiled as one unit, and prints a group on each line.
 # Parsing the same headers again is most of what a file costs. A group stays within one folder, and keeps
-# apart files whose anonymous namespaces declare the same name.
+# apart files that declare the same private name or entry point.
 BEGIN { max_lines = 2500 }
 
 FNR == 1 {
@@ -11,7 +11,7 @@ FNR == 1 {
 /^namespace \{/ { private = 1; next }
 /^}  \/\/ namespace$/ { private = 0 }
 
-(private || /^static /) && /^[A-Za-z[]/ && !/^(template |[A-Z_]+\(|using namespace )/ {
+(private || /^(static |int main\(|extern "C" int )/) && /^[A-Za-z[]/ && !/^(template |[A-Z_]+\(|using namespace )/ {
   name = $0
   gsub(/\[\[[^]]*\]\]|alignas\([^)]*\)|<[^<>]*>/, " ", name)
   sub(/ *([(={;[]| :| final).*/, "", name)
