@@ -89,7 +89,9 @@ void BulkReader::cancel_all() noexcept {
 
 int BulkReader::pull(const Share& share) noexcept {
   const int error = connection_.process.read(share.into, share.from.address, share.length);
+#ifndef __SANITIZE_THREAD__                             // which rejects fences
   std::atomic_thread_fence(std::memory_order_acquire);  // the key is checked after the copy
+#endif
   return error;
 }
 
