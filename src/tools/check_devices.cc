@@ -41,7 +41,7 @@ std::vector<std::string> interfaces_of(const Node& node, const Port& port, bool 
     return names;
   }
   for (const std::string& name : list_directory(device + "/device/net")) {
-    const auto from_zero = leading_number(read_text(fmt::format("{}/device/net/{}/dev_port", device, name)));
+    const auto from_zero = first_number(read_text(fmt::format("{}/device/net/{}/dev_port", device, name)));
     if (std::to_string(from_zero.value_or(0) + 1) == port.number) names.push_back(name);
     // A bond of IPoIB interfaces holds the address in their stead.
     const std::string master = read_link(fmt::format("{}/device/net/{}/master", device, name));

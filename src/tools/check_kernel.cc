@@ -34,14 +34,14 @@ std::string read_word_of(pid_t other) {
 void check_translation_table(const Node& node, DoctorReport& report) {
   const std::string parameters = node.root + "/sys/module/mlx4_core/parameters/";
   if (!exists(parameters)) return;
-  const uint64_t log_segments = leading_number(read_text(parameters + "log_num_mtt")).value_or(0);
-  const uint64_t log_per_segment = leading_number(read_text(parameters + "log_mtts_per_seg")).value_or(0);
+  const uint64_t log_segments = first_number(read_text(parameters + "log_num_mtt")).value_or(0);
+  const uint64_t log_per_segment = first_number(read_text(parameters + "log_mtts_per_seg")).value_or(0);
   if (log_segments == 0) {
     report.add(Severity::ok, "mlx4", "The driver sizes the translation table from RAM by itself.");
     return;
   }
   const uint64_t ram =
-      leading_number(field_of(read_text(node.root + "/proc/meminfo"), "MemTotal")).value_or(0) * 1024;
+      first_number(field_of(read_text(node.root + "/proc/meminfo"), "MemTotal")).value_or(0) * 1024;
   const uint64_t log_segment_bytes = log_per_segment + std::countr_zero(static_cast<unsigned>(getpagesize()));
   const uint64_t reach = uint64_t{1} << std::min<uint64_t>(log_segments + log_segment_bytes, 62);
   const std::string text = fmt::format(
@@ -62,7 +62,7 @@ void check_translation_table(const Node& node, DoctorReport& report) {
 }
 
 void check_map_count(const Node& node, DoctorReport& report) {
-  const auto limit = leading_number(read_text(node.root + "/proc/sys/vm/max_map_count"));
+  const auto limit = first_number(read_text(node.root + "/proc/sys/vm/max_map_count"));
   if (!limit) {
     report.add(Severity::note, "mappings", "vm.max_map_count cannot be read here.");
   } else if (*limit >= default_map_count) {
@@ -88,7 +88,7 @@ void check_cross_memory(const Node& node, DoctorReport& report) {
     return;
   }
   const uint64_t scope =
-      leading_number(read_text(node.root + "/proc/sys/kernel/yama/ptrace_scope")).value_or(0);
+      first_number(read_text(node.root + "/proc/sys/kernel/yama/ptrace_scope")).value_or(0);
   report.add(
       Severity::warning, "cma",
       fmt::format("Cross-memory attach is refused ({}), so large messages within the node take an extra "

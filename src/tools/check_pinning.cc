@@ -36,7 +36,7 @@ MemlockLimit read_memlock() {
   rlimit limit{};
   getrlimit(RLIMIT_MEMLOCK, &limit);
   const uint64_t capabilities =
-      leading_number(field_of(read_text("/proc/self/status"), "CapEff"), 16).value_or(0);
+      first_number(field_of(read_text("/proc/self/status"), "CapEff"), 16).value_or(0);
   // Root in a user namespace has the capability, but not where the kernel looks for it.
   const std::string uid_map = read_text("/proc/self/uid_map");
   const bool outermost = uid_map.empty() || uid_map.ends_with(" 4294967295");
@@ -108,6 +108,13 @@ ProbeResult try_monitor(const char* name) {
       .wait();
 }
 
+// The provider's warning begins by naming the setting, which here was the doctor's doing.
+std::string monitor_refusal(const ProbeResult& result) {
+  constexpr std::string_view lead = "cannot start: ";
+  const size_t at = result.warnings.find(lead);
+  return at != std::string::npos ? result.warnings.substr(at + lead.size()) : result.reason();
+}
+
 // Without a device the provider starts no monitor, so only the kernel can be asked.
 void check_userfaultfd(DoctorReport& report) {
   const ProbeResult result = Probe([]() -> std::string {
@@ -124,17 +131,17 @@ void check_userfaultfd(DoctorReport& report) {
 
 }  // namespace
 
-bool check_memlock(DoctorReport& report) {
+void check_memlock(DoctorReport& report) {
   report.memlock = read_memlock();
   const uint64_t limit_bytes = report.memlock.exempt ? UINT64_MAX : report.memlock.soft_bytes;
   if (report.ports.empty()) {
     report.add(Severity::ok, "memlock", limit_text(report) + ". Shared memory pins nothing.");
-    return false;
+    return;
   }
   const std::string device = split(report.ports.front(), ':').front();
   const ProbeResult result =
       Probe([&] { return std::to_string(largest_registration(device, limit_bytes)); }).wait();
-  const uint64_t pinned = result.ok ? leading_number(result.text).value_or(0) : 0;
+  const uint64_t pinned = result.ok ? first_number(result.text).value_or(0) : 0;
   if (result.ok || limit_bytes < least_bytes) {
     judge_memlock(limit_bytes, pinned, device, report);
   } else {
@@ -142,33 +149,35 @@ bool check_memlock(DoctorReport& report) {
         Severity::problem, "device", fmt::format("{} cannot be opened: {}.", device, result.reason()),
         "Install the adapter's user-space driver (ibverbs-providers on Debian), and try `ibv_devinfo`.");
   }
-  return pinned >= least_bytes;
 }
 
 void check_monitors(const Settings& settings, DoctorReport& report) {
   if (report.ports.empty()) return check_userfaultfd(report);
   const ProbeResult chosen = try_monitor(nullptr);
-  std::string survey;
+  std::string others;
   for (const char* name : {"userfaultfd", "memhooks"}) {
-    const ProbeResult result = chosen.text == name ? chosen : try_monitor(name);
-    survey += result.ok ? fmt::format(" {} works.", name)
-                        : fmt::format(" {} does not work: {}.", name,
-                                      result.warnings.empty() ? result.text : result.warnings);
+    if (chosen.text == name || std::string_view(name) == name_of(settings.monitor)) continue;
+    const ProbeResult result = try_monitor(name);
+    others += result.ok ? fmt::format(" The {} monitor would work.", name)
+                        : fmt::format(" The {} monitor does not work: {}.", name, monitor_refusal(result));
   }
   const bool named = settings.monitor != MonitorChoice::automatic;
-  if (!chosen.ok && settings.monitor == MonitorChoice::external) {
-    report.add(Severity::note, "monitor",
-               "The external monitor starts only inside its host program." + survey);
+  if (!chosen.ok && named) {
+    report.add(Severity::problem, "monitor",
+               fmt::format("The {} monitor does not work: {}.{}", name_of(settings.monitor),
+                           monitor_refusal(chosen), others),
+               "Unset FI_PINION_MONITOR and FI_MR_CACHE_MONITOR, so that Pinion takes one that works.");
   } else if (!chosen.ok) {
-    report.add(Severity::problem, "monitor", fmt::format("No domain opens: {}.{}", chosen.reason(), survey),
-               named ? "Unset FI_PINION_MONITOR and FI_MR_CACHE_MONITOR, so that Pinion takes one that works."
-                     : "`FI_LOG_LEVEL=info fi_pingpong -p pinion` gives more detail.");
+    report.add(Severity::problem, "monitor", fmt::format("No domain opens: {}.", chosen.reason()),
+               "`FI_LOG_LEVEL=info fi_pingpong -p pinion` gives more detail.");
   } else if (chosen.text == "none") {
-    report.add(
-        Severity::warning, "monitor", "Nothing is cached, so every large transfer pins its buffer." + survey,
-        named || settings.cache_max_count == 0 ? advice_for(MissReason::no_monitor).cure : userfaultfd_cure);
+    report.add(Severity::warning, "monitor",
+               "Nothing is cached, so every large transfer pins its buffer." + others,
+               named || settings.cache_max_count == 0 || settings.cache_max_bytes == 0
+                   ? advice_for(MissReason::no_monitor).cure
+                   : userfaultfd_cure);
   } else {
-    report.add(Severity::ok, "monitor", fmt::format("The cache uses {}.{}", chosen.text, survey));
+    report.add(Severity::ok, "monitor", fmt::format("The cache uses {}.{}", chosen.text, others));
   }
 }
 

@@ -29,21 +29,26 @@ const Launcher* find_launcher() {
   return found != launchers.end() ? found : nullptr;
 }
 
+// A trial that an earlier problem dooms is left out: it would only repeat that problem in other words.
 void examine(DoctorReport& report) {
   const Node node{.interfaces = node_interfaces()};
+  const auto passes = [&report](const auto& check) {
+    const size_t problems = report.count(Severity::problem);
+    check();
+    return report.count(Severity::problem) == problems;
+  };
   const std::optional<Settings> settings = check_settings(report);
   const bool offered = settings && check_provider(report);
-  const size_t problems = report.count(Severity::problem);
-  check_devices(node, settings.value_or(Settings{}), report);
-  const bool devices_in_order = report.count(Severity::problem) == problems;
-  const bool can_pin = check_memlock(report);
+  bool sound = passes([&] {
+    check_devices(node, settings.value_or(Settings{}), report);
+    check_memlock(report);
+  });
   check_translation_table(node, report);
   check_map_count(node, report);
-  // Trials that an earlier problem dooms would only repeat it in other words.
-  if (offered && devices_in_order && (can_pin || report.ports.empty())) check_monitors(*settings, report);
+  sound = offered && sound && passes([&] { check_monitors(*settings, report); });
   check_cross_memory(node, report);
   if (offered && settings->link != LinkChoice::verbs) check_loopback(LinkChoice::local, report);
-  if (offered && can_pin) check_loopback(LinkChoice::verbs, report);
+  if (sound && !report.ports.empty()) check_loopback(LinkChoice::verbs, report);
 }
 
 std::string verdict(const DoctorReport& report) {

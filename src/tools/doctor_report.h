@@ -49,8 +49,8 @@ void check_devices(const Node& node, const Settings& settings, DoctorReport& rep
 void check_translation_table(const Node& node, DoctorReport& report);
 void check_map_count(const Node& node, DoctorReport& report);
 void check_cross_memory(const Node& node, DoctorReport& report);
-// Fills in `memlock`. Whether enough can be pinned to try the verbs link at all.
-bool check_memlock(DoctorReport& report);
+// Fills in `memlock`.
+void check_memlock(DoctorReport& report);
 void check_monitors(const Settings& settings, DoctorReport& report);
 void check_loopback(LinkChoice link, DoctorReport& report);
 

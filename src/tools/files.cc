@@ -32,7 +32,7 @@ std::string read_text(int fd) {
   return text;
 }
 
-std::optional<uint64_t> leading_number(std::string_view text, int base) {
+std::optional<uint64_t> first_number(std::string_view text, int base) {
   uint64_t value = 0;
   const auto result = std::from_chars(text.data(), text.data() + text.size(), value, base);
   return result.ec == std::errc{} ? std::optional(value) : std::nullopt;

@@ -16,7 +16,7 @@ std::string variable(const char* name);
 // Without the final newline.
 std::string read_text(const std::string& path);
 std::string read_text(int fd);
-std::optional<uint64_t> leading_number(std::string_view text, int base = 10);
+std::optional<uint64_t> first_number(std::string_view text, int base = 10);
 // The value in a file of "Name:  value" lines.
 std::string field_of(std::string_view text, std::string_view name);
 std::vector<std::string> split(std::string_view text, char separator);

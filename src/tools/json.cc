@@ -67,7 +67,7 @@ Json pool_json(const PoolStats& pool) {
 }
 
 Json peer_json(const Snapshot& snapshot, const PeerStats& peer) {
-  Json json = fields_json(peer_gauges, peer, {{"address", peer_name(peer)}});
+  Json json = fields_json(peer_gauges, peer, {{"address", peer.address.text()}});
   const bool waiting = waiting_for(peer) != WaitReason::nothing;
   json["waiting_for"] = name_of(waiting_for(peer));
   json["waiting_seconds"] = waiting ? seconds(snapshot.ns_since(peer.waiting_since_ns)) : 0;

@@ -79,7 +79,7 @@ void add_endpoint(Exposition& out, const Snapshot& snapshot, const std::string& 
               endpoint.live_requests[kind].get());
   }
   for (const PeerStats& peer : listed_peers(endpoint)) {
-    const std::string of_peer = with(labels, "peer", peer_name(peer));
+    const std::string of_peer = with(labels, "peer", peer.address.text());
     out.gauges("peer_", peer_gauges, of_peer, peer);
     if (waiting_for(peer) == WaitReason::nothing) continue;
     out.seconds("peer_wait", "The age of the oldest wait on the peer",

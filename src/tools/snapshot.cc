@@ -69,6 +69,16 @@ void copy_segment(int fd, StatsSegment& copy, const std::string& who) {
   }
 }
 
+// The rows of peers date from the endpoint's last poll, while its totals are current.
+void drop_outdated_rows(EndpointStats& endpoint) {
+  for (PeerStats& peer : endpoint.peer) {
+    if (endpoint.unexpected_bytes.get() == 0) peer.unexpected_bytes.set(0);
+    if (total_requests(endpoint) > 0 || peer.live_requests.get() == 0) continue;
+    peer.live_requests.set(0);
+    peer.waiting_for.set(static_cast<uint64_t>(WaitReason::nothing));
+  }
+}
+
 void sum_up(StatsSegment& copy) {
   for (const CacheStats* cache : live_slots(copy.caches)) {
     add_totals(copy.caches.retired, *cache);
@@ -92,10 +102,6 @@ std::span<const PeerStats> listed_peers(const EndpointStats& endpoint) {
 
 WaitReason waiting_for(const PeerStats& peer) { return static_cast<WaitReason>(peer.waiting_for.get()); }
 
-std::string peer_name(const PeerStats& peer) {
-  return peer.address.family == AF_UNSPEC ? "any peer" : peer.address.text();
-}
-
 Snapshot take_snapshot(pid_t pid) {
   const std::string directory = fmt::format("/proc/{}", pid);
   const std::string status = read_text(directory + "/status");
@@ -110,17 +116,18 @@ Snapshot take_snapshot(pid_t pid) {
                     .host = host_name(),
                     .command = command,
                     .stopped = state.starts_with('T') || state.starts_with('t'),
-                    .resident_bytes = leading_number(field_of(status, "VmRSS")).value_or(0) * 1024};
+                    .resident_bytes = first_number(field_of(status, "VmRSS")).value_or(0) * 1024};
   copy_segment(file.get(), *snapshot.segment, who);
   snapshot.taken_ns = now_ns();
   sum_up(*snapshot.segment);
+  for (auto& slot : snapshot.segment->endpoints.slots) drop_outdated_rows(slot.stats);
   return snapshot;
 }
 
 std::vector<Snapshot> take_all_snapshots() {
   std::vector<Snapshot> snapshots;
   for (const std::string& name : list_directory("/proc")) {
-    const std::optional<uint64_t> pid = leading_number(name);
+    const std::optional<uint64_t> pid = first_number(name);
     if (!pid) continue;
     try {
       snapshots.push_back(take_snapshot(static_cast<pid_t>(*pid)));

@@ -32,8 +32,6 @@ struct Snapshot {
 
 std::span<const PeerStats> listed_peers(const EndpointStats& endpoint);
 WaitReason waiting_for(const PeerStats& peer);
-// "any peer" for the entry that stands for wildcard receives.
-std::string peer_name(const PeerStats& peer);
 
 // Throws Error: ESRCH if there is no such process, ENOENT if it does not use Pinion.
 Snapshot take_snapshot(pid_t pid);

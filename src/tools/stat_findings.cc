@@ -6,6 +6,7 @@
 #include "base/stats_fields.h"
 #include "base/system.h"
 #include "tools/advice.h"
+#include "tools/lookups.h"
 #include "tools/stat_report.h"
 
 namespace pinion {
@@ -14,33 +15,38 @@ namespace {
 // Less than these is the ordinary life of a job.
 constexpr uint64_t notable_bytes = uint64_t{1} << 20;
 constexpr uint64_t notable_requests = 1000;
-constexpr uint64_t notable_misses = 16;
 constexpr uint64_t notable_wait_ns = second_ns;
 
 void diagnose_misses(const CacheStats& cache, Findings& findings) {
-  const uint64_t misses = total_misses(cache);
-  if (misses < notable_misses || misses <= cache.hits.get()) return;
-  const Stat* commonest = std::ranges::max_element(cache.misses, {}, &Stat::get);
-  const auto reason = static_cast<MissReason>(commonest - cache.misses);
-  const Advice advice = advice_for(reason);
-  findings.push_back({severity_of(reason), "cache",
-                      fmt::format("The registration cache missed {} of {}, and each miss pins memory anew. A "
-                                  "buffer missed {} because {}.",
-                                  count_text(misses), counted(misses + cache.hits.get(), "lookup"),
-                                  counted(commonest->get(), "time"), advice.cause),
-                      advice.cure});
+  Lookups lookups{.hits = cache.hits.get()};
+  std::ranges::transform(cache.misses, lookups.misses.begin(), &Stat::get);
+  const std::optional<MissReason> reason = lookups.thrash_reason(notable_misses);
+  if (!reason) return;
+  const uint64_t misses = lookups.total_misses();
+  const Advice advice = advice_for(*reason);
+  findings.push_back(
+      {severity_of(*reason), "cache",
+       fmt::format("The registration cache missed {} of {}, and each miss pins memory anew. In "
+                   "{} of them, a buffer missed because {}.",
+                   count_text(misses), counted(misses + lookups.hits, "lookup"),
+                   count_text(lookups.misses_for(*reason)), advice.cause),
+       advice.cure});
 }
 
-void diagnose_pinning(const PinStats& pins, Findings& findings) {
+void diagnose_pinning(const Snapshot& snapshot, Findings& findings) {
+  const PinStats& pins = snapshot.pins();
   const auto failure = static_cast<PinFailure>(pins.last_failure.get());
   if (failure == PinFailure::none) return;
   const Advice advice = advice_for(failure);
-  findings.push_back({severity_of(failure), "pinning",
-                      fmt::format("Pinning {} was refused: {}. Pinned now: {}; peak: {}; memlock limit: {}.",
-                                  bytes_text(pins.last_wanted_bytes.get()), advice.cause,
-                                  bytes_text(pins.pinned_bytes.get()), bytes_text(pins.peak_bytes.get()),
-                                  bytes_text(pins.memlock_bytes.get())),
-                      advice.cure});
+  const bool recovered = snapshot.cache().failures.get() == 0;
+  findings.push_back(
+      {severity_of(failure), "pinning",
+       fmt::format("Pinning {} was refused: {}.{} Pinned now: {}; peak: {}; memlock limit: {}.",
+                   bytes_text(pins.last_wanted_bytes.get()), advice.cause,
+                   recovered ? " Pinion made room, at a cost in speed." : "",
+                   bytes_text(pins.pinned_bytes.get()), bytes_text(pins.peak_bytes.get()),
+                   bytes_text(pins.memlock_bytes.get())),
+       advice.cure});
 }
 
 void diagnose_leak(const EndpointStats& endpoint, Findings& findings) {
@@ -71,8 +77,8 @@ void diagnose_unexpected(const EndpointStats& endpoint, Findings& findings) {
   const auto top =
       std::ranges::max_element(peers, {}, [](const PeerStats& peer) { return peer.unexpected_bytes.get(); });
   if (top != peers.end() && top->unexpected_bytes.get() > 0) {
-    text +=
-        fmt::format(" The most, {}, is from {}.", bytes_text(top->unexpected_bytes.get()), peer_name(*top));
+    text += fmt::format(" The most, {}, is from {}.", bytes_text(top->unexpected_bytes.get()),
+                        top->address.text());
   }
   if (starving) text += " Senders are being held back.";
   if (endpoint.loaned_bytes.get() > 0) {
@@ -107,7 +113,7 @@ void diagnose_pools(const EndpointStats& endpoint, Findings& findings) {
   findings.push_back(
       {Severity::note, "pool",
        fmt::format("This is a pool, not a leak: endpoint {} keeps {} of free buffers from an "
-                   "earlier burst. It reuses them, and gives idle ones back while it is polled.",
+                   "earlier burst. It reuses them, and while it is polled gives all but a spare back.",
                    endpoint.address.text(), bytes_text(pooled))});
 }
 
@@ -179,7 +185,7 @@ void diagnose_stalls(const Snapshot& snapshot, const EndpointStats& endpoint, Fi
     const Advice advice = advice_for_wait(reason);
     findings.push_back({reason == WaitReason::message ? Severity::note : Severity::warning, "stall",
                         fmt::format("Endpoint {} has waited {} for {} {}.", name, duration_text(waited_ns),
-                                    advice.cause, peer_name(peer)),
+                                    advice.cause, peer.address.text()),
                         advice.cure});
   }
   if (const uint64_t failed = endpoint.failed_peers.get(); failed > 0) {
@@ -198,7 +204,7 @@ Findings diagnose(const Snapshot& snapshot) {
                         "The process is stopped, so its peers may be waiting for it.",
                         fmt::format("Leave the debugger, or run `kill -CONT {}`.", snapshot.pid)});
   }
-  diagnose_pinning(snapshot.pins(), findings);
+  diagnose_pinning(snapshot, findings);
   diagnose_misses(snapshot.cache(), findings);
   diagnose_growth(snapshot, findings);
   for (const EndpointStats* endpoint : snapshot.endpoints()) diagnose_stalls(snapshot, *endpoint, findings);

@@ -11,9 +11,9 @@ std::string line(const char* label, const std::string& text) {
   return fmt::format("  {:12}{}\n", label, text);
 }
 
-// "12 (10 unmapped, 2 first_use)"
+// "12 live (10 send, 2 write)"
 template <class Enum, size_t Count>
-std::string breakdown(const Stat (&counters)[Count]) {
+std::string breakdown(const Stat (&counters)[Count], const char* suffix = "") {
   uint64_t total = 0;
   std::vector<std::string> parts;
   for (size_t index = 0; index < Count; ++index) {
@@ -21,7 +21,7 @@ std::string breakdown(const Stat (&counters)[Count]) {
     total += count;
     if (count > 0) parts.push_back(count_text(count) + " " + name_of(static_cast<Enum>(index)));
   }
-  return total == 0 ? "0" : fmt::format("{} ({})", count_text(total), joined(parts));
+  return count_text(total) + suffix + (total > 0 ? " (" + joined(parts) + ")" : "");
 }
 
 std::string cache_text(const Snapshot& snapshot, const Style& style) {
@@ -64,16 +64,24 @@ Row pool_row(const char* name, const PoolStats& pool) {
 
 std::string peers_text(const Snapshot& snapshot, const EndpointStats& endpoint, const Style& style) {
   std::vector<Row> rows{{"PEER", "UNEXPECTED", "PEAK", "REQUESTS", "WAITING FOR"}};
+  uint64_t unlisted = total_requests(endpoint);
   for (const PeerStats& peer : listed_peers(endpoint)) {
+    unlisted -= std::min(unlisted, peer.live_requests.get());
     std::vector<std::string> waits;
     if (waiting_for(peer) != WaitReason::nothing) {
       waits.push_back(fmt::format("{} ({})", name_of(waiting_for(peer)),
                                   duration_text(snapshot.ns_since(peer.waiting_since_ns))));
     }
     if (peer.starved.get() != 0) waits.emplace_back("(it waits for our credit)");
-    rows.push_back({peer_name(peer), bytes_text(peer.unexpected_bytes.get()),
+    rows.push_back({peer.address.text(), bytes_text(peer.unexpected_bytes.get()),
                     bytes_text(peer.unexpected_peak_bytes.get()), count_text(peer.live_requests.get()),
                     waits.empty() ? "-" : joined(waits, " ")});
+  }
+  // While the list has room, what it leaves out can only be receives that name no peer.
+  const uint64_t wildcards =
+      std::min(unlisted, endpoint.live_requests[static_cast<size_t>(RequestKind::receive)].get());
+  if (wildcards > 0 && listed_peers(endpoint).size() < std::size(endpoint.peer)) {
+    rows.push_back({"any", "-", "-", count_text(wildcards), name_of(WaitReason::message)});
   }
   return rows.size() > 1 ? "\n" + table_text("lrrrl", rows, style) : "";
 }
@@ -90,8 +98,9 @@ std::string endpoint_text(const Snapshot& snapshot, const EndpointStats& endpoin
                                         bytes_text(endpoint.unexpected_budget_bytes.get()),
                                         bytes_text(endpoint.unexpected_peak_bytes.get()),
                                         bytes_text(endpoint.loaned_bytes.get()))) +
-         line("requests", fmt::format("{} live, {} leaked", breakdown<RequestKind>(endpoint.live_requests),
-                                      count_text(endpoint.orphaned_requests.get()))) +
+         line("requests",
+              fmt::format("{}, {} leaked", breakdown<RequestKind>(endpoint.live_requests, " live"),
+                          count_text(endpoint.orphaned_requests.get()))) +
          links_text(endpoint, style) + "\n" +
          table_text("lrrr",
                     {{"POOL", "IN USE", "POOLED", "PEAK"},

@@ -53,6 +53,8 @@ std::string counted(uint64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count_text(count), noun, count == 1 ? "" : plural);
 }
 
+std::string times_text(uint64_t count) { return count == 1 ? "once" : counted(count, "time"); }
+
 std::string bytes_text(uint64_t bytes) {
   if (bytes == UINT64_MAX) return "unlimited";
   constexpr std::array units{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
@@ -99,7 +101,7 @@ std::string shell_word(std::string_view text) {
 }
 
 Style Style::of_stdout() {
-  if (isatty(STDOUT_FILENO) == 0) return {};
+  if (isatty(STDOUT_FILENO) == 0) return {.columns = first_number(variable("COLUMNS")).value_or(SIZE_MAX)};
   winsize window{};
   const bool sized = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0;
   return {.colour = variable("NO_COLOR").empty() && variable("TERM") != "dumb",

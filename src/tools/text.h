@@ -12,6 +12,7 @@ namespace pinion {
 
 std::string count_text(uint64_t count);                      // "4,000"
 std::string counted(uint64_t count, std::string_view noun);  // "1 request", "4,000 requests"
+std::string times_text(uint64_t count);                      // "once", "4,000 times"
 std::string bytes_text(uint64_t bytes);                      // "1.5 MiB"; all ones is "unlimited"
 std::string duration_text(uint64_t ns);                      // "2.5 s"
 std::string joined(const std::vector<std::string>& parts, std::string_view separator = ", ");
@@ -24,7 +25,7 @@ struct Style {
   bool colour = false;
   size_t columns = SIZE_MAX;
 
-  // Colour and wrapping on a terminal, and neither elsewhere.
+  // Colour and wrapping on a terminal. Elsewhere lines stay whole for grep, unless COLUMNS is set.
   static Style of_stdout();
   [[nodiscard]] std::string bold(const std::string& text) const;
 };

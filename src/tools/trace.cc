@@ -11,7 +11,8 @@ namespace {
 std::string cache_text(const TraceReport& report, const Style& style) {
   std::vector<std::string> totals;
   for (const auto& [event, count] : report.events) {
-    if (event != TraceEvent::request) totals.push_back(counted(count, name_of(event)));
+    if (event == TraceEvent::request) continue;
+    totals.push_back(counted(count, event == TraceEvent::pin_failure ? "refusal" : name_of(event)));
   }
   const std::string heading = style.bold("Registration cache");
   if (totals.empty()) return heading + ": no events, as only large transfers over verbs use it\n";

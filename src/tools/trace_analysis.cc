@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numeric>
 #include <unordered_map>
 #include <utility>
 
@@ -16,7 +15,6 @@ constexpr size_t listed_buffers = 10;
 constexpr size_t explained_buffers = 3;
 // A buffer misses once when new, and may again as its range and rights grow.
 constexpr uint64_t notable_buffer_misses = 5;
-constexpr uint64_t notable_misses = 16;
 
 void count_lookup(const TraceRecord& record, Lookups& lookups) {
   if (record.event == TraceEvent::hit) {
@@ -91,42 +89,37 @@ void explain_gaps(const TraceFile& trace, Findings& findings) {
 
 void explain_misses(const TraceReport& report, Findings& findings) {
   Lookups unexplained = report.lookups;
-  std::string last_cure;
-  const auto add = [&](Severity severity, const std::string& text, const Advice& advice) {
-    const bool repeated = std::exchange(last_cure, advice.cure) == advice.cure;
-    findings.push_back({severity, "cache", text, repeated ? "" : advice.cure});
+  std::optional<MissReason> last_reason;
+  const auto add = [&](MissReason reason, const std::string& lead) {
+    const Advice advice = advice_for(reason);
+    const bool repeated = std::exchange(last_reason, reason) == reason;
+    findings.push_back({severity_of(reason), "cache", fmt::format("{} {}.", lead, advice.cause),
+                        repeated ? "" : advice.cure});
   };
   for (size_t index = 0; index < std::min(report.buffers.size(), explained_buffers); ++index) {
     const BufferHistory& buffer = report.buffers[index];
-    const uint64_t misses = buffer.lookups.total_misses();
-    if (misses < notable_buffer_misses || misses * 4 < buffer.lookups.hits) continue;
-    const Advice advice = advice_for(buffer.lookups.commonest_reason());
-    add(Severity::warning,
-        fmt::format("The buffer at {:#x} ({}) missed {}: {}.", buffer.address, bytes_text(buffer.length),
-                    counted(misses, "time"), advice.cause),
-        advice);
+    const std::optional<MissReason> reason = buffer.lookups.thrash_reason(notable_buffer_misses);
+    if (!reason) continue;
+    add(*reason, fmt::format("The buffer at {:#x} ({}) missed {}:", buffer.address, bytes_text(buffer.length),
+                             times_text(buffer.lookups.total_misses())));
     std::ranges::transform(unexplained.misses, buffer.lookups.misses, unexplained.misses.begin(),
                            std::minus{});
   }
   // Thrashing can also be spread thinly over many buffers.
-  const uint64_t rest = unexplained.total_misses();
-  if (rest < notable_misses || rest <= unexplained.hits) return;
-  const MissReason reason = unexplained.commonest_reason();
-  const Advice advice = advice_for(reason);
-  add(severity_of(reason),
-      fmt::format("{} spread over many buffers. Most often a buffer missed because {}.",
-                  counted(rest, last_cure.empty() ? "miss" : "further miss") + " are", advice.cause),
-      advice);
+  if (const std::optional<MissReason> reason = unexplained.thrash_reason(notable_misses)) {
+    add(*reason, fmt::format("{} are spread over many buffers. In {} of them, a buffer missed because",
+                             counted(unexplained.total_misses(), last_reason ? "further miss" : "miss"),
+                             count_text(unexplained.misses_for(*reason))));
+  }
 }
 
 void explain_pin_failures(const TraceReport& report, Findings& findings) {
   for (const auto& [cause, failures] : report.pin_failures) {
     const Advice advice = advice_for(cause);
-    findings.push_back(
-        {severity_of(cause), "pinning",
-         fmt::format("Pinning was refused {}, for up to {}: {}.", counted(failures.count, "time"),
-                     bytes_text(failures.largest_bytes), advice.cause),
-         advice.cure});
+    findings.push_back({severity_of(cause), "pinning",
+                        fmt::format("Pinning was refused {}, for up to {}: {}.", times_text(failures.count),
+                                    bytes_text(failures.largest_bytes), advice.cause),
+                        advice.cure});
   }
 }
 
@@ -143,12 +136,6 @@ void explain_requests(const TraceReport& report, Findings& findings) {
 }
 
 }  // namespace
-
-uint64_t Lookups::total_misses() const { return std::accumulate(misses.begin(), misses.end(), uint64_t{0}); }
-
-MissReason Lookups::commonest_reason() const {
-  return static_cast<MissReason>(std::ranges::max_element(misses) - misses.begin());
-}
 
 TraceReport analyse(const TraceFile& trace) {
   TraceReport report;

@@ -1,24 +1,16 @@
 // What `pinion trace` makes of a trace.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "tools/finding.h"
+#include "tools/lookups.h"
 #include "tools/trace_file.h"
 
 namespace pinion {
-
-struct Lookups {
-  uint64_t hits = 0;
-  std::array<uint64_t, miss_reason_count> misses{};
-
-  [[nodiscard]] uint64_t total_misses() const;
-  [[nodiscard]] MissReason commonest_reason() const;
-};
 
 struct BufferHistory {
   uint64_t address = 0;
