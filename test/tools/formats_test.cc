@@ -33,6 +33,7 @@ void count_a_few_things() {
     endpoint->peer[0].address = {.ip = {127, 0, 0, 1}, .port = 9, .family = AF_INET};
     endpoint->peer[0].unexpected_bytes.set(77);
     endpoint->unexpected_bytes.set(77);
+    endpoint->unexpected_budget_bytes.set(1 << 20);
     endpoint->listed_peers.set(1);
   }
 }
