@@ -74,6 +74,7 @@ class Machine:
     def __init__(self, build: Path, repeats: int) -> None:
         self.build = build
         self.repeats = repeats
+        self.lines_ns: list[float] = []  # at each turn
         self.cpus = sorted(os.sched_getaffinity(0))[:2]
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith(("FI_", "UCX_", "OMPI_"))
@@ -171,17 +172,29 @@ class Machine:
             times.append(case.size * 8e9 / (mebibits_per_second * MIB))
         return times
 
+    def line_ns(self) -> float:
+        return self.provider("none", "line", [Case("", 128, 20_000)])[0]
+
     def take_turns(self, cases: Sequence[Case], subjects: dict[str, Subject]) -> Iterator[Sample]:
+        """A hypervisor that moves the CPUs apart changes every time severalfold, so that turn is redone."""
         names = list(subjects)
-        for turn in range(self.repeats):
-            first = turn % len(names)
+        turns, spare_turns = 0, self.repeats
+        while turns < self.repeats:
+            first = turns % len(names)
+            distances = [self.line_ns()]
+            samples = []
             for name in names[first:] + names[:first]:
                 values = subjects[name](cases)
                 if len(values) != len(cases):
                     raise BenchError(f"{name} gave {len(values)} figures for {len(cases)} cases")
-                yield from (
-                    Sample(case.measure, name, value, goal=case.goal) for case, value in zip(cases, values)
-                )
+                samples += [Sample(c.measure, name, value, goal=c.goal) for c, value in zip(cases, values)]
+                distances.append(self.line_ns())
+            if max(distances) > 2 * min(distances) and spare_turns > 0:
+                spare_turns -= 1
+            else:
+                turns += 1
+                self.lines_ns.append(distances[0])
+                yield from samples
 
     def providers(self, test: str, ucx_test: str | None = None) -> dict[str, Subject]:
         subjects: dict[str, Subject] = {name: partial(self.provider, name, test) for name in (PINION, "shm")}

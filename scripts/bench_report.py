@@ -15,6 +15,7 @@ from bench_groups import GROUPS, PINION, BenchError, Sample, size_text
 
 BEGIN = "<!-- scripts/bench --publish writes from here -->"
 END = "<!-- to here -->"
+LARGER_UNITS = (("ns", "µs", 1e3), ("µs", "ms", 1e3), ("B", "KiB", 1024), ("bytes", "KiB", 1024))
 COLOURS = ("#d1495b", "#00798c", "#b07d00")
 
 
@@ -41,15 +42,19 @@ class Results:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
 
 
-def describe_machine(versions: list[str]) -> str:
+def describe_machine(versions: list[str], lines_ns: list[float]) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model[1] if model else platform.machine()
     kernel = platform.release().split("-")[0]
-    return ", ".join([f"{os.cpu_count()} CPUs ({processor})", f"Linux {kernel}", *versions])
+    text = ", ".join([f"{os.cpu_count()} CPUs ({processor})", f"Linux {kernel}", *versions])
+    if lines_ns:
+        spread = f"{min(lines_ns):.0f}–{max(lines_ns):.0f}"
+        text += f". A bare cache line took {median(lines_ns):.0f} ns ({spread}) from one CPU to the other"
+    return text
 
 
 def amount(value: float, unit: str) -> str:
-    for base, larger, factor in (("ns", "µs", 1e3), ("us", "ms", 1e3), ("µs", "ms", 1e3), ("B", "KiB", 1024)):
+    for base, larger, factor in LARGER_UNITS:
         if unit == base and value >= factor:
             value, unit = value / factor, larger
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"

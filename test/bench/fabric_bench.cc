@@ -3,8 +3,10 @@
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -24,6 +26,7 @@ constexpr const char* usage = R"(usage: fabric_bench PROVIDER TEST SIZE:COUNT...
   latency      ns for one way of a tagged ping-pong of SIZE bytes
   stream       ns for each tagged message of SIZE bytes in a one-way stream
   read, write  ns for each delivery-complete RMA of SIZE bytes
+  line         ns for one way of a ping-pong over SIZE bare cache lines, with no provider
   idle         ns for an empty poll with SIZE connected, idle peers
   connected    resident bytes for each of SIZE peers, after COUNT small round trips with each
   unconnected  resident bytes for each of SIZE inserted addresses
@@ -191,6 +194,30 @@ void run_pair(const std::string& provider, double (*test)(const Side&, Case),
   follower.wait();
 }
 
+// The floor under any shared-memory ring. It also shows when a hypervisor has moved the two CPUs.
+void run_bare_lines(Case c) {
+  struct alignas(64) Line {
+    std::atomic<uint64_t> turn;
+  };
+  void* shared =
+      mmap(nullptr, c.size * sizeof(Line), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  check(shared == MAP_FAILED ? -errno : 0, "mmap");
+  const auto play = [&, lines = static_cast<Line*>(shared)](unsigned side) {
+    pin_to_cpu(static_cast<int>(side));
+    uint64_t turn = 0;
+    return time_rounds(c.count, [&](size_t rounds) {
+      for (size_t at = 0; rounds-- > 0; at = at + 1 == c.size ? 0 : at + 1) {
+        if (++turn % 2 == side) lines[at].turn.store(turn, std::memory_order_release);
+        while (lines[at].turn.load(std::memory_order_acquire) < turn) {
+        }
+      }
+    });
+  };
+  Process follower([&](const SideChannel& /*leader*/) { play(1); });
+  print(play(0));
+  follower.wait();
+}
+
 void wait_yielding(Messenger& messenger) {
   while (messenger.endpoint.completed < messenger.posted) {
     messenger.endpoint.poll();
@@ -255,6 +282,8 @@ bool run(const std::string& provider, const std::string& test, const std::vector
     run_pair(provider, pair_tests.at(test), cases);
   } else if (cases.size() == 1 && (test == "idle" || test == "connected")) {
     run_with_peers(provider, test == "idle", cases[0]);
+  } else if (cases.size() == 1 && test == "line") {
+    run_bare_lines(cases[0]);
   } else if (cases.size() == 1 && test == "unconnected") {
     run_unconnected(provider, cases[0]);
   } else {
