@@ -63,6 +63,7 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       counts_remote_access((info.caps & FI_RMA_EVENT) != 0),
       lock(lock_policy(info, settings)),
       site(site_of(info, settings), settings),
+      regions(settings.mr_keys),
       wants_thread_(wants_thread(info, settings)) {
   ops = &domain_ops;
   mr = &registration_ops;

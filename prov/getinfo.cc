@@ -76,12 +76,17 @@ struct Hints {
   fi_fabric_attr fabric{};
 };
 
-// The mode under which RMA works for this caller, or 0 if there is none.
-int mr_mode_for_rma(uint32_t version, const Hints& hints) {
-  const int offered = hints.domain.mr_mode;
-  if (version < FI_VERSION(1, 5)) return offered == mr_scalable ? 0 : mr_basic;
-  if (hints.any_mr_mode || (offered & rma_mr_mode) == rma_mr_mode) return rma_mr_mode;
-  return offered & mr_basic;
+// The mode under which RMA works for this caller, if there is one.
+std::optional<int> mr_mode_for_rma(uint32_t version, const Hints& hints, MrKeys keys) {
+  const int offered = hints.any_mr_mode ? rma_mr_mode : hints.domain.mr_mode;
+  const bool old = version < FI_VERSION(1, 5);
+  if (keys == MrKeys::application) {
+    if (offered == mr_basic) return std::nullopt;
+    return old || offered == mr_scalable ? mr_scalable : offered & FI_MR_ALLOCATED;
+  }
+  if (!old && (offered & rma_mr_mode) == rma_mr_mode) return rma_mr_mode;
+  if (old ? offered != mr_scalable : (offered & mr_basic) != 0) return mr_basic;
+  return std::nullopt;
 }
 
 uint64_t choose_caps(const Hints& hints, bool rma_possible) {
@@ -94,7 +99,9 @@ uint64_t choose_caps(const Hints& hints, bool rma_possible) {
     caps |= message_caps | FI_DIRECTED_RECV | (rma_possible ? memory_caps : 0);
   }
   if ((caps & memory_caps) != 0 && !rma_possible) {
-    unmet("RMA and atomics need FI_MR_VIRT_ADDR, FI_MR_ALLOCATED and FI_MR_PROV_KEY in domain_attr->mr_mode");
+    unmet(
+        "RMA and atomics need FI_MR_VIRT_ADDR, FI_MR_ALLOCATED and FI_MR_PROV_KEY in domain_attr->mr_mode, "
+        "or FI_PINION_MR_KEYS=application and no FI_MR_BASIC");
   }
   if ((caps & message_caps) != 0 && (caps & message_modifiers) == 0) caps |= message_modifiers;
   if ((caps & memory_caps) != 0 && (caps & memory_modifiers) == 0) caps |= memory_modifiers;
@@ -223,17 +230,17 @@ char* copy_text(const std::string& text) {
 // Everything but the site and the addresses.
 InfoPtr describe(uint32_t version, const Hints& hints, fi_ep_type type, const Settings& settings) {
   InfoPtr info = copy_info(nullptr);
-  const int mr_mode = mr_mode_for_rma(version, hints);
-  info->caps = choose_caps(hints, mr_mode != 0);
+  const auto mr_mode = mr_mode_for_rma(version, hints, settings.mr_keys);
+  info->caps = choose_caps(hints, mr_mode.has_value());
   info->handle = hints.info.handle;
   *info->tx_attr = transmit_attributes(hints.tx, info->caps);
   *info->rx_attr = receive_attributes(hints.rx, info->caps);
   *info->ep_attr = endpoint_attributes(hints.ep, type);
   *info->domain_attr = domain_attributes(hints.domain, type, settings);
   if (version < FI_VERSION(1, 5)) {
-    info->domain_attr->mr_mode = mr_mode != 0 ? mr_mode : mr_scalable;
+    info->domain_attr->mr_mode = mr_mode.value_or(mr_scalable);
   } else if ((info->caps & memory_caps) != 0 || hints.domain.mr_mode == mr_basic) {
-    info->domain_attr->mr_mode = mr_mode;
+    info->domain_attr->mr_mode = mr_mode.value_or(0);
   }
   info->fabric_attr->name = copy_text(provider_name);
   if (Fabric::from(hints.fabric.fabric) != nullptr) info->fabric_attr->fabric = hints.fabric.fabric;

@@ -59,7 +59,9 @@ Pin pin_range(Domain& domain, const iovec& range, Access access) {
   if (range.iov_len > max_message_bytes || address + range.iov_len < address) {
     refuse_range(FI_EINVAL, range, "no address space is that large");
   }
-  RegistrationCache* cache = domain.site.cache();
+  // No adapter knows the application's keys.
+  const bool by_packets = is_remote(access) && domain.regions.has_application_keys();
+  RegistrationCache* cache = by_packets ? nullptr : domain.site.cache();
   if (cache != nullptr) {
     const bool exact = is_remote(access) && domain.settings.mr_close == MrClose::revoke;
     const int result = exact ? cache->register_exact(range.iov_base, range.iov_len, access, pin)
@@ -77,11 +79,11 @@ Pin pin_range(Domain& domain, const iovec& range, Access access) {
 }
 
 int register_vector(Domain& domain, const iovec* ranges, size_t count, uint64_t access, uint64_t offset,
-                    uint64_t /*requested_key*/, uint64_t flags, fid_mr** opened, void* context) {
+                    uint64_t requested_key, uint64_t flags, fid_mr** opened, void* context) {
   require(opened != nullptr && count <= 1 && (ranges != nullptr || count == 0), FI_EINVAL,
           "a memory region is one range");
   require(offset == 0, FI_EINVAL, "the offset of a memory region must be 0");
-  *opened = new Mr(domain, count == 0 ? iovec{} : *ranges, access, flags, context);
+  *opened = new Mr(domain, count == 0 ? iovec{} : *ranges, access, requested_key, flags, context);
   return 0;
 }
 
@@ -105,7 +107,8 @@ fi_ops_mr registration_ops{.size = sizeof(fi_ops_mr),
                            .regv = Shim<&register_vector>::call,
                            .regattr = Shim<&register_attributes>::call};
 
-Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t flags, void* context)
+Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_key, uint64_t flags,
+       void* context)
     : FidObject(context), domain_(domain) {
   require((flags & ~(FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY)) == 0, FI_EBADFLAGS,
           "unknown memory region flags");
@@ -116,6 +119,14 @@ Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t flags, void
                                    pin_range(domain, range, rights), counted);
   key = region_->key;
   mem_desc = std::bit_cast<void*>(key);
+  if (!domain.regions.has_application_keys()) return;
+  key = requested_key;
+  try {
+    require(!is_remote(rights) || domain.regions.publish(*region_, key), FI_ENOKEY, "that key is in use");
+  } catch (...) {
+    domain.regions.remove(*region_);
+    throw;
+  }
 }
 
 int Mr::bind(struct fid* other, uint64_t flags) {
@@ -126,7 +137,8 @@ int Mr::bind(struct fid* other, uint64_t flags) {
   require(counter != nullptr && !counter_, FI_EINVAL, "a memory region takes one counter");
   require(&counter->domain() == domain_.get(), FI_EDOMAIN, "the counter belongs to another domain");
   require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS, "the counter of a memory region counts FI_REMOTE_WRITE");
-  require(RegionKey::decode(key).counted, FI_EOPNOTSUPP, "counting remote writes needs FI_RMA_EVENT");
+  require(RegionKey::decode(region_->key).counted, FI_EOPNOTSUPP,
+          "counting remote writes needs FI_RMA_EVENT");
   const Guard guard(domain_->lock);
   domain_->add_driver(*counter);
   counter_ = Use(*counter);

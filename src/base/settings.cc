@@ -38,6 +38,9 @@ constexpr Word<MonitorChoice> monitor_words[] = {
 
 constexpr Word<MrClose> mr_close_words[] = {{"revoke", MrClose::revoke}, {"lazy", MrClose::lazy}};
 
+constexpr Word<MrKeys> mr_keys_words[] = {{"provider", MrKeys::provider},
+                                          {"application", MrKeys::application}};
+
 constexpr Word<ProgressChoice> progress_words[] = {{"manual", ProgressChoice::manual},
                                                    {"thread", ProgressChoice::thread}};
 
@@ -127,6 +130,10 @@ constexpr std::array knobs{
     Knob{{"mr_close", "revoke or lazy", "revoke",
           "Whether closing a region with remote rights kills its key at once, or leaves it in the cache"},
          read_word<&Settings::mr_close, mr_close_words>},
+    Knob{{"mr_keys", "provider or application", "provider",
+          "Who chooses the keys of regions. With application, addresses are offsets and all RMA goes as "
+          "packets; every process of a job must agree"},
+         read_word<&Settings::mr_keys, mr_keys_words>},
     Knob{{"unexpected_max", "a size up to 1T, such as 65536, 64K, 64MiB or 1.5G", "64M",
           "Each endpoint's budget for messages that arrive before their receives"},
          read_number<&Settings::unexpected_max_bytes, parse_bytes, 0, uint64_t{1} << 40>},

@@ -13,6 +13,7 @@ namespace pinion {
 enum class LinkChoice : uint8_t { automatic, verbs, local };
 enum class MonitorChoice : uint8_t { automatic, userfaultfd, memhooks, external, none };
 enum class MrClose : uint8_t { revoke, lazy };
+enum class MrKeys : uint8_t { provider, application };
 enum class ProgressChoice : uint8_t { manual, thread };
 
 struct Settings {
@@ -23,6 +24,7 @@ struct Settings {
   std::optional<size_t> cache_max_bytes;
   std::optional<size_t> cache_max_count;
   MrClose mr_close = MrClose::revoke;
+  MrKeys mr_keys = MrKeys::provider;
   size_t unexpected_max_bytes = size_t{64} << 20;
   bool unexpected_strict = false;
   uint64_t peer_timeout_ns = 5'000'000'000;

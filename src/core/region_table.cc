@@ -47,7 +47,19 @@ Region& RegionTable::insert(uint64_t address, size_t length, Access access, Pin 
   return slot.region;
 }
 
+bool RegionTable::publish(Region& region, uint64_t chosen_key) {
+  if (!published_.emplace(chosen_key, &region).second) return false;
+  region.chosen_key = chosen_key;
+  return true;
+}
+
+Region* RegionTable::find_published(uint64_t chosen_key) const noexcept {
+  const auto entry = published_.find(chosen_key);
+  return entry != published_.end() ? entry->second : nullptr;
+}
+
 void RegionTable::remove(Region& region) noexcept {
+  if (region.chosen_key) published_.erase(*region.chosen_key);
   const uint32_t index = RegionKey::decode(region.key).slot;
   region = {};
   (free_count_++ == 0 ? oldest_free_ : slots_[newest_free_]->next_free) = index;

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "core/counter.h"
@@ -17,14 +19,26 @@ struct Region {
   size_t length = 0;
   Access access = Access::local_read;
   uint64_t key = 0;
-  Pin pin;                     // empty without an adapter, or if pinning failed
-  Counter* counter = nullptr;  // counts remote writes
+  Pin pin;                             // empty without an adapter, or if pinning failed
+  Counter* counter = nullptr;          // counts remote writes
+  std::optional<uint64_t> chosen_key;  // the application's; peers then address the region by offset
+
+  // What peers call its first byte.
+  [[nodiscard]] uint64_t remote_address() const noexcept { return chosen_key ? 0 : address; }
+  // Where in this process a peer's address is.
+  [[nodiscard]] uint64_t locate(uint64_t remote) const noexcept {
+    return remote - remote_address() + address;
+  }
 };
 
 class RegionTable {
  public:
+  explicit RegionTable(MrKeys keys = MrKeys::provider) noexcept : keys_(keys) {}
+
   // Gives the region a slot and its key; `counted` is RegionKey's. Throws Error or bad_alloc.
   Region& insert(uint64_t address, size_t length, Access access, Pin pin, bool counted);
+  // With application keys: opens the region to peers. False if the key is taken. Throws bad_alloc.
+  [[nodiscard]] bool publish(Region& region, uint64_t chosen_key);
   void remove(Region& region) noexcept;
   // Null unless all 64 bits name an open region.
   [[nodiscard]] Region* find(uint64_t key) const noexcept {
@@ -33,6 +47,11 @@ class RegionTable {
     Region& region = slots_[index]->region;
     return region.key == key ? &region : nullptr;
   }
+  // As find, by the key that peers use.
+  [[nodiscard]] Region* find_remote(uint64_t key) const noexcept {
+    return has_application_keys() ? find_published(key) : find(key);
+  }
+  [[nodiscard]] bool has_application_keys() const noexcept { return keys_ == MrKeys::application; }
 
  private:
   static constexpr uint32_t none = UINT32_MAX;
@@ -43,7 +62,10 @@ class RegionTable {
   };
 
   uint32_t take_slot();
+  [[nodiscard]] Region* find_published(uint64_t chosen_key) const noexcept;
 
+  MrKeys keys_;
+  std::unordered_map<uint64_t, Region*> published_;
   std::vector<std::unique_ptr<Slot>> slots_;
   uint32_t oldest_free_ = none;
   uint32_t newest_free_ = none;

@@ -97,7 +97,7 @@ bool Protocol::on_atomic(Peer& peer, const wire::Atomic& header, Bytes payload) 
   const bool fetches = (header.prefix.flags & wire::flag::fetch) != 0;
   const bool modifies = op != FI_ATOMIC_READ;
   if (fetches && header.run_bytes + wire::header_room > peer.channel->limits.packet_bytes) return false;
-  const wire::Window window{header.address, header.key, header.length};
+  wire::Window window{header.address, header.key, header.length};
   const Region* region = authorise(window, (fetches ? Access::remote_read : Access::local_read) |
                                                (modifies ? Access::remote_write : Access::local_read));
   if (region == nullptr && header.length != 0) {
@@ -105,9 +105,10 @@ bool Protocol::on_atomic(Peer& peer, const wire::Atomic& header, Bytes payload) 
     return true;
   }
 
+  if (region != nullptr) window.address = region->locate(window.address);
   std::array<std::byte, wire::max_reply_bytes> results;  // NOLINT(*-member-init): filled before it is read
   apply_atomic(datatype, op, header.run_bytes / atomic_element_bytes(datatype),
-               memory_at(header.address + header.offset), payload.data(),
+               memory_at(window.address + header.offset), payload.data(),
                is_comparison(op) ? payload.data() + header.run_bytes : nullptr,
                fetches ? results.data() : nullptr);
   if (header.offset + header.run_bytes == header.length) {

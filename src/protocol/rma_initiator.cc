@@ -49,6 +49,7 @@ ssize_t Protocol::rma(const RmaOperation& operation) noexcept {
   rma->descriptor = operation.descriptor;
   rma->address = operation.address;
   rma->key = operation.key;
+  rma->by_packets = regions_.has_application_keys();
   return submit(*rma);
 }
 

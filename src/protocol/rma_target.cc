@@ -6,29 +6,30 @@ namespace {
 // An initiator counts a read as answered a moment before its `done` reaches us.
 constexpr size_t max_served = 2 * wire::max_unanswered;
 
-Buffers buffers_of(const wire::Window& window) noexcept {
+Buffers buffers_of(const Region& region, const wire::Window& window) noexcept {
   Buffers buffers;
-  buffers.assign(memory_at(window.address), window.length);
+  buffers.assign(memory_at(region.locate(window.address)), window.length);
   return buffers;
 }
 
 }  // namespace
 
 const Region* Protocol::authorise(const wire::Window& window, Access access) const noexcept {
-  const Region* region = regions_.find(window.key);
-  if (region == nullptr || !allows(region->access, access) || window.address < region->address)
+  const Region* region = regions_.find_remote(window.key);
+  if (region == nullptr || !allows(region->access, access) || window.address < region->remote_address())
     return nullptr;
-  const uint64_t offset = window.address - region->address;
+  const uint64_t offset = window.address - region->remote_address();
   return offset <= region->length && window.length <= region->length - offset ? region : nullptr;
 }
 
 // An access of no bytes needs no key, as on an adapter.
 bool Protocol::on_write(Peer& peer, const wire::Write& header, Bytes payload) noexcept {
-  const wire::Window window{header.address, header.key, payload.size()};
+  wire::Window window{header.address, header.key, payload.size()};
   const Region* region = authorise(window, Access::remote_write);
   const bool allowed = region != nullptr || payload.empty();
   if (allowed) {
-    copy_bytes(memory_at(header.address), payload.data(), payload.size());
+    if (region != nullptr) window.address = region->locate(window.address);
+    copy_bytes(memory_at(window.address), payload.data(), payload.size());
     report_write(peer, region, header.prefix.flags, window, header.data);
   }
   send_status(peer, wire::Kind::write_reply, header.request,
@@ -42,7 +43,7 @@ bool Protocol::on_write_announce(Peer& peer, const wire::WriteAnnounce& header) 
   if (!is_valid(header.stream) || peer.served >= max_served) return false;
   const wire::Window window{header.address, header.key, header.stream.length};
   const Region* region = authorise(window, Access::remote_write);
-  Sink* sink = region != nullptr ? new_sink(peer, buffers_of(window), window.length) : nullptr;
+  Sink* sink = region != nullptr ? new_sink(peer, buffers_of(*region, window), window.length) : nullptr;
   if (sink == nullptr) {
     send_status(peer, wire::Kind::done, header.stream.source,
                 region == nullptr ? wire::Outcome::denied : wire::Outcome::failed);
@@ -65,12 +66,12 @@ bool Protocol::on_read(Peer& peer, const wire::Access& header) noexcept {
     return true;
   }
   if (window.length <= std::min<size_t>(peer.eager_bytes, wire::max_reply_bytes)) {
-    send_control(peer, wire::Data{{wire::Kind::data}, header.sink},
-                 {memory_at(window.address), window.length});
+    const uint64_t address = region != nullptr ? region->locate(window.address) : 0;
+    send_control(peer, wire::Data{{wire::Kind::data}, header.sink}, {memory_at(address), window.length});
     count_remote_read();
     return true;
   }
-  Source* source = new_source(peer, buffers_of(window), window.length);
+  Source* source = new_source(peer, buffers_of(*region, window), window.length);
   if (source == nullptr) {
     send_status(peer, wire::Kind::abort, header.sink, wire::Outcome::failed);
     return true;
@@ -93,7 +94,8 @@ bool Protocol::on_accessed(Peer& peer, const wire::Accessed& header) noexcept {
   if ((header.prefix.flags & wire::flag::fetch) != 0) {
     count_remote_read();
   } else {
-    report_write(peer, regions_.find(header.window.key), header.prefix.flags, header.window, header.data);
+    report_write(peer, regions_.find_remote(header.window.key), header.prefix.flags, header.window,
+                 header.data);
   }
   return true;
 }
