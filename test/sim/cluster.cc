@@ -138,6 +138,7 @@ void Cluster::check_budget(const Rank& rank) {
 
 // Steps are microseconds while the ranks are busy, and grow while they wait.
 void Cluster::step() {
+  const RunAs simulator(nullptr);
   const uint64_t longest = std::min(longest_step_ns, (4 * microsecond_ns) << std::min(idle_steps_, 20U));
   world.advance(world.random.between(longest / 4, longest));
   bool busy = false;
@@ -210,6 +211,11 @@ bool Cluster::drain() {
   if (!run_until([this] { return ledger.live_operations() == 0 && census().empty(); }, 100 * second_ns,
                  "end every request")) {
     return false;
+  }
+  for (const Rank* rank : open_ranks_) {
+    if (rank->transmits.value() + rank->transmits.errors() != rank->accepted_transmits) {
+      world.violation(rank->seat.address.text() + " did not count each operation once");
+    }
   }
   const auto is_replenished = [](const Rank* rank) { return rank->process.missing_receives() == 0; };
   if (!run_until([&] { return std::ranges::all_of(open_ranks_, is_replenished); }, 10 * second_ns,

@@ -1,8 +1,9 @@
 // Failures that users of RDMA stacks have reported, one scenario each.
-#include <algorithm>
+#include <rdma/rdma_cma.h>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "link/verbs/handshake.h"
 #include "test/sim/cluster.h"
 #include "test/sim/isolated.h"
 
@@ -118,6 +119,68 @@ SCENARIO(DeadPeer, AStoppedProcessIsNotDead) {
   }
   EXPECT_EQ(cluster.ledger.tally().received, 2 * 3001U);
   EXPECT_EQ(cluster.warnings.shown, std::vector<std::string>{});
+}
+
+SCENARIO(Close, LetsAcceptedInjectsLeave) {
+  uint64_t sent = 0;
+  for (const Profile& profile : {mlx5_like, no_srq, frugal}) {
+    Seat& receiver = cluster.add(profile);
+    for (int round = 0; round < 20; ++round) {
+      Seat& sender = cluster.add(profile);
+      exchange(cluster, sender, receiver);
+      ++sent;
+      const SendPlan inject{.length = cluster.world.random.between(8, 600), .flags = FI_INJECT};
+      for (int i = 0; i <= round && cluster.ledger.send(*sender.rank, receiver, inject); ++i) ++sent;
+      receiver.rank->busy_until_ns = cluster.world.now() + round % 2 * 50 * millisecond_ns;
+      cluster.close(sender);
+      ASSERT_TRUE(cluster.drain());
+      ASSERT_EQ(cluster.ledger.tally().received, sent);
+    }
+  }
+  EXPECT_GT(sent, 300U);
+}
+
+// Asks for a connection with this private data, and returns how that ended.
+rdma_cm_event_type intrude(Cluster& cluster, const Seat& target, std::span<const std::byte> data) {
+  const RunAs stranger(cluster.world.spawn(cluster.world.add_node(mlx5_like)));
+  rdma_event_channel* channel = rdma_create_event_channel();
+  const auto next_event = [&] {
+    cluster.run_for(second_ns);
+    rdma_cm_event* event = nullptr;
+    if (rdma_get_cm_event(channel, &event) != 0) return RDMA_CM_EVENT_UNREACHABLE;
+    const rdma_cm_event_type type = event->event;
+    rdma_ack_cm_event(event);
+    return type;
+  };
+  rdma_cm_id* id = nullptr;
+  sockaddr_storage address = target.address.to_sockaddr();
+  rdma_conn_param request{.private_data = data.data(), .private_data_len = static_cast<uint8_t>(data.size())};
+  rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP);
+  rdma_resolve_addr(id, nullptr, reinterpret_cast<sockaddr*>(&address), 1000);
+  next_event();
+  rdma_resolve_route(id, 1000);
+  next_event();
+  rdma_connect(id, &request);
+  const rdma_cm_event_type outcome = next_event();
+  rdma_destroy_id(id);
+  rdma_destroy_event_channel(channel);
+  return outcome;
+}
+
+SCENARIO(Stranger, IsRefusedWithOneLineAndDisturbsNobody) {
+  Seat& server = cluster.add();
+  Seat& client = cluster.add();
+  exchange(cluster, client, server);
+  auto hello = verbs::encode(verbs::Hello{.name = client.address, .packet_bytes = min_packet_bytes});
+  // Even a request in the client's name replaces nothing before it is confirmed.
+  EXPECT_EQ(intrude(cluster, server, hello), RDMA_CM_EVENT_CONNECT_RESPONSE);
+  hello[2] = std::byte{wire_version + 1};
+  EXPECT_EQ(intrude(cluster, server, hello), RDMA_CM_EVENT_REJECTED);
+  EXPECT_EQ(intrude(cluster, server, pattern(1, 20)), RDMA_CM_EVENT_REJECTED);
+  EXPECT_EQ(cluster.warnings.shown.size(), 1U);
+  EXPECT_TRUE(cluster.warnings.mention("another version"));
+  exchange(cluster, server, client, large);
+  EXPECT_EQ(server.rank->process.count("queue pair"), 1U);
 }
 
 // At the 655 ms that rdma_cm leaves, each shortage of receive buffers would cost that long.

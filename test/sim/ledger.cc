@@ -35,7 +35,7 @@ bool Ledger::accept(Operation& operation, ssize_t result) {
     history_.pop_back();
     return false;
   }
-  ++tally_.posted;
+  if (operation.kind != Kind::receive) ++operation.rank->accepted_transmits;
   by_context_[operation.context()] = &operation;
   if ((operation.flags & FI_COMPLETION) != 0) live_[operation.id] = &operation;
   if ((operation.flags & FI_INJECT) != 0) operation.buffer.reset();

@@ -51,7 +51,7 @@ class Ledger {
   static constexpr size_t max_atomic_words = 3000;
 
   struct Tally {
-    uint64_t posted = 0, received = 0, failed = 0, refused_keys = 0, truncated = 0;
+    uint64_t received = 0, failed = 0, refused_keys = 0, truncated = 0;
   };
 
   // Each returns false, with nothing posted, on FI_EAGAIN.

@@ -33,10 +33,9 @@ Rank::Rank(Seat& place, const Settings& chosen, Arena& arena)
   engine_ = Engine::create(std::move(links), settings, addresses, regions_,
                            {.transmit_queue = &completions,
                             .receive_queue = &completions,
-                            .sends = &sends,
-                            .writes = &writes,
-                            .reads = &reads,
-                            .remote_writes = &remote_writes});
+                            .sends = &transmits,
+                            .writes = &transmits,
+                            .reads = &transmits});
 }
 
 void Rank::close() {

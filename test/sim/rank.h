@@ -73,7 +73,6 @@ class Rank {
   fi_addr_t index_of(const Seat& peer);
   void forget(const Seat& peer);
   [[nodiscard]] const EndpointStats& stats() const { return engine_->stats(); }
-  [[nodiscard]] const CacheStats& cache_stats() const { return domain_->cache().stats(); }
   // The live requests in words, or nothing.
   [[nodiscard]] std::string census();
 
@@ -83,7 +82,8 @@ class Rank {
   BufferPool buffers;
   AddressTable addresses;
   CompletionQueue completions{0};
-  Counter sends, writes, reads, remote_writes;
+  Counter transmits;  // of every kind
+  uint64_t accepted_transmits = 0;
   uint64_t busy_until_ns = 0;  // computing, and so not polling
 
  private:

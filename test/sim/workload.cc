@@ -230,9 +230,9 @@ void Workload::act(unsigned count, bool with_faults) {
     const size_t own = random_.below(seat_count);
     Rank* rank = cluster_.seats[own].rank;
     if (rank == nullptr || !rank->can_run() || (actions[chosen].breaks_things && !with_faults)) continue;
-    if (ledger_.live_transmits(*rank) >= most_live_transmits) chosen = 2;
-    (this->*actions[chosen].run)(*rank,
-                                 cluster_.seats[(own + random_.between(1, seat_count - 1)) % seat_count]);
+    const bool is_swamped = ledger_.live_transmits(*rank) >= most_live_transmits;
+    const auto action = is_swamped ? &Workload::receive : actions[chosen].run;
+    (this->*action)(*rank, cluster_.seats[(own + random_.between(1, seat_count - 1)) % seat_count]);
   }
 }
 

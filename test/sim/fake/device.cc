@@ -63,9 +63,7 @@ ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, unsigned acces
   } while (!node.regions.try_emplace(region.lkey, &region).second);
   region.rkey = region.lkey ^ rkey_flip;
   node.pinned_bytes += bytes;
-  node.peak_pinned_bytes = std::max(node.peak_pinned_bytes, node.pinned_bytes);
   ++domain.users;
-  ++world().totals.registrations;
   return &region;
 }
 
@@ -210,6 +208,7 @@ ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, size_t length, int access) {
   return register_region(pd, addr, length, static_cast<unsigned>(access));
 }
 
+// What the header's macro calls when the compiler cannot see the access flags.
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
   const Call call;
   if (iova != reinterpret_cast<uintptr_t>(addr)) return null_with(EOPNOTSUPP);
@@ -239,10 +238,6 @@ void ibv_ack_async_event(ibv_async_event* event) { --as<QueuePair>(event->elemen
 
 const char* ibv_event_type_str(ibv_event_type event) {
   return event == IBV_EVENT_QP_LAST_WQE_REACHED ? "last WQE reached" : "work queue error";
-}
-
-const char* ibv_port_state_str(ibv_port_state port_state) {
-  return port_state == IBV_PORT_ACTIVE ? "active" : "down";
 }
 
 const char* ibv_wc_status_str(ibv_wc_status status) {

@@ -73,10 +73,10 @@ struct CmId : Object, rdma_cm_id {
 
   State state = State::idle;
   Address local, remote;
-  bool holds_port = false, is_passive = false, is_synchronous = false;
+  bool holds_port = false, is_passive = false;
   uint64_t remote_serial = 0;
   Offer own_offer, remote_offer;
-  uint8_t ack_timeout = 19;  // the default of kernels before 6.2, which takes half a minute to give up
+  uint8_t ack_timeout = 19;  // older kernels' default on RoCE, which takes some 20 s to give up
   int unacknowledged_events = 0;
   int free_backlog = 0;
   std::map<uint64_t, uint64_t> children;  // of a listener: the serial of a request's sender, and ours for it

@@ -258,7 +258,6 @@ int QueuePair::post(const ibv_send_wr& request) {
   }
   send.number = ++posted_sends;
   unsent.push_back(std::move(send));
-  ++world().totals.work_requests;
   if (failed()) {
     flush_soon();
   } else {

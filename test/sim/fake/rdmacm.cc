@@ -134,14 +134,7 @@ void rdma_destroy_event_channel(rdma_event_channel* channel) {
 int rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context, rdma_port_space ps) {
   const Call call;
   if (ps != RDMA_PS_TCP) return minus_one_with(EPROTONOSUPPORT);
-  if (channel == nullptr) {
-    auto& own_channel = create<EventChannel, rdma_event_channel>(call.process());
-    CmId& synchronous = create_cm_id(own_channel, context);
-    synchronous.is_synchronous = true;
-    *id = &synchronous;
-  } else {
-    *id = &create_cm_id(as<EventChannel>(channel), context);
-  }
+  *id = &create_cm_id(as<EventChannel>(channel), context);
   return 0;
 }
 
@@ -151,9 +144,7 @@ int rdma_destroy_id(rdma_cm_id* id) {
   if (self.unacknowledged_events != 0) {
     return minus_one_with(misuse(EBUSY, "rdma_destroy_id would wait for an event's ack"));
   }
-  const rdma_event_channel* own_channel = self.is_synchronous ? id->channel : nullptr;
   self.destroy();
-  if (own_channel != nullptr) world().release(own_channel);
   return 0;
 }
 
@@ -175,8 +166,8 @@ int rdma_listen(rdma_cm_id* id, int backlog) {
 int rdma_resolve_addr(rdma_cm_id* id, sockaddr* src_addr, sockaddr* dst_addr, int timeout_ms) {
   const Call call;
   auto& self = as<CmId>(id);
-  if (self.is_synchronous || self.state != State::idle) {
-    return result_of(misuse(EINVAL, "rdma_resolve_addr would block, or comes twice"));
+  if (self.state != State::idle) {
+    return result_of(misuse(EINVAL, "rdma_resolve_addr: resolved already"));
   }
   const Address far = address_in(dst_addr);
   if (!self.holds_port) {

@@ -61,8 +61,7 @@ struct Faults {
 
 // The verbs calls and events of a whole world.
 struct Totals {
-  uint64_t registrations = 0, failed_registrations = 0;
-  uint64_t work_requests = 0, receiver_not_ready = 0, retries_exceeded = 0;
+  uint64_t failed_registrations = 0, receiver_not_ready = 0, retries_exceeded = 0;
   uint64_t connection_requests = 0, lost_handshakes = 0, data_before_established = 0;
 };
 
@@ -82,7 +81,7 @@ struct Node {
   std::unordered_map<uint32_t, QueuePair*> queue_pairs;
   std::vector<uint32_t> free_queue_pair_numbers;
   std::unordered_map<uint32_t, MemoryRegion*> regions;  // by lkey
-  size_t pinned_bytes = 0, peak_pinned_bytes = 0;
+  size_t pinned_bytes = 0;
 
   // GID 0, which no other node can reach.
   [[nodiscard]] Address link_local() const;
