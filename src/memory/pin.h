@@ -19,12 +19,13 @@ struct RegistrationOwner {
 struct Registration {
   uintptr_t start = 0;
   uintptr_t end = 0;
-  MemoryKeys keys;
   RegistrationOwner* owner = nullptr;  // null once its cache is gone
   // Only the cache's user writes it. At zero, any thread that needs the room may evict the registration.
   std::atomic<uint32_t> references{0};
   Access access = Access::local_read;
   bool cached = false;
+  bool reused = false;  // since the eviction sweep last passed it
+  MemoryKeys keys;
 };
 
 void deregister(Registration& registration) noexcept;

@@ -33,7 +33,6 @@ struct Region : Registration {
   [[nodiscard]] Range range() const noexcept { return {start, end}; }
 
   Purpose purpose = Purpose::transfer;
-  bool reused = false;  // since the eviction sweep last passed it
   ListHook hook;
 };
 
@@ -53,7 +52,7 @@ class RegionStore : public RegistrationOwner {
   ~RegionStore();
 
   // Counts a reference to the cached region that holds `length` bytes at `address` with these rights.
-  [[nodiscard]] Region* use(uintptr_t address, size_t length, Access access) noexcept {
+  [[nodiscard, gnu::always_inline]] Region* use(uintptr_t address, size_t length, Access access) noexcept {
     const std::lock_guard lock(lock_);
     auto* region = static_cast<Region*>(index_.find(address));
     if (!serves(region, address, length, access)) [[unlikely]] {

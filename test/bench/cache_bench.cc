@@ -24,23 +24,23 @@ namespace {
 constexpr size_t region_bytes = 4096;
 // A gap keeps either cache from merging neighbours.
 constexpr size_t stride_bytes = 2 * region_bytes;
-constexpr size_t lookups = size_t{1} << 18;
+constexpr size_t lookups = size_t{1} << 20;
 constexpr int repeats = 7;
-constexpr int attempts = 3;
+constexpr size_t lookups_per_run = size_t{1} << 13;
 
 void require(bool condition, const char* what) {
   if (!condition) throw std::runtime_error(what);
 }
 
-// The best of a few passes, which leaves out interruptions.
-double each_ns(auto all_lookups) {
+// Calls `step` with each number below `lookups`. The best of many short runs leaves out interruptions.
+double each_ns(auto step) {
   std::chrono::duration<double, std::nano> best = std::chrono::hours(1);
-  for (int attempt = 0; attempt < attempts; ++attempt) {
+  for (size_t first = 0; first < lookups; first += lookups_per_run) {
     const auto start = std::chrono::steady_clock::now();
-    all_lookups();
+    for (size_t i = first; i < first + lookups_per_run; ++i) step(i);
     best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
   }
-  return best.count() / lookups;
+  return best.count() / lookups_per_run;
 }
 
 // The external monitor listens to UCX's hooks here, so both caches give the same guarantee.
@@ -137,9 +137,7 @@ class Regions {
   [[nodiscard]] Range first() const { return Range::of(base_, region_bytes); }
 
   double hit_ns(auto& cache) const {
-    const double time = each_ns([&] {
-      for (const uint32_t index : order_) cache.use(base_ + index * stride_bytes);
-    });
+    const double time = each_ns([&](size_t i) { cache.use(base_ + order_[i] * stride_bytes); });
     require(cache.registrations == count_, "a lookup missed; is the memlock limit below 1 GiB?");
     return time;
   }
@@ -173,9 +171,7 @@ void measure_check(MonitorChoice choice) {
   const Range range = regions.first();
   require(monitor->watch(range), "watch failed");
   for (int repeat = 0; repeat < repeats; ++repeat)
-    print(std::string("safety check of a hit, ") + name_of(choice), "pinion", each_ns([&] {
-            for (size_t i = 0; i < lookups; ++i) require(monitor->is_current(range), "the check failed");
-          }));
+    print(std::string("safety check of a hit, ") + name_of(choice), "pinion", each_ns([&](size_t) { require(monitor->is_current(range), "the check failed"); }));
 }
 
 }  // namespace
