@@ -303,7 +303,7 @@ TEST(SharedBudget, DomainsOnManyThreadsEvictEachOtherSafely) {
         std::mt19937 random(seed);
         for (int life = 0; life < 5; ++life) {
           Books books(8 * mib);
-          for (size_t i = 0; i < 2000; ++i) {
+          for (size_t i = 0; i < rounds(2000); ++i) {
             const Span buffer = memory.subspan(random() % 128 * 256 * kib, 256 * kib);
             EXPECT_EQ(books.send(buffer), 1U);
             if (i % 16 == 0) report_unmap(buffer.data(), buffer.size());

@@ -4,6 +4,7 @@
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
+#include "memory/mappings.h"
 #include "memory/syscall_patch.h"
 
 namespace pinion::test {
@@ -30,8 +31,10 @@ using enum Replacement::Route;
 
 }  // namespace
 
-const std::vector<Replacement>& replacements() {
-  static const std::vector<Replacement> all{
+bool can_pin_system_v() { return kernel_is_at_least(6, 5); }
+
+std::vector<Replacement> replacements() {
+  std::vector<Replacement> all{
       {"munmap", common_call, remap},
       {"munmap_of_first_page", common_call, [](Span pages) { remap(pages.first(page)); }},
       {"munmap_of_middle_page", common_call, [](Span pages) { remap(pages.subspan(3 * page, page)); }},
@@ -70,7 +73,6 @@ const std::vector<Replacement>& replacements() {
          expect_at(pages, mremap(pages.data(), pages.size(), page, 0));
          expect_at(pages, mremap(pages.data(), page, pages.size(), 0));
        }},
-      {"shmat_remap", rare_call, attach_over},
       {"shmat_remap_then_shmdt", rare_call,
        [](Span pages) {
          attach_over(pages);
@@ -78,6 +80,7 @@ const std::vector<Replacement>& replacements() {
          map_into_hole(pages);
        }},
   };
+  if (can_pin_system_v()) all.insert(all.begin(), {"shmat_remap", rare_call, attach_over});
   return all;
 }
 

@@ -22,7 +22,9 @@ struct Replacement {
   friend void PrintTo(const Replacement& way, std::ostream* out) { *out << way.name; }
 };
 
-const std::vector<Replacement>& replacements();
+// Before Linux 6.5, io_uring refuses System V memory, so ways that end in it are left out.
+bool can_pin_system_v();
+std::vector<Replacement> replacements();
 
 // Caches a buffer, replaces its pages, and transfers again. Unless `blind`, an external monitor is told.
 testing::AssertionResult survives(Rig& rig, const Replacement& way, bool blind = false);

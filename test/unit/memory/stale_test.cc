@@ -177,6 +177,7 @@ TEST_P(NeverStale, WhenAMemfdIsTruncatedOrPunched) {
 }
 
 TEST_P(NeverStale, WhenASystemVSegmentIsExchanged) {
+  if (!can_pin_system_v()) GTEST_SKIP() << "this kernel's io_uring cannot pin System V memory";
   run([](Rig& rig) {
     const auto attach = [](void* address) {
       const int id = shmget(IPC_PRIVATE, 4 * page, 0600);
