@@ -33,6 +33,11 @@ constexpr Trial trials[] = {
      [](std::byte* first, size_t page) { return map_pages(first + page, page, MAP_FIXED) != MAP_FAILED; }},
 };
 
+void await_events(Monitor& monitor, Range range) noexcept {
+  const uint64_t deadline = now_ns() + 5 * second_ns;
+  while (!monitor.is_current(range) && now_ns() < deadline) pause_briefly();
+}
+
 void run_trial(Monitor& monitor, const Trial& trial) {
   const size_t page = page_bytes();
   // MAP_NORESERVE keeps it from merging with the program's mappings, which would then be watched too.
@@ -44,12 +49,11 @@ void run_trial(Monitor& monitor, const Trial& trial) {
   // A call that the kernel refuses, as madvise is after mlockall, replaces nothing.
   const bool ran = watched && trial.run(first, page);
   bool seen = !ran;
-  for (const uint64_t deadline = now_ns() + 5 * second_ns; !seen && !monitor.deaf() && now_ns() < deadline;) {
-    const bool current = monitor.is_current(Range::of(first, page));
-    events.drain([&](UnmapEvent event) { seen = seen || event.range.overlaps(last); });
-    if (current) break;
-  }
+  await_events(monitor, Range::of(first, page));
+  events.drain([&](UnmapEvent event) { seen = seen || event.range.overlaps(last); });
   munmap(first, ran && trial.unmaps ? page : 2 * page);
+  // Until this unmap is published too, the next mapping at the address would pass for watched.
+  await_events(monitor, Range::of(first, page));
   if (!watched) throw Error(FI_EOPNOTSUPP, "it cannot watch plain memory; is /proc mounted?");
   if (!seen || monitor.deaf())
     throw Error(FI_EOPNOTSUPP, std::string("in its self-test it did not see ") + trial.name);
