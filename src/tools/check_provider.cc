@@ -28,7 +28,8 @@ constexpr LogSink silence{[](LogLevel) noexcept { return true; },
 std::vector<std::string> settings_in_force() {
   std::vector<std::string> found;
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string name = lower_case(split(*entry, '=').front());
+    const std::string_view text = *entry;
+    const std::string name = lower_case(text.substr(0, text.find('=')));
     const auto is_it = [&name](const SettingDescription& setting) {
       return name == std::string("fi_pinion_") + setting.name || name == std::string("fi_mr_") + setting.name;
     };
