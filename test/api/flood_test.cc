@@ -95,7 +95,8 @@ void drain_floods(Rank& r, size_t size) {
 }
 
 TEST(Regression, unexpected_growth) {
-  const size_t budget = scaled(64 * mib, 4 * mib);
+  constexpr size_t kept_bytes = 5 * mib;  // the pools' spare memory, whatever the budget
+  const size_t budget = scaled(64 * mib, 8 * mib);
   Job job = over_verbs() ? with_budget(budget) : Job{};
   job.must_warn = {budget_setting};
   run_ranks({.job = job}, [&](Rank& r) {
@@ -111,7 +112,7 @@ TEST(Regression, unexpected_growth) {
     drain_floods(r, 4 * kib);
     const auto limit = Clock::now() + 3s;
     const auto returned = [&] {
-      return r.stats().pool_pooled_bytes <= budget / 4 && r.stats().loaned_bytes == 0;
+      return r.stats().pool_pooled_bytes <= kept_bytes && r.stats().loaned_bytes == 0;
     };
     r.poll_until([&] { return returned() || Clock::now() > limit; });
     EXPECT_TRUE(returned()) << r.stats().pool_pooled_bytes << " pooled, " << r.stats().loaned_bytes

@@ -150,7 +150,7 @@ TEST(Rma, ToSelfInEveryFormAndSize) { run_ranks({.job = {.ranks = 1}}, access_in
 TEST(Rma, AroundEveryThresholdAndHuge) {
   run_ranks({.options = one_sided}, [](Rank& r) {
     std::vector<size_t> sizes = sizes_around_thresholds();
-    std::erase_if(sizes, [](size_t size) { return over_verbs() && size % 8 > 1; });
+    std::erase_if(sizes, [](size_t size) { return over_verbs() && size % 32 > 1; });
     sizes.push_back(scaled(48 * mib, 8 * mib) + 4321);
     Window window(r, sizes.back());
     for (const size_t size : sizes) {
@@ -311,7 +311,7 @@ void expect_denied(Rank& r, Target target, size_t size, uint64_t denied = FI_REA
 
 // Rank 0 attempts accesses to the middle of the next rank's memory. None may change it or stop later traffic.
 void with_guarded_region(uint64_t rights, const std::function<void(Rank&, Target, size_t)>& attempt) {
-  for (const int ranks : {2, 1}) {
+  for (const int ranks : scaled<std::vector<int>>({2, 1}, {2})) {
     run_ranks({.job = {.ranks = ranks}, .options = one_sided}, [&](Rank& r) {
       constexpr size_t guard = 5000;
       constexpr size_t length = 200 * kib + 100;

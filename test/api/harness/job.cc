@@ -1,6 +1,7 @@
 // The parent of a job: it relays notes between the ranks, signals them and judges how they ended.
 #include "api/harness/job.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <poll.h>
@@ -36,6 +37,18 @@ bool contains_any(const std::string& line, const std::vector<std::string>& texts
   return std::ranges::any_of(texts, [&](const std::string& text) { return contains(line, text); });
 }
 
+std::string plugin_folder() {
+  const char* folder = std::getenv("FI_PROVIDER_PATH");
+  return folder != nullptr ? folder : PINION_PLUGIN_DIR;
+}
+
+// Loading starts nothing, but ranks then share its pages, which an emulator otherwise translates anew for
+// each. A failure shows when a rank looks for the provider.
+void keep_plugin_mapped() {
+  [[maybe_unused]] static const void* plugin =
+      dlopen((plugin_folder() + "/libpinion-fi.so").c_str(), RTLD_NOW);
+}
+
 struct Child {
   pid_t pid = -1;  // -1 once reaped
   int exit_fd = -1;
@@ -63,6 +76,7 @@ class Parent {
   }
 
   Outcome run(const std::function<void(Process&)>& body) {
+    if (over_verbs()) keep_plugin_mapped();
     std::ignore = std::fflush(nullptr);
     for (int rank = 0; rank < job_.ranks; ++rank) start(rank, body);
     serve();
@@ -102,7 +116,9 @@ class Parent {
   }
 
   void set_environment(int rank) const {
-    setenv("FI_PROVIDER_PATH", PINION_PLUGIN_DIR, 0);
+    setenv("FI_PROVIDER_PATH", plugin_folder().c_str(), 1);
+    // libfabric's own verbs provider declines on this value, and so does not probe the device in every rank.
+    setenv("FI_VERBS_TX_SIZE", "-1", 0);
     setenv("FI_PROVIDER", "pinion", 1);
     for (const auto& [name, value] : job_.settings) setenv(name.c_str(), value.c_str(), 1);
     if (const auto own = job_.rank_settings.find(rank); own != job_.rank_settings.end()) {
