@@ -164,7 +164,7 @@ void one_sided_window(Rank& r, Target at, const Bytes& out, Bytes& in) {
 TEST(Regression, rendezvous_leak) {
   run_ranks({.job = {.deadline_s = 120}}, [](Rank& r) {
     constexpr size_t size = 16 * kib + 8;
-    const uint64_t windows = scaled(sanitized ? 50 : 1000, 4);
+    const uint64_t windows = scaled(sanitized ? 50 : 2000, 4);
     std::vector<uint64_t> memory(2 * size / 8);
     const Region region(r.domain, memory.data(), 2 * size);
     const Target target = r.exchange(region.target)[1];
