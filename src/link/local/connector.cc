@@ -207,7 +207,8 @@ void Connector::accept_all() noexcept {
     if (socket) {
       admit(std::move(socket));
     } else if (errno != EMFILE || !refuse_with_spare_descriptor()) {
-      accept_failed_ = errno != EAGAIN;
+      const bool had_failed = std::exchange(accept_failed_, errno != EAGAIN);
+      if (accept_failed_ && !had_failed) ask_for_ticks();
       return;
     }
   }
@@ -358,7 +359,13 @@ void Connector::await_redial(Connection& connection) noexcept {
   connection.memory.reset();
   connection.stage = Stage::awaiting_redial;
   redials_.push_back(connection);
-  wake();  // a sleeper has to learn that ticks are needed
+  ask_for_ticks();
+}
+
+// The endpoint may be between needs_tick() and drain_wakeups(), where a wake-up alone would be lost.
+void Connector::ask_for_ticks() noexcept {
+  has_news_.store(true);
+  wake();
 }
 
 Connection& Connector::create() {

@@ -90,6 +90,7 @@ class Connector {
   void send_hello(Connection& connection) noexcept;
   void read_answer(Connection& connection) noexcept;
   void await_redial(Connection& connection) noexcept;
+  void ask_for_ticks() noexcept;
 
   Connection& create();
   [[nodiscard]] Connection* current(uint16_t port) const noexcept;
