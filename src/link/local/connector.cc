@@ -115,6 +115,7 @@ void Connector::hang_up(Connection& connection) noexcept {
 void Connector::release(Connection& connection) noexcept {
   const std::lock_guard lock(mutex_);
   destroy(connection);
+  wake();  // the socket may have held the byte that was to wake a sleeper
 }
 
 std::optional<News> Connector::take_news() noexcept {
