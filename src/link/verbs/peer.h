@@ -14,6 +14,7 @@ class Peer : public Chore {
 
   [[nodiscard]] const Address& identity() const noexcept { return identity_; }
   [[nodiscard]] bool is_empty() const noexcept { return !channel_ && lanes_.empty() && unwanted_.empty(); }
+  [[nodiscard]] bool has_channel() const noexcept { return channel_ != nullptr; }
   [[nodiscard]] bool has_unsent() const noexcept { return channel_ && channel_->has_unsent(); }
 
   // Both throw bad_alloc.

@@ -94,7 +94,10 @@ Peer& VerbsLink::peer_at(const Address& address) {
 }
 
 Channel* VerbsLink::connect(const Address& address) {
-  return connector_.can_reach(address) ? &peer_at(address).connect(address) : nullptr;
+  if (!connector_.can_reach(address)) return nullptr;
+  Peer& peer = peer_at(address);
+  // A channel that the listener has closed and forgotten stays in use by its lane until that has drained.
+  return peer.has_channel() ? nullptr : &peer.connect(address);
 }
 
 inline int VerbsLink::fetch_completions() noexcept {
