@@ -68,6 +68,7 @@ Device::Device(const std::string& name, uint8_t port)
       port_(port),
       context_(open_context(name)),
       commands_kept_(context_->cmd_fd),
+      events_kept_(context_->async_fd),
       pd_(ibv_alloc_pd(context_.get())) {
   if (!pd_) {
     const int error = last_errno();

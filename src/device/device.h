@@ -87,6 +87,7 @@ class Device final : public Registrar {
   // Our own rather than librdmacm's, whose asynchronous events every library in the process would share.
   ContextHandle context_;
   KeptFromChildren commands_kept_;
+  KeptFromChildren events_kept_;  // the copy in a child would keep it in the epoll set after silence()
   PdHandle pd_;
   DeviceLimits limits_{};
   std::atomic<size_t> first_inline_trial_{0};
