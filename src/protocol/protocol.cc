@@ -60,13 +60,15 @@ Protocol::~Protocol() {
 bool Protocol::progress() noexcept {
   if (--polls_until_clock_ == 0) [[unlikely]]
     check_clock();
-  bool worked = false;
-  for (size_t link = 0; link < polled_link_count_; ++link) worked |= polled_links_[link]->poll();
+  bool links_moved = false;
+  for (size_t link = 0; link < polled_link_count_; ++link) links_moved |= polled_links_[link]->poll();
+  bool worked = links_moved;
   if (!attention_.empty()) {
     serve_peers();
     worked = true;
   }
-  if (!blocked_.empty()) retry_blocked(worked);
+  // Serving makes no room. If it counted, the retries owed before a sleep would be owed again for ever.
+  if (!blocked_.empty()) retry_blocked(links_moved);
   active_since_tick_ |= worked;
   return worked;
 }

@@ -128,8 +128,27 @@ class EngineTest : public testing::Test {
     a_->done.clear();
     b_->done.clear();
   }
+  // Leaves one send waiting for room at each of more peers than a poll retries.
+  void block_on_a_crowd() {
+    network_.faults.queued_packets = 0;
+    for (int node = 2; node < 42; ++node) {
+      crowd_.push_back(std::make_unique<MemoryLink>(network_, address_of(node)));
+      const fi_addr_t index = a_->addresses.insert(address_of(node));
+      ASSERT_EQ(a_->engine->send({{}, 0, index, FI_TAGGED | FI_COMPLETION}), 0);
+    }
+    a_->poll();
+    network_.faults.quiet = true;
+  }
+  [[nodiscard]] bool falls_asleep() {
+    for (int round = 0; round < 100; ++round) {
+      a_->poll();
+      if (a_->engine->prepare_sleep()) return true;
+    }
+    return false;
+  }
 
   MemoryNetwork network_;
+  std::vector<std::unique_ptr<MemoryLink>> crowd_;
   std::unique_ptr<Node> a_;
   std::unique_ptr<Node> b_;
 };
@@ -268,6 +287,11 @@ TEST_F(EngineTest, AMessageWhoseSenderLeftFailsItsReceiveAndTheNextKeepsItsPlace
   EXPECT_EQ(b_->done[0].error, FI_ECONNRESET);
   EXPECT_NE(b_->done[0].reason.find(address_of(0).text()), std::string::npos);
   EXPECT_EQ(second, small);
+}
+
+TEST_F(EngineTest, ACrowdOfFullPeersDoesNotPreventSleep) {
+  block_on_a_crowd();
+  EXPECT_TRUE(falls_asleep());
 }
 
 TEST_F(EngineTest, TheCensusSaysWhatEachRequestWaitsFor) {

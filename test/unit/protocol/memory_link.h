@@ -21,6 +21,7 @@ struct LinkFaults {
   int expose_refusal_percent = 0;
   int read_refusal_percent = 0;
   int busy_percent = 0;
+  bool quiet = false;  // polls report nothing, and sleep is allowed
 };
 
 class MemoryLink;
@@ -157,12 +158,12 @@ class MemoryLink final : public Link {
         channels.erase(channels.begin() + static_cast<ptrdiff_t>(index));
       }
     }
-    return true;
+    return !network_.faults.quiet;
   }
   void tick(uint64_t /*now_ns*/) noexcept override {}
   [[nodiscard]] bool needs_tick() const noexcept override { return false; }
   int wait_fd() override { return -1; }
-  bool prepare_sleep() noexcept override { return false; }
+  bool prepare_sleep() noexcept override { return network_.faults.quiet; }
 
   std::vector<std::unique_ptr<MemoryChannel>> channels;
 
