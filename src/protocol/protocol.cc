@@ -189,7 +189,10 @@ bool Protocol::prepare_sleep() noexcept {
   const uint64_t since_tick_ns = now_ns() - last_tick_ns_;
   if (ticking && since_tick_ns >= tick_ns) return false;
   for (const auto& link : links_) {
-    if (!link->prepare_sleep()) return false;
+    if (link->prepare_sleep()) continue;
+    // Its work may be new room, of which it tells only once.
+    retries_are_owed_ = !blocked_.empty();
+    return false;
   }
   alarm_.arm(ticking ? tick_ns - since_tick_ns + clock_slack_ns : 0);
   return true;

@@ -294,6 +294,16 @@ TEST_F(EngineTest, ACrowdOfFullPeersDoesNotPreventSleep) {
   EXPECT_TRUE(falls_asleep());
 }
 
+TEST_F(EngineTest, RoomThatComesJustBeforeSleepServesEveryPeer) {
+  block_on_a_crowd();
+  ASSERT_TRUE(falls_asleep());
+  network_.faults = {};
+  ASSERT_FALSE(a_->engine->prepare_sleep());
+  network_.faults.quiet = true;
+  ASSERT_TRUE(falls_asleep());
+  EXPECT_EQ(a_->done.size(), crowd_.size());
+}
+
 TEST_F(EngineTest, TheCensusSaysWhatEachRequestWaitsFor) {
   Data large(100000);
   send(large, 5);
