@@ -63,8 +63,13 @@ Receive* Protocol::new_receive(const ReceiveOperation& operation, Peer* peer) no
 void Protocol::post(Receive& receive) noexcept {
   matcher((receive.flags & FI_TAGGED) != 0).post(receive);
   if (receive.peer == nullptr) return;
-  ++receive.peer->receives;
-  watch(*receive.peer);
+  Peer& peer = *receive.peer;
+  watch(peer);
+  // A peer that is watched for its unmatched messages alone is not probed, so no tick may be planned.
+  if (peer.receives++ == 0 && peer.held != 0) [[unlikely]] {
+    active_since_tick_ = true;
+    alarm_.ring();
+  }
 }
 
 void Protocol::unpost(Receive& receive) noexcept {
