@@ -20,7 +20,7 @@ Cntr::Cntr(Domain& domain, const fi_cntr_attr& attributes, void* context)
                            .readerr = Shim<&Cntr::read_errors>::call,
                            .add = Shim<&Cntr::change<&Counter::add>>::call,
                            .set = Shim<&Cntr::change<&Counter::set>>::call,
-                           .wait = Shim<&Cntr::wait>::call,
+                           .wait = BlockingShim<&Cntr::wait>::call,
                            .adderr = Shim<&Cntr::change<&Counter::add_errors>>::call,
                            .seterr = Shim<&Cntr::change<&Counter::set_errors>>::call};
   require(attributes.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS, "counters count completions only");

@@ -91,8 +91,8 @@ fi_ops_cq* Cq::ops_for() noexcept {
                          .read = Shim<&Cq::read<Entry>>::call,
                          .readfrom = Shim<&Cq::read_from<Entry>>::call,
                          .readerr = Shim<&Cq::read_error>::call,
-                         .sread = Shim<&Cq::wait<Entry>>::call,
-                         .sreadfrom = Shim<&Cq::wait_from<Entry>>::call,
+                         .sread = BlockingShim<&Cq::wait<Entry>>::call,
+                         .sreadfrom = BlockingShim<&Cq::wait_from<Entry>>::call,
                          .signal = Shim<&Cq::signal>::call,
                          .strerror = describe_error};
   return &table;

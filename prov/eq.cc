@@ -30,7 +30,7 @@ Eq::Eq(Fabric& fabric, const fi_eq_attr& attributes, void* context)
                          .read = Shim<&Eq::read>::call,
                          .readerr = Shim<&Eq::read_error>::call,
                          .write = Shim<&Eq::write>::call,
-                         .sread = Shim<&Eq::wait>::call,
+                         .sread = BlockingShim<&Eq::wait>::call,
                          .strerror = describe_error};
   require((attributes.flags & ~(FI_WRITE | FI_AFFINITY)) == 0, FI_EBADFLAGS, "unknown event queue flags");
   ops = &table;
@@ -143,10 +143,10 @@ int Eq::try_wait() {
   return empty() ? 0 : -FI_EAGAIN;
 }
 
-void Eq::sleep(const Deadline& deadline) {
+void Eq::sleep(const Deadline& deadline, int cancel_state) {
   // The bell serves one sleeper, and any event will do for any reader.
   const std::unique_lock sole(sleep_mutex_, std::try_to_lock);
-  if (!sole) return sleep_on({}, sooner(deadline, second_look));
+  if (!sole) return sleep_on({}, sooner(deadline, second_look), cancel_state);
   std::vector<pollfd> descriptors{{.fd = bell_.fd(), .events = POLLIN}};
   bool all_armed = true;
   {
@@ -163,12 +163,13 @@ void Eq::sleep(const Deadline& deadline) {
       if (!arm(*entry.source, *entry.lock, entry.request)) return;
     }
   }
-  if (empty()) sleep_on(descriptors, all_armed ? deadline : sooner(deadline, background_nap));
+  if (empty()) sleep_on(descriptors, all_armed ? deadline : sooner(deadline, background_nap), cancel_state);
 }
 
 ssize_t Eq::wait(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags) {
   if (!wait_object_.can_block()) return -FI_ENOSYS;
-  for (const Deadline deadline(timeout_ms);; sleep(deadline)) {
+  const CancelState held_off(PTHREAD_CANCEL_DISABLE);
+  for (const Deadline deadline(timeout_ms);; sleep(deadline, held_off.before())) {
     const ssize_t result = read(type, buffer, length, flags);
     if (result != -FI_EAGAIN || deadline.passed()) return result;
   }

@@ -55,7 +55,7 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   void enqueue(Event event);
   void progress();
   bool empty();
-  void sleep(const Deadline& deadline);
+  void sleep(const Deadline& deadline, int cancel_state);
 
   Use<Fabric> fabric_;
   bool writable_;

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <type_traits>
 
@@ -69,6 +70,24 @@ struct Shim<Function> {
   template <class Handle>
   static R call(Handle* handle, A... args) noexcept {
     return shielded([&] { return Function(object_of<T>(handle), args...); });
+  }
+};
+
+// For a call that sleeps. pthread_cancel unwinds through it, and aborts the process at a noexcept function
+// or at a handler that catches everything.
+template <auto Method>
+struct BlockingShim;
+
+template <class R, class T, class... A, R (T::*Method)(A...)>
+struct BlockingShim<Method> {
+  template <class Handle>
+  static R call(Handle* handle, A... args) {
+    try {
+      return (object_of<T>(handle).*Method)(args...);
+    } catch (const std::exception&) {
+      static LogSite site{"libfabric call", 0};
+      return report_exception(site);
+    }
   }
 };
 

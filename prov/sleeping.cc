@@ -24,7 +24,7 @@ Deadline::Deadline(int timeout_ms) noexcept {
   if (timeout_ms >= 0) end_ = Clock::now() + std::chrono::milliseconds(timeout_ms);
 }
 
-void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline) noexcept {
+void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline, int cancel_state) {
   timespec left{};
   const auto& end = deadline.end();
   if (end) {
@@ -32,6 +32,7 @@ void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline) noexcept 
         std::max<int64_t>(0, std::chrono::nanoseconds(*end - Deadline::Clock::now()).count());
     left = {.tv_sec = left_ns / int64_t{second_ns}, .tv_nsec = left_ns % int64_t{second_ns}};
   }
+  const CancelState callers(cancel_state);
   ppoll(descriptors.data(), descriptors.size(), end ? &left : nullptr, nullptr);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <poll.h>
+#include <pthread.h>
 #include <rdma/fi_eq.h>
 
 #include <chrono>
@@ -37,8 +38,23 @@ inline constexpr std::chrono::microseconds spin_before_sleep{30};
 // How long a background thread stays away from a domain that the application is polling.
 inline constexpr std::chrono::milliseconds background_nap{1};
 
-// Returns when one of them is readable, at the deadline, or on a signal.
-void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline) noexcept;
+// Sets the thread's cancel state for a scope. A blocking call may be cancelled only while it sleeps.
+class CancelState {
+ public:
+  explicit CancelState(int state) noexcept { pthread_setcancelstate(state, &before_); }
+  CancelState(const CancelState&) = delete;
+  CancelState& operator=(const CancelState&) = delete;
+  ~CancelState() { pthread_setcancelstate(before_, &before_); }
+
+  [[nodiscard]] int before() const noexcept { return before_; }
+
+ private:
+  int before_ = PTHREAD_CANCEL_DISABLE;
+};
+
+// Returns when one of them is readable, at the deadline, or on a signal. With PTHREAD_CANCEL_ENABLE as
+// `cancel_state`, it may unwind instead.
+void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline, int cancel_state);
 
 // Under `lock`: makes the source's descriptor, or else the bell of `request`, announce the source's next
 // work. False if it has work now.
@@ -52,7 +68,7 @@ class Sleeper {
   // Between arm and sleep.
   void also_watch(int fd) { descriptors_.push_back({.fd = fd, .events = POLLIN}); }
   // Without the lock.
-  void sleep(const Deadline& deadline) noexcept { sleep_on(descriptors_, deadline); }
+  void sleep(const Deadline& deadline, int cancel_state) { sleep_on(descriptors_, deadline, cancel_state); }
   // Under the lock.
   void disarm() noexcept;
 

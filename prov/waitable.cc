@@ -21,6 +21,9 @@ void Waitable::open_wait_object(int signal_fd) {
 void Waitable::close_wait_object() {
   const Guard guard(lock_);
   application_.reset();
+  // That of a cancelled thread is still on the wake lists.
+  idle_sleepers_.clear();
+  sleepers_.clear();
 }
 
 void Waitable::attach(ProgressSource& source) {
@@ -57,6 +60,7 @@ Sleeper& Waitable::borrow_sleeper() {
 }
 
 bool Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
+  const CancelState held_off(PTHREAD_CANCEL_DISABLE);
   const Deadline deadline(timeout_ms);
   std::optional<Deadline> spin;
   Sleeper* sleeper = nullptr;
@@ -76,7 +80,7 @@ bool Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
       if (!sleeper->arm(sources_, lock_, &sleepers())) continue;
       sleeper->also_watch(signal_fd_);
     }
-    sleeper->sleep(deadline);
+    sleeper->sleep(deadline, held_off.before());
   }
 }
 
