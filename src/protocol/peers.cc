@@ -59,7 +59,10 @@ void Protocol::address_removed(fi_addr_t index) noexcept {
   if (peer->index != index) return;
   peer->index = FI_ADDR_NOTAVAIL;
   if (const fi_addr_t twin = addresses_.find(peer->address); twin != FI_ADDR_NOTAVAIL) {
-    return address_inserted(twin);
+    const bool dead = peer->dead;
+    address_inserted(twin);
+    peer->dead = dead;
+    return;
   }
   peer->removed = true;
   watch(*peer);
