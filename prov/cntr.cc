@@ -52,8 +52,8 @@ uint64_t Cntr::read_errors() {
 }
 
 // An error that came before the wait ends it too, once: the threshold may be out of reach because of it.
+// Programs wait on counters that they opened with FI_WAIT_NONE, and nothing here needs a wait object.
 int Cntr::wait(uint64_t threshold, int timeout_ms) {
-  if (!wait_object_.can_block()) return -FI_ENOSYS;
   struct {
     uint64_t threshold;
     std::optional<uint64_t> errors_before;

@@ -244,7 +244,7 @@ TEST(MemoryRegion, EachHasItsOwnCounter) {
   run_ranks([](Rank& rank) {
     std::array<std::array<uint8_t, 8>, 2> bytes{};
     const std::array counters{opened(fi_cntr_open, rank.home->domain, {.wait_obj = FI_WAIT_UNSPEC}),
-                              opened(fi_cntr_open, rank.home->domain, {.wait_obj = FI_WAIT_UNSPEC})};
+                              opened(fi_cntr_open, rank.home->domain, {.wait_obj = FI_WAIT_NONE})};
     const std::array regions{Region(rank.domain, bytes[0]), Region(rank.domain, bytes[1])};
     for (const size_t i : {0, 1}) must(fi_mr_bind(regions[i].mr.get(), &counters[i]->fid, FI_REMOTE_WRITE));
     const Target second = rank.exchange(regions[1].target)[0];
