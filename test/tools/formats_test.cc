@@ -82,7 +82,7 @@ TEST(Json, TheTimelineClosesEverySliceThatItOpens) {
     if (event["ph"] == "b") {
       EXPECT_TRUE(open.emplace(event["id2"].dump(), event["name"]).second) << event;
     } else if (event["ph"] == "e") {
-      EXPECT_EQ(open[event["id2"].dump()], event["name"]);
+      EXPECT_EQ(open[event["id2"].dump()], event["name"].get<std::string>());
       open.erase(event["id2"].dump());
     }
   }
