@@ -52,6 +52,16 @@ PKG_CHECK_MODULES([CMOCKA], [cmocka], [], [AS_VAR_APPEND([MISSING_FOR_TESTS], ["
 PKG_CHECK_MODULES([URING], [liburing], [], [AS_VAR_APPEND([MISSING_FOR_TESTS], [" liburing-dev"])])
 AC_SUBST([MISSING_FOR_TESTS])
 
+dnl Not with sanitizers, nor where the static libraries are packaged apart.
+AC_MSG_CHECKING([whether a test can be linked statically])
+user_libs=$LIBS
+LIBS="-static $URING_LIBS $GTEST_LIBS $FABRIC_LIBS"
+links_statically=no
+AS_CASE([$CXXFLAGS], [*-fsanitize*], [], [AC_LINK_IFELSE([AC_LANG_PROGRAM()], [links_statically=yes])])
+LIBS=$user_libs
+AC_MSG_RESULT([$links_statically])
+AM_CONDITIONAL([CAN_LINK_STATICALLY], [test "$links_statically" = yes])
+
 PKG_CHECK_MODULES([UCS], [ucx-ucs], [have_ucs=yes], [have_ucs=no])
 AM_CONDITIONAL([HAVE_UCS], [test "$have_ucs" = yes])
 

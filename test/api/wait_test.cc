@@ -1,5 +1,6 @@
 // Blocking waits: they sleep, and they wake for everything that needs the sleeper.
 #include <poll.h>
+#include <pthread.h>
 #include <sys/resource.h>
 
 #include <thread>
@@ -113,6 +114,27 @@ TEST(Waits, TimeOutNoEarlierThanAsked) {
     EXPECT_GE(Clock::now() - start, 49ms);
     EXPECT_EQ(fi_cntr_wait(r.counter(FI_RECV), 1, 50), -FI_ETIMEDOUT);
     EXPECT_GE(Clock::now() - start, 98ms);
+  });
+}
+
+TEST(Waits, ASleeperCanBeCancelledAndTheQueueGoesOn) {
+  run_ranks({.job = {.ranks = 1}, .options = {.wait = FI_WAIT_UNSPEC}}, [](Rank& r) {
+    const auto sleep = [](void* queue) -> void* {
+      fi_cq_tagged_entry entry{};
+      fi_cq_sread(static_cast<fid_cq*>(queue), &entry, 1, nullptr, long_wait_ms);
+      return nullptr;
+    };
+    pthread_t sleeper{};
+    void* result = nullptr;
+    ASSERT_EQ(pthread_create(&sleeper, nullptr, sleep, r.cq), 0);
+    ASSERT_EQ(pthread_cancel(sleeper), 0);
+    ASSERT_EQ(pthread_join(sleeper, &result), 0);
+    EXPECT_EQ(result, PTHREAD_CANCELED);
+    Bytes bytes(8);
+    r.start_receive(0, bytes);
+    r.start_send(0, bytes);
+    sread_one(r);
+    sread_one(r);
   });
 }
 

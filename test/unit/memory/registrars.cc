@@ -4,8 +4,6 @@
 #include <liburing.h>
 #include <sys/mman.h>
 
-#include "api/harness/process.h"
-
 namespace pinion::test {
 
 bool UringRegistrar::available() {
@@ -18,8 +16,8 @@ bool UringRegistrar::available() {
 
 UringRegistrar::UringRegistrar()
     : ring_(std::make_unique<io_uring>()), wire_(memfd_create("wire", MFD_CLOEXEC)) {
-  must(io_uring_queue_init(2, ring_.get(), 0));
-  must(io_uring_register_buffers_sparse(ring_.get(), slots));
+  EXPECT_EQ(io_uring_queue_init(2, ring_.get(), 0), 0);
+  EXPECT_EQ(io_uring_register_buffers_sparse(ring_.get(), slots), 0);
   for (uint32_t slot = 0; slot < slots; ++slot) free_slots_.push_back(slot);
 }
 
