@@ -82,10 +82,8 @@ void warn_about(const FailedPin& failure, const RegistrarLimits& limits) noexcep
     case PinFailure::memlock:
       PINION_WARN(
           "the memlock limit on {} ({}) is too low: {} bytes are pinned and {} more are wanted ({}). Raise "
-          "it "
-          "where the job starts: `ulimit -l unlimited` in a shell; LimitMEMLOCK=infinity in the systemd "
-          "unit, "
-          "slurmd's included; PropagateResourceLimitsExcept=MEMLOCK in Slurm's slurm.conf",
+          "it where the job starts: `ulimit -l unlimited` in a shell; LimitMEMLOCK=infinity in the systemd "
+          "unit, slurmd's included; PropagateResourceLimitsExcept=MEMLOCK in Slurm's slurm.conf",
           host, memlock, pinned, failure.length, error);
       break;
     case PinFailure::adapter_keys:
@@ -99,8 +97,7 @@ void warn_about(const FailedPin& failure, const RegistrarLimits& limits) noexcep
     case PinFailure::mappings:
       PINION_WARN(
           "the process on {} has used up its limit of {} mappings: {} bytes are pinned and {} more are "
-          "wanted "
-          "({}). Raise vm.max_map_count with sysctl, and unset RDMAV_FORK_SAFE, which splits mappings",
+          "wanted ({}). Raise vm.max_map_count with sysctl, and unset RDMAV_FORK_SAFE, which splits mappings",
           host, mapping_limit, pinned, failure.length, error);
       break;
     case PinFailure::budget:
@@ -112,8 +109,7 @@ void warn_about(const FailedPin& failure, const RegistrarLimits& limits) noexcep
     default:
       PINION_WARN(
           "cannot register {} bytes at {} on {} ({}): the range must be mapped memory, and writable if it is "
-          "to "
-          "be written",
+          "to be written",
           failure.length, failure.address, host, error);
   }
 }

@@ -18,8 +18,8 @@ PinnedBlock::PinnedBlock(RegistrationCache& cache, size_t bytes, Access access) 
   // A child has no use for them, and on old kernels copy-on-write would part us from the pinned pages.
   madvise(pages, bytes, MADV_DONTFORK);
   if (const int status = cache.register_queue(pages, bytes, access, pin_)) {
-    throw Error(-status, fmt::format("cannot pin {} bytes of buffers on {}: {}", bytes, host_name(),
-                                     error_text(-status)));
+    throw PinRefused(-status, fmt::format("cannot pin {} bytes of buffers on {}: {}", bytes, host_name(),
+                                          error_text(-status)));
   }
 }
 

@@ -6,13 +6,20 @@
 #include <memory>
 #include <vector>
 
+#include "base/error.h"
 #include "memory/registration_cache.h"
 
 namespace pinion::verbs {
 
+// The cache has already evicted what it could, and reported the cause.
+class PinRefused : public Error {
+ public:
+  using Error::Error;
+};
+
 class PinnedBlock {
  public:
-  // Throws Error. The cache has then reported the cause.
+  // Throws PinRefused or Error.
   PinnedBlock(RegistrationCache& cache, size_t bytes, Access access);
 
   [[nodiscard]] std::byte* data() const noexcept { return pages_.get(); }

@@ -24,7 +24,7 @@ std::unique_ptr<Resources> make_resources(Device& device, RegistrationCache& cac
       if (error.code() != FI_ENOMEM && error.code() != EPERM) throw;
       if (sizing.pinned_bytes() > least_bytes) {
         allowance = sizing.pinned_bytes() / 2;
-      } else if (!cache.make_room(least_bytes)) {
+      } else if (dynamic_cast<const PinRefused*>(&error) != nullptr || !cache.make_room(least_bytes)) {
         throw;
       }
     }
