@@ -81,7 +81,7 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   }
 
   // Tells the client where its server is or, given `rejection`, that there is none.
-  void answer(ConnectionRequest& request, const std::optional<std::string>& rejection) {
+  void answer(ConnectionRequest& request, std::optional<std::string_view> rejection) {
     request.answered_ = true;
     request.rejected_ = rejection.has_value();
     pending_.erase(&request);
@@ -90,7 +90,7 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
       open_handles().requests.erase(&request);
     }
     if (rejection || !request.server_) {
-      tell(request.client, {Notice::Type::reject, request.token, rejection.value_or("")});
+      tell(request.client, {Notice::Type::reject, request.token, std::string(rejection.value_or(""))});
     } else {
       const sockaddr_storage server = request.server_->to_sockaddr();
       tell(request.client, {Notice::Type::handover, request.token,

@@ -75,6 +75,7 @@ class UserfaultfdMonitor final : public Monitor {
 
   FileDescriptor faults_ = open_userfaultfd();
   FileDescriptor stop_{eventfd(0, EFD_CLOEXEC)};
+  std::atomic<bool> stopping_{false};  // orders our last use of `faults_` before the thread closes it
   pthread_t thread_{};
   // Reading an event releases the unmapping thread, so from before the read until the event is published
   // the log cannot be trusted.
@@ -104,6 +105,7 @@ UserfaultfdMonitor::UserfaultfdMonitor() : Monitor(MonitorChoice::userfaultfd, t
 
 UserfaultfdMonitor::~UserfaultfdMonitor() {
   unregister_all();
+  stopping_.store(true);
   eventfd_write(stop_.get(), 1);
   pthread_join(thread_, nullptr);
 }
@@ -252,9 +254,10 @@ void UserfaultfdMonitor::read_events() noexcept {
 
 void UserfaultfdMonitor::run() noexcept {
   std::array<pollfd, 2> files{{{faults_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
-  while (files[1].revents == 0) {
+  while (!stopping_.load()) {
     if (poll(files.data(), files.size(), -1) <= 0) continue;
-    if ((files[0].revents & ~POLLIN) != 0) return;  // the program closed it
+    if ((files[0].revents & ~POLLIN) != 0) return;          // the program closed it
+    if (files[1].revents != 0 && !stopping_.load()) break;  // or the other one
     read_events();
   }
   // A thread that exits discards its stack, which nobody would be left to hear.

@@ -170,8 +170,10 @@ void measure_check(MonitorChoice choice) {
   const std::unique_ptr<Monitor> monitor = start_monitor(choice);
   const Range range = regions.first();
   require(monitor->watch(range), "watch failed");
-  for (int repeat = 0; repeat < repeats; ++repeat)
-    print(std::string("safety check of a hit, ") + name_of(choice), "pinion", each_ns([&](size_t) { require(monitor->is_current(range), "the check failed"); }));
+  const auto check = [&](size_t) { require(monitor->is_current(range), "the check failed"); };
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    print(std::string("safety check of a hit, ") + name_of(choice), "pinion", each_ns(check));
+  }
 }
 
 }  // namespace

@@ -259,7 +259,8 @@ TEST(LocalSleep, NoWakeUpIsLostInAPingPong) {
   const auto play = [](Endpoint& endpoint, Channel& channel, bool serves) {
     for (int round = 0; round < 2000 && !::testing::Test::HasFailure(); ++round) {
       if (serves) endpoint.send(channel, pattern(8, round));
-      endpoint.link->prepare_sleep();  // keeps the ring from being polled, which would call for ticks
+      // Keeps the ring from being polled, which would call for ticks.
+      std::ignore = endpoint.link->prepare_sleep();
       sleep_until(endpoint, [&] { return !endpoint.packets.empty(); });
       EXPECT_EQ(endpoint.receive(), pattern(8, round));
       if (!serves) endpoint.send(channel, pattern(8, round));

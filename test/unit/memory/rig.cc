@@ -29,6 +29,12 @@ Outcome with_real_pins(MonitorChoice monitor, const std::function<void()>& body,
                        std::vector<std::string> must_warn) {
   return in_child(
       [&] {
+#ifdef __SANITIZE_THREAD__
+        if (monitor == MonitorChoice::memhooks) {
+          GTEST_SKIP()
+              << "an ending thread runs the hook after ThreadSanitizer has freed that thread's state";
+        }
+#endif
         if (const char* reason = why_not_allowed(monitor)) GTEST_SKIP() << reason;
         body();
       },
