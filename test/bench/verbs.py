@@ -160,14 +160,12 @@ MEASURES: dict[str, Callable[[Guest], None]] = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help="a configured build directory")
+    parser.add_argument("--build", type=Path, required=True, help="a tree with fabric_bench and verbs_bench")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=list(MEASURES), default=list(MEASURES))
-    parser.add_argument("--here", action="store_true", help="already in the VM, with everything built")
+    parser.add_argument("--here", action="store_true", help="already in the VM")
     options = parser.parse_args()
     if not options.here:
-        targets = ["libpinion-fi.la", "test/bench/fabric_bench", "test/bench/verbs_bench"]
-        subprocess.run(["make", "-s", "-C", options.build, *targets], stdout=sys.stderr, check=True)
         return subprocess.call([ROOT / "test/vm/run", sys.executable, __file__, "--here", *sys.argv[1:]])
     guest = Guest(options.build.resolve(), options.rounds)
     status = 0

@@ -111,7 +111,7 @@ void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
   notify_peer();
 }
 
-// Like commit_block, it bets that the next packet is like this one.
+// It bets that the next packet is like this one.
 [[gnu::noinline]] void LocalChannel::commit_slowly(size_t bytes, CommitOptions options) noexcept {
   const uint32_t lines = lines_for(bytes);
   if (reserved_place_ == EntryHeader::in_ring) {
@@ -134,10 +134,6 @@ void LocalChannel::commit_block(size_t bytes) noexcept {
   endpoint_.free_blocks.pop_back();
   lent_.push_back({position, reserved_place_});
   if (!lender_hook.is_linked()) endpoint_.lenders.push_back(*this);
-  // After a full segment, the next one is written at once.
-  if (bytes < limits.segment_bytes && !endpoint_.free_blocks.empty()) {
-    prefetch_to_write(std::span(endpoint_.memory->pool[endpoint_.free_blocks.back()].bytes).first(bytes));
-  }
 }
 
 void LocalChannel::collect_room() noexcept {

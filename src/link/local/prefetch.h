@@ -18,10 +18,6 @@ inline void prefetch_to_write(const void* line) noexcept {
 #endif
 }
 
-inline void prefetch_to_write(std::span<const std::byte> lines) noexcept {
-  for (size_t at = 0; at < lines.size(); at += line_bytes) prefetch_to_write(&lines[at]);
-}
-
 // The first line of a packet is the reader's next load anyway.
 inline void prefetch_rest(std::span<const std::byte> packet) noexcept {
   for (size_t at = line_bytes - sizeof(EntryHeader); at < packet.size(); at += line_bytes) {
