@@ -6,6 +6,7 @@ Prints one JSON object for each figure, as scripts/bench reads them.
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -121,7 +122,12 @@ def measure_latency(guest: Guest) -> None:
     measure, count, mean_column = "8 B latency in the VM", 5000, 5
     for _ in range(guest.rounds):
         report(measure, PINION, guest.figures("fabric_bench", PINION, "latency", f"8:{count}")[0], "ns", 1.15)
-        report(measure, "ib_send_lat", 1000 * perftest("ib_send_lat", 8, count, mean_column), "ns", 1.15)
+        # perftest prints "inf" when it fails to calibrate the emulated clock.
+        tries = (perftest("ib_send_lat", 8, count, mean_column) for _ in range(3))
+        microseconds = next(filter(math.isfinite, tries), None)
+        if microseconds is None:
+            raise RuntimeError("ib_send_lat gave no finite result")
+        report(measure, "ib_send_lat", 1000 * microseconds, "ns", 1.15)
 
 
 def measure_bandwidth(guest: Guest) -> None:
