@@ -93,6 +93,7 @@ void Protocol::on_closed(Channel& channel, int error, std::string_view reason) n
 void Protocol::end_connection(Peer& peer, Failure failure) noexcept {
   const bool was_open = peer.connected;
   const bool mattered = peer.is_awaited() || peer.inject_waiting;
+  const bool reported = peer.failure != 0;
   peer.connection = Connection::closing;
   fail_started_requests(peer,
                         failure.error != 0 ? failure : Failure{FI_ECONNRESET, "it closed its endpoint"});
@@ -120,7 +121,7 @@ void Protocol::end_connection(Peer& peer, Failure failure) noexcept {
     peer.dead = !peer.left_in_order;
     if (std::exchange(peer.inject_waiting, false) && !was_open) peer.unreported_error = failure.error;
     if (was_open) stats_->failed_peers.add();
-    report_loss(peer, failure, mattered);
+    if (!reported) report_loss(peer, failure, mattered);
     fail_waiting_requests(peer, failure);
   }
   attend(peer);
@@ -174,6 +175,8 @@ void Protocol::condemn(Peer& peer, int error, const char* reason) noexcept {
   if (!peer.can_transmit()) return;
   peer.failure = error;
   peer.failure_reason = reason;
+  // Now, as the endpoint may close before the link has ended the connection.
+  report_loss(peer, {error, reason}, true);
   close_connection(peer);
 }
 

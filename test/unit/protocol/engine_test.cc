@@ -367,5 +367,16 @@ TEST_F(EngineTest, ABadPacketEndsItsConnectionAndFailsOnlyWhatNamesThePeer) {
   }
 }
 
+// Over verbs a close takes round trips, and the endpoint may be gone before they are.
+TEST_F(EngineTest, ABadPacketIsReportedBeforeItsConnectionHasEnded) {
+  connect();
+  const uint64_t warnings = warning_count();
+  network_.faults.slow_close = true;
+  forge(wire::Prefix{wire::Kind{200}});
+  b_->poll();
+  b_.reset();
+  EXPECT_EQ(warning_count(), warnings + 1);
+}
+
 }  // namespace
 }  // namespace pinion::test

@@ -21,7 +21,8 @@ struct LinkFaults {
   int expose_refusal_percent = 0;
   int read_refusal_percent = 0;
   int busy_percent = 0;
-  bool quiet = false;  // polls report nothing, and sleep is allowed
+  bool quiet = false;       // polls report nothing, and sleep is allowed
+  bool slow_close = false;  // a channel that is closed does not end
 };
 
 class MemoryLink;
@@ -94,7 +95,7 @@ class MemoryChannel final : public Channel {
     for (; !inbox.empty() && !closing; inbox.pop_front()) {
       listener.on_packet(*this, inbox.front().data(), inbox.front().size());
     }
-    if (other != nullptr && !closing) return true;
+    if (closing ? network_.faults.slow_close : other != nullptr) return true;
     listener.on_closed(*this, closing ? 0 : (opened ? FI_ECONNRESET : FI_ECONNREFUSED),
                        "the other end is gone");
     return false;
