@@ -42,16 +42,14 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   [[nodiscard]] fi_addr_t destination(fi_addr_t given) const noexcept { return given & destination_mask_; }
   [[nodiscard]] fi_addr_t source(fi_addr_t given) const noexcept { return given | any_source_; }
 
+  // The caller includes protocol/posting.h.
   template <class Operation>
-  using Post = ssize_t (Engine::*)(const Operation&) noexcept;
-
-  template <class Operation>
-  [[gnu::always_inline]] ssize_t post(Post<Operation> method, const Operation& operation) {
+  [[gnu::always_inline]] ssize_t post(const Operation& operation) {
     const Direction& direction = std::is_same_v<Operation, ReceiveOperation> ? receive_ : transmit_;
     const Guard guard(lock_);
     if (direction.engine == nullptr) [[unlikely]]
       return direction.refusal;
-    return (direction.engine->*method)(operation);
+    return post_to(*direction.engine, operation);
   }
 
  protected:

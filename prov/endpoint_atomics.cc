@@ -1,6 +1,7 @@
 // The calls of fi_atomic(3).
 #include "protocol/atomic_ops.h"
-#include "prov/buffers.h"
+#include "protocol/posting.h"
+#include "prov/call_buffers.h"
 #include "prov/endpoint.h"
 
 namespace pinion {
@@ -68,8 +69,7 @@ ssize_t post_atomic(Endpoint& ep, const AtomicCall& call, uint64_t flags) {
     return -FI_EINVAL;
   }
   if (reads_only) flags &= ~FI_INJECT;
-  return ep.post(&Engine::atomic,
-                 AtomicOperation{operands.pieces(), compares.pieces(), results.pieces(), length,
+  return ep.post(AtomicOperation{operands.pieces(), compares.pieces(), results.pieces(), length,
                                  ep.destination(call.peer), flags | (fetches ? FI_READ : FI_WRITE),
                                  call.address, call.key, call.datatype, call.op, call.data, call.context});
 }

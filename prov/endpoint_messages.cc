@@ -1,24 +1,25 @@
 // The calls of fi_msg(3) and fi_tagged(3).
-#include "prov/buffers.h"
+#include "protocol/posting.h"
+#include "prov/call_buffers.h"
 #include "prov/endpoint.h"
 
 namespace pinion {
 namespace {
 
-[[gnu::always_inline]] inline ssize_t post_send(Endpoint& ep, const Buffers& from, fi_addr_t peer,
+[[gnu::always_inline]] inline ssize_t post_send(Endpoint& ep, const CallBuffers& from, fi_addr_t peer,
                                                 uint64_t flags, uint64_t tag, uint64_t data, void* context) {
   if (const int error = from.check(flags)) return error;
-  return ep.post(&Engine::send, SendOperation{from.pieces, from.length, ep.destination(peer), flags, tag,
-                                              data, context, from.descriptor});
+  return ep.post(SendOperation{from.pieces, from.length, ep.destination(peer), flags, tag, data, context,
+                               from.descriptor});
 }
 
-[[gnu::always_inline]] inline ssize_t post_receive(Endpoint& ep, const Buffers& into, fi_addr_t peer,
+[[gnu::always_inline]] inline ssize_t post_receive(Endpoint& ep, const CallBuffers& into, fi_addr_t peer,
                                                    uint64_t flags, uint64_t tag, uint64_t ignore,
                                                    void* context) {
   if (!into.valid || (into.pieces.size() != 1 && (flags & FI_MULTI_RECV) != 0)) [[unlikely]]
     return -FI_EINVAL;
-  return ep.post(&Engine::receive, ReceiveOperation{into.pieces, into.length, ep.source(peer), flags, tag,
-                                                    ignore, context, into.descriptor});
+  return ep.post(ReceiveOperation{into.pieces, into.length, ep.source(peer), flags, tag, ignore, context,
+                                  into.descriptor});
 }
 
 // An untagged call is its tagged twin without the tag, so each pair shares a template.
@@ -48,7 +49,7 @@ ssize_t send_message(Endpoint& ep, const Message* message, uint64_t flags) {
   if (message == nullptr) return -FI_EINVAL;
   if ((flags & unsupported_call_flags) != 0) return -FI_EBADFLAGS;
   flags = ep.transmit_flags(flags & transmit_call_flags);
-  const Buffers from(message->msg_iov, message->iov_count, message->desc);
+  const CallBuffers from(message->msg_iov, message->iov_count, message->desc);
   if constexpr (std::is_same_v<Message, fi_msg_tagged>) {
     return post_send(ep, from, message->addr, flags | FI_TAGGED, message->tag, message->data,
                      message->context);

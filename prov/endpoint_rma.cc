@@ -1,17 +1,18 @@
 // The calls of fi_rma(3).
-#include "prov/buffers.h"
+#include "protocol/posting.h"
+#include "prov/call_buffers.h"
 #include "prov/endpoint.h"
 
 namespace pinion {
 namespace {
 
-[[gnu::always_inline]] inline ssize_t post_rma(Endpoint& ep, const Buffers& local, fi_addr_t peer,
+[[gnu::always_inline]] inline ssize_t post_rma(Endpoint& ep, const CallBuffers& local, fi_addr_t peer,
                                                uint64_t flags, uint64_t address, uint64_t key, uint64_t data,
                                                void* context) {
   if ((flags & FI_READ) != 0) flags &= ~(FI_INJECT | FI_REMOTE_CQ_DATA);
   if (const int error = local.check(flags)) return error;
-  return ep.post(&Engine::rma, RmaOperation{local.pieces, local.length, ep.destination(peer), flags, address,
-                                            key, data, context, local.descriptor});
+  return ep.post(RmaOperation{local.pieces, local.length, ep.destination(peer), flags, address, key, data,
+                              context, local.descriptor});
 }
 
 template <uint64_t Kind, class Buffer>
@@ -33,7 +34,7 @@ ssize_t transfer_message(Endpoint& ep, const fi_msg_rma* message, uint64_t flags
   if (message == nullptr || message->rma_iov_count > 1) return -FI_EINVAL;
   if (message->rma_iov_count == 1 && message->rma_iov == nullptr) return -FI_EINVAL;
   if ((flags & unsupported_call_flags) != 0) return -FI_EBADFLAGS;
-  const Buffers local(message->msg_iov, message->iov_count, message->desc);
+  const CallBuffers local(message->msg_iov, message->iov_count, message->desc);
   const fi_rma_iov remote = message->rma_iov_count == 1 ? *message->rma_iov : fi_rma_iov{};
   if (remote.len < local.length) return -FI_EINVAL;
   return post_rma(ep, local, message->addr, ep.transmit_flags(flags & transmit_call_flags) | Kind,

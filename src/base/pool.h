@@ -33,7 +33,7 @@ class Pool {
   }
 
   // Default-initialised, or null when memory runs out.
-  [[nodiscard]] T* acquire() noexcept {
+  [[nodiscard, gnu::always_inline]] T* acquire() noexcept {
     if (free_ == nullptr && !grow()) [[unlikely]]
       return nullptr;
     Slot* slot = free_;

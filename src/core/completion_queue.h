@@ -39,7 +39,7 @@ class CompletionQueue {
   explicit CompletionQueue(size_t size_hint);
 
   // Both wake a sleeping reader. If memory runs out, the reader gets FI_EOVERRUN.
-  void push(const Completion& completion) noexcept {
+  [[gnu::always_inline]] void push(const Completion& completion) noexcept {
     if (tail_ - head_ > mask_ && !grow()) [[unlikely]]
       return;
     ring_[tail_++ & mask_] = completion;

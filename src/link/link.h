@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "base/address.h"
+#include "base/prefetch.h"
 #include "base/stats.h"
 
 namespace pinion {
@@ -55,6 +56,13 @@ class Channel {
   // Room for one packet, aligned to 8 bytes. Null before on_opened, once closing, or when there is no room
   // now: the caller tries again after a poll. Nothing else is called between reserve and commit.
   [[nodiscard]] virtual std::byte* reserve(size_t bytes) noexcept = 0;
+  // The same, without a call if the link has room at hand.
+  [[nodiscard]] std::byte* room_for(size_t bytes) noexcept {
+    if (bytes == 0 || bytes > at_hand_.size()) return reserve(bytes);
+    // A store would ask for the line only once everything before it had retired.
+    prefetch_to_write(at_hand_.data());
+    return at_hand_.data();
+  }
   // Sends the reserved packet, whose size is the one given to reserve. A failure shows as on_closed.
   virtual void commit(size_t bytes, CommitOptions options) noexcept = 0;
 
@@ -101,6 +109,8 @@ class Channel {
  protected:
   Channel(LinkKind link_kind, const Address& peer) noexcept : kind(link_kind), peer_address(peer) {}
   ~Channel() = default;
+
+  std::span<std::byte> at_hand_;  // empty, or what reserve would give for any packet that fits it
 };
 
 class LinkListener {

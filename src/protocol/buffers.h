@@ -37,7 +37,7 @@ inline std::byte* memory_at(uint64_t address) noexcept {
 }
 
 // Saves the call to memcpy for the sizes where it would cost more than the copy.
-inline void copy_bytes(std::byte* into, const std::byte* from, size_t bytes) noexcept {
+[[gnu::always_inline]] inline void copy_bytes(std::byte* into, const std::byte* from, size_t bytes) noexcept {
   constexpr size_t word = 8;
   if (bytes >= word && bytes <= 2 * word) {
     std::memcpy(into, from, word);
@@ -54,7 +54,8 @@ inline void copy_bytes(std::byte* into, const std::byte* from, size_t bytes) noe
   });
 }
 
-inline void gather(std::span<const iovec> pieces, size_t offset, std::byte* into, size_t bytes) noexcept {
+[[gnu::always_inline]] inline void gather(std::span<const iovec> pieces, size_t offset, std::byte* into,
+                                          size_t bytes) noexcept {
   if (pieces.size() == 1) [[likely]] {
     return copy_bytes(into, static_cast<const std::byte*>(pieces[0].iov_base) + offset, bytes);
   }
@@ -72,7 +73,7 @@ inline void scatter(std::span<const iovec> pieces, size_t offset, const std::byt
 
 class Buffers {
  public:
-  void assign(std::span<const iovec> pieces) noexcept {
+  [[gnu::always_inline]] void assign(std::span<const iovec> pieces) noexcept {
     count_ = pieces.size();
     if (count_ == 1) [[likely]] {
       pieces_[0].iov_base = pieces[0].iov_base;

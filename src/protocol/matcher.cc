@@ -79,6 +79,7 @@ bool Matcher::make_hashable(uint64_t ignore) noexcept {
 void Matcher::forget_receive_index() noexcept {
   receives_.clear();
   wildcards_.clear();
+  indexed_by_source_ = indexed_by_tag_ = false;
 }
 
 bool Matcher::index_receives() noexcept {
@@ -94,6 +95,7 @@ bool Matcher::index_receives() noexcept {
       wildcards_.push_back(receive);
     } else if (unhashed_bits_ == unhashed_before) {
       receives_.chain(hash(receive.peer, receive.tag)).push_back(receive);
+      (receive.peer != nullptr ? indexed_by_source_ : indexed_by_tag_) = true;
     } else {
       return false;  // the index was just emptied; the next search builds it again
     }
@@ -103,8 +105,9 @@ bool Matcher::index_receives() noexcept {
 
 Receive* Matcher::search_receives(const Peer* from, uint64_t tag) noexcept {
   if (!index_receives()) return older_taker(posted_, from, tag, nullptr);
-  Receive* best = older_taker(receives_.chain(hash(from, tag)), from, tag, nullptr);
-  best = older_taker(receives_.chain(hash(nullptr, tag)), from, tag, best);
+  Receive* best = nullptr;
+  if (indexed_by_source_) best = older_taker(receives_.chain(hash(from, tag)), from, tag, best);
+  if (indexed_by_tag_) best = older_taker(receives_.chain(hash(nullptr, tag)), from, tag, best);
   return older_taker(wildcards_, from, tag, best);
 }
 

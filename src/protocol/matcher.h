@@ -43,7 +43,7 @@ class Matcher {
   }
   // The oldest receive that takes the message.
   [[nodiscard]] Receive* find_receive(const Peer* from, uint64_t tag) noexcept {
-    if (posted_.empty()) return nullptr;
+    if (posted_count_ == 0) return nullptr;
     auto& oldest = static_cast<Receive&>(posted_.front());
     if (selector_of(oldest).takes(from, tag)) [[likely]]
       return &oldest;
@@ -56,10 +56,10 @@ class Matcher {
     ++arrived_count_;
   }
   void remove(Arrival& arrival) noexcept;
+  [[nodiscard]] bool has_arrivals() const noexcept { return arrived_count_ != 0; }
   // The oldest message that the selector takes.
   [[nodiscard]] Arrival* find_arrival(const Selector& selector) noexcept {
-    if (arrived_.empty()) [[likely]]
-      return nullptr;
+    if (!has_arrivals()) return nullptr;
     Arrival& oldest = arrived_.front();
     return selector.takes(oldest.peer, oldest.tag) ? &oldest : search_arrivals(selector);
   }
@@ -104,6 +104,9 @@ class Matcher {
   // Both MPIs ignore a few protocol bits even in an exact receive, so those bits stay out of the hash.
   uint64_t unhashed_bits_ = 0;
   Index<Receive, &Receive::chain> receives_;
+  // Which keys the index has been given. A needless look would fetch some other receive from memory.
+  bool indexed_by_source_ = false;
+  bool indexed_by_tag_ = false;
   List<Receive, &Receive::chain> wildcards_;
   Index<Arrival, &Arrival::by_tag> arrivals_by_tag_;
   Index<Arrival, &Arrival::by_source> arrivals_by_source_;

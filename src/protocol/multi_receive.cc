@@ -1,4 +1,4 @@
-#include "protocol/protocol.h"
+#include "protocol/posting.h"
 
 namespace pinion {
 
@@ -9,7 +9,7 @@ ssize_t Protocol::post_multi_receive(const ReceiveOperation& operation, Peer* pe
   whole.used_bytes = 0;
   whole.live_parts = 1;  // keeps it alive through the loop
   Matcher& queue = matcher((whole.flags & FI_TAGGED) != 0);
-  post(whole);
+  post(queue, whole);
   while (whole.queue.is_linked()) {
     Arrival* arrival = queue.find_arrival(selector_of(whole));
     if (arrival == nullptr) break;

@@ -52,6 +52,10 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   [[nodiscard]] std::vector<CensusEntry> census() const override;
   [[nodiscard]] const EndpointStats& stats() const noexcept override;
 
+  // posting.h: send and receive, for a caller that wants them inlined.
+  inline ssize_t start(const SendOperation& operation) noexcept;
+  inline ssize_t start(const ReceiveOperation& operation) noexcept;
+
  private:
   using Bytes = wire::Bytes;
 
@@ -137,6 +141,11 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
                            Failure failure, size_t overflow_bytes = 0) noexcept;
   static Failure failure_of(wire::Outcome outcome) noexcept;
 
+  // posting.h
+  inline ssize_t receive_from(const ReceiveOperation& operation, Peer* peer) noexcept;
+  inline Receive* new_receive(const ReceiveOperation& operation, Peer* peer) noexcept;
+  inline void post(Matcher& queue, Receive& receive) noexcept;
+
   // send.cc: eager, segmented and announced messages.
   ssize_t queue_send(const SendOperation& operation) noexcept;
   [[nodiscard]] bool pump_sends(Peer& peer) noexcept;
@@ -151,17 +160,16 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   bool on_first_segment(Peer& peer, const wire::FirstSegment& header, Bytes payload) noexcept;
   bool on_segment(Peer& peer, const wire::Prefix& header, Bytes payload) noexcept;
   bool on_announce(Peer& peer, const wire::Announce& header) noexcept;
-  ssize_t receive_from(const ReceiveOperation& operation, Peer* peer) noexcept;
   ssize_t receive_unusually(const ReceiveOperation& operation) noexcept;
-  Receive* new_receive(const ReceiveOperation& operation, Peer* peer) noexcept;
   [[nodiscard]] ssize_t refuse_receive() const noexcept {
     return receives_.live() >= max_posted_receives ? -FI_EAGAIN : -FI_ENOMEM;
   }
-  void post(Receive& receive) noexcept;
+  void take_or_post(Matcher& queue, Receive& receive) noexcept;
   Receive* find_receive(Peer& peer, const MessageHead& head) noexcept;
   Receive* claim(Receive* found, Peer& peer, const MessageHead& head) noexcept;
-  void deliver(Receive* found, Peer& peer, MessageHead head, const std::byte* payload) noexcept;
+  void deliver(Receive* found, Peer& peer, const wire::Envelope& header, Bytes payload) noexcept;
   void unpost(Receive& receive) noexcept;
+  static void unpost(Matcher& queue, Receive& receive) noexcept;
   static void bind(Receive& receive, Peer& peer, const MessageHead& head) noexcept;
   static void place(Receive& receive, size_t offset, Bytes bytes) noexcept;
   void succeed(Receive& receive, const Completion& completion) noexcept;
@@ -272,7 +280,8 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   }
 
   template <class T>
-  T* new_request(Pool<T>& pool, RequestKind kind, RequestState state, Peer* peer, size_t length) noexcept {
+  [[gnu::always_inline]] T* new_request(Pool<T>& pool, RequestKind kind, RequestState state, Peer* peer,
+                                        size_t length) noexcept {
     T* request = pool.acquire();
     if (request == nullptr) [[unlikely]]
       return nullptr;
@@ -323,7 +332,7 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
                                                          std::span<const iovec> pieces = {},
                                                          size_t offset = 0, size_t bytes = 0,
                                                          CommitOptions options = {}) noexcept {
-    std::byte* packet = peer.channel->reserve(sizeof header + bytes);
+    std::byte* packet = peer.channel->room_for(sizeof header + bytes);
     if (packet == nullptr) [[unlikely]]
       return false;
     gather(pieces, offset, put_header(peer, packet, header), bytes);

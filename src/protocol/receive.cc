@@ -1,4 +1,4 @@
-#include "protocol/protocol.h"
+#include "protocol/posting.h"
 
 namespace pinion {
 namespace {
@@ -12,12 +12,7 @@ bool may_arrive(const Peer& peer, size_t cost) noexcept {
 
 }  // namespace
 
-[[gnu::flatten]] ssize_t Protocol::receive(const ReceiveOperation& operation) noexcept {
-  Peer* peer = known_peer(operation.peer);
-  const bool usual = (operation.flags & (FI_PEEK | FI_CLAIM | FI_MULTI_RECV)) == 0 &&
-                     (peer != nullptr ? !peer->dead : operation.peer == FI_ADDR_UNSPEC);
-  return usual ? receive_from(operation, peer) : receive_unusually(operation);
-}
+ssize_t Protocol::receive(const ReceiveOperation& operation) noexcept { return start(operation); }
 
 [[gnu::noinline]] ssize_t Protocol::receive_unusually(const ReceiveOperation& operation) noexcept {
   if ((operation.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM) return receive_claimed(operation);
@@ -31,50 +26,21 @@ bool may_arrive(const Peer& peer, size_t cost) noexcept {
   return result;
 }
 
-ssize_t Protocol::receive_from(const ReceiveOperation& operation, Peer* peer) noexcept {
-  Receive* receive = new_receive(operation, peer);
-  if (receive == nullptr) [[unlikely]]
-    return refuse_receive();
-  if (Arrival* arrival = matcher((receive->flags & FI_TAGGED) != 0).find_arrival(selector_of(*receive))) {
-    take_waiting(*arrival, *receive);
+void Protocol::take_or_post(Matcher& queue, Receive& receive) noexcept {
+  if (Arrival* arrival = queue.find_arrival(selector_of(receive))) {
+    take_waiting(*arrival, receive);
   } else {
-    post(*receive);
+    post(queue, receive);
   }
-  return 0;
 }
 
-Receive* Protocol::new_receive(const ReceiveOperation& operation, Peer* peer) noexcept {
-  if (receives_.live() >= max_posted_receives) [[unlikely]]
-    return nullptr;
-  Receive* receive =
-      new_request(receives_, RequestKind::receive, RequestState::posted, peer, operation.length);
-  if (receive == nullptr) [[unlikely]]
-    return nullptr;
-  const bool tagged = (operation.flags & FI_TAGGED) != 0;
-  receive->context = operation.context;
-  receive->flags = operation.flags;
-  receive->descriptor = operation.descriptor;
-  receive->buffers.assign(operation.buffers);
-  receive->tag = tagged ? operation.tag : 0;
-  receive->ignore = tagged ? operation.ignore : 0;
-  return receive;
-}
-
-void Protocol::post(Receive& receive) noexcept {
-  matcher((receive.flags & FI_TAGGED) != 0).post(receive);
-  if (receive.peer == nullptr) return;
-  Peer& peer = *receive.peer;
-  watch(peer);
-  // A peer that is watched for its unmatched messages alone is not probed, so no tick may be planned.
-  if (peer.receives++ == 0 && peer.held != 0) [[unlikely]] {
-    active_since_tick_ = true;
-    alarm_.ring();
-  }
+void Protocol::unpost(Matcher& queue, Receive& receive) noexcept {
+  if (receive.peer != nullptr) --receive.peer->receives;
+  queue.remove(receive);
 }
 
 void Protocol::unpost(Receive& receive) noexcept {
-  matcher((receive.flags & FI_TAGGED) != 0).remove(receive);
-  if (receive.peer != nullptr) --receive.peer->receives;
+  unpost(matcher((receive.flags & FI_TAGGED) != 0), receive);
 }
 
 // The receive stays if the peer has restarted, and fails with the connection if not.
@@ -186,29 +152,32 @@ bool Protocol::on_eager(Peer& peer, const wire::Envelope& header, Bytes payload)
   if (!may_arrive(peer, cost) || payload.size() > wire::max_segmented_bytes) [[unlikely]]
     return false;
   const MessageHead head = head_of(header, payload.size());
+  Matcher& queue = matcher((head.flags & wire::flag::tagged) != 0);
   Receive* receive = find_receive(peer, head);
   if (receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 &&
       receive->buffers.has_run_of(payload.size())) [[likely]] {
     // It is over in one step, so the receive need remember nothing of the message.
-    copy_bytes(receive->buffers.start(), payload.data(), payload.size());
-    unpost(*receive);
-    succeed(*receive, completion_of(head, receive->context, receive->buffers.start(), peer.index));
+    std::byte* buffer = receive->buffers.start();
+    copy_bytes(buffer, payload.data(), payload.size());
+    unpost(queue, *receive);
+    succeed(*receive, completion_of(head, receive->context, buffer, peer.index));
     ledger_.pass(peer, cost);
   } else {
-    deliver(receive, peer, head, payload.data());
+    deliver(receive, peer, header, payload);
   }
   if ((head.flags & flags_to_acknowledge) != 0) acknowledge(peer, head.flags);
   return true;
 }
 
-[[gnu::noinline]] void Protocol::deliver(Receive* found, Peer& peer, MessageHead head,
-                                         const std::byte* payload) noexcept {
+[[gnu::noinline]] void Protocol::deliver(Receive* found, Peer& peer, const wire::Envelope& header,
+                                         Bytes payload) noexcept {
+  const MessageHead head = head_of(header, payload.size());
   if (Receive* receive = claim(found, peer, head)) {
-    place(*receive, 0, {payload, head.length});
+    place(*receive, 0, payload);
     finish(*receive, {});
     ledger_.pass(peer, wire::message_cost(head.length));
   } else if (Arrival* arrival = store(peer, head, head.length, Arrival::Form::whole)) {
-    copy_bytes(arrival->payload(), payload, head.length);
+    copy_bytes(arrival->payload(), payload.data(), head.length);
   }
 }
 
@@ -279,7 +248,7 @@ void Protocol::succeed(Receive& receive, const Completion& completion) noexcept 
     bindings_.receive_queue->push(completion);
   }
   if (bindings_.receives != nullptr) bindings_.receives->add(1);
-  step(receive, RequestState::done);
+  step_as_usual<RequestKind::receive, RequestState::posted, RequestState::done>(receive);
   receives_.release(receive);
 }
 

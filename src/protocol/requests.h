@@ -62,6 +62,15 @@ inline void step(Request& request, RequestState to) noexcept {
   enter(request, to);
 }
 
+// The same, with the table read at compile time for the step that is expected.
+template <RequestKind Kind, RequestState From, RequestState To>
+void step_as_usual(Request& request) noexcept {
+  static_assert(may_step(Kind, From, To));
+  if (request.kind == Kind && request.state == From) [[likely]]
+    return enter(request, To);
+  step(request, To);
+}
+
 // What the application learns of a message.
 struct MessageHead {
   uint64_t tag;

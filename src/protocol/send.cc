@@ -1,27 +1,7 @@
-#include "protocol/protocol.h"
+#include "protocol/posting.h"
 
 namespace pinion {
 namespace {
-
-constexpr uint64_t flags_that_wait = FI_FENCE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
-
-uint8_t message_flags(uint64_t flags) noexcept {
-  return ((flags & FI_TAGGED) != 0 ? wire::flag::tagged : 0) |
-         ((flags & FI_REMOTE_CQ_DATA) != 0 ? wire::flag::has_data : 0);
-}
-
-// What the receiver, or the adapter, must tell us before the send completes.
-uint8_t completion_flags(uint64_t flags, const Peer& peer) noexcept {
-  if ((flags & FI_DELIVERY_COMPLETE) != 0) return wire::flag::wants_ack;
-  const bool confirm = (flags & FI_TRANSMIT_COMPLETE) != 0 && !peer.channel->limits.commit_reaches_peer;
-  return confirm ? wire::flag::confirming : 0;
-}
-
-void count_message(Peer& peer, size_t length, size_t cost) noexcept {
-  peer.credit -= cost;
-  peer.traffic->messages.add();
-  peer.traffic->message_bytes.add(length);
-}
 
 // Whether the next send in the queue is sure to follow at once, so that the link may post the two together.
 bool has_follower(Send& send, size_t cost) noexcept {
@@ -33,34 +13,7 @@ bool has_follower(Send& send, size_t cost) noexcept {
 
 }  // namespace
 
-[[gnu::flatten]] ssize_t Protocol::send(const SendOperation& operation) noexcept {
-  Peer* peer = known_peer(operation.peer);
-  CompletionQueue* queue = bindings_.transmit_queue;
-  const uint64_t flags = operation.flags;
-  const size_t cost = wire::message_cost(operation.length);
-  const bool reported = (flags & FI_COMPLETION) != 0 && queue != nullptr;
-  // A small message that can leave now, and is then complete, needs no request.
-  const bool direct = peer != nullptr && peer->connection == Connection::open && cost <= peer->credit &&
-                      operation.length <= peer->eager_bytes && peer->sends.empty() && peer->fenced.empty() &&
-                      (flags & flags_that_wait) == 0 && completion_flags(flags, *peer) == 0 &&
-                      !(reported && queue->backlogged());
-  if (!direct ||
-      !try_send(*peer,
-                wire::Envelope{{wire::Kind::eager, message_flags(flags)}, operation.tag, operation.data},
-                operation.buffers, 0, operation.length, {.more = (flags & FI_MORE) != 0})) [[unlikely]] {
-    return queue_send(operation);
-  }
-  count_message(*peer, operation.length, cost);
-  if (reported) {
-    queue->push({operation.context, FI_SEND | (flags & (FI_MSG | FI_TAGGED)), operation.length, nullptr, 0, 0,
-                 FI_ADDR_NOTAVAIL});
-  }
-  if (bindings_.sends != nullptr) bindings_.sends->add(1);
-  // A sleeping thread hears of no message to ourselves from the link.
-  if (peer->channel->kind == LinkKind::self) [[unlikely]]
-    alarm_.ring();
-  return 0;
-}
+ssize_t Protocol::send(const SendOperation& operation) noexcept { return start(operation); }
 
 [[gnu::noinline]] ssize_t Protocol::queue_send(const SendOperation& operation) noexcept {
   int error = 0;

@@ -1,4 +1,4 @@
-#include "protocol/protocol.h"
+#include "protocol/posting.h"
 
 namespace pinion {
 namespace {

@@ -149,7 +149,8 @@ def beside_rxm(test: str, measure: str) -> Callable[[Guest], None]:
 
 def measure_memory(guest: Guest) -> None:
     # Fewer peers would let one step of a pool's growth decide the figure.
-    each = guest.figures("fabric_bench", PINION, "connected", "12:100")[0]
+    # The first peer, which is not counted, must touch all 511 receive buffers that the peers share.
+    each = guest.figures("fabric_bench", PINION, "connected", "12:600")[0]
     report("resident memory per connected peer", PINION, each, "bytes", 32768)
 
 

@@ -96,6 +96,9 @@ struct alignas(line_bytes) Block {
   std::array<std::byte, max_packet_bytes> bytes;
 };
 
+// A packet in a block ends with a line, so that a payload of whole lines is aligned whatever its header.
+constexpr size_t offset_in_block(size_t packet_bytes) noexcept { return -packet_bytes & (line_bytes - 8); }
+
 // One for each endpoint, mapped by all its peers. Pages cost memory only once they are used.
 struct EndpointMemory {
   Bell bell;
@@ -104,6 +107,7 @@ struct EndpointMemory {
 };
 
 static_assert(std::atomic<EntryHeader>::is_always_lock_free && sizeof(RingLine) == line_bytes);
+static_assert(max_packet_bytes % line_bytes == 0);
 static_assert(lines_for(max_packet_bytes) < ring_lines, "the ring must work when the pool is empty");
 static_assert(offsetof(PushJob, length) - offsetof(PushJob, target) == offsetof(iovec, iov_len));
 static_assert(sizeof(ConnectionMemory) <= 24 * 1024 && sizeof(Bell) <= 4096);

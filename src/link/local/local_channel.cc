@@ -9,13 +9,13 @@
 namespace pinion::local {
 namespace {
 
+constexpr size_t max_one_line_bytes = sizeof(RingLine::rest);
 // Longer packets go through the pool, where more of them can be in flight.
 constexpr size_t max_ring_packet_bytes = min_packet_bytes;
 // A peer that never stops sending must not keep poll from returning.
 constexpr uint32_t max_batch = 32;
-// Packets of up to this many lines are written quickly enough to gain from claiming their lines early.
-constexpr uint32_t max_short_lines = 3;
-// Far enough that a reader who keeps up does not take the line back.
+// How early each end of a stream asks for a line: far enough that a reader who keeps up does not take it
+// back.
 constexpr uint32_t stream_lead_lines = 4;
 
 constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
@@ -60,15 +60,15 @@ void LocalChannel::open(Connection& connection) noexcept {
 
 std::byte* LocalChannel::reserve(size_t bytes) noexcept {
   if (open_ && bytes <= max_ring_packet_bytes && writer_.fits(lines_for(bytes))) [[likely]] {
-    reserved_place_ = EntryHeader::in_ring;
     return writer_.packet();
   }
   return reserve_slowly(bytes);
 }
 
 [[gnu::noinline]] std::byte* LocalChannel::reserve_slowly(size_t bytes) noexcept {
+  at_hand_ = {};  // the ring may wrap
   if (!open_ || bytes > max_packet_bytes) return nullptr;
-  std::byte* packet = bytes > max_ring_packet_bytes ? reserve_block() : nullptr;
+  std::byte* packet = bytes > max_ring_packet_bytes ? reserve_block(bytes) : nullptr;
   // The ring also serves when other peers hold the whole pool.
   if (packet == nullptr && (bytes <= max_ring_packet_bytes || lent_.empty())) packet = reserve_in_ring(bytes);
   if (packet != nullptr) return packet;
@@ -80,7 +80,7 @@ std::byte* LocalChannel::reserve(size_t bytes) noexcept {
   return nullptr;
 }
 
-std::byte* LocalChannel::reserve_block() noexcept {
+std::byte* LocalChannel::reserve_block(size_t bytes) noexcept {
   if (lent_.size() == lent_.capacity() || !writer_.fits(1)) collect_room();
   if (endpoint_.free_blocks.empty()) {
     for (auto next = endpoint_.lenders.begin(); next != endpoint_.lenders.end();) (next++)->collect_room();
@@ -89,7 +89,7 @@ std::byte* LocalChannel::reserve_block() noexcept {
     return nullptr;
   }
   reserved_place_ = endpoint_.free_blocks.back();
-  return endpoint_.memory->pool[reserved_place_].bytes.data();
+  return &endpoint_.memory->pool[reserved_place_].bytes[offset_in_block(bytes)];
 }
 
 std::byte* LocalChannel::reserve_in_ring(size_t bytes) noexcept {
@@ -97,30 +97,34 @@ std::byte* LocalChannel::reserve_in_ring(size_t bytes) noexcept {
   if (!writer_.fits(lines)) collect_room();
   if (open_ && writer_.wrap_for(lines)) notify_peer();
   if (!open_ || !writer_.fits(lines)) return nullptr;
-  reserved_place_ = EntryHeader::in_ring;
   return writer_.packet();
 }
 
+inline void LocalChannel::keep_line_at_hand() noexcept {
+  at_hand_ = {writer_.packet(), writer_.fits(1) ? max_one_line_bytes : 0};
+}
+
 void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
-  if (reserved_place_ != EntryHeader::in_ring || lines_for(bytes) != 1 || options.confirm) [[unlikely]] {
+  if (bytes > max_one_line_bytes || options.confirm) [[unlikely]] {
     return commit_slowly(bytes, options);
   }
   writer_.publish(1, bytes, EntryHeader::in_ring);
+  keep_line_at_hand();
   // In a conversation, the reader would find the claimed line missing on its way to a reply.
-  if (std::exchange(spoke_last_, true)) writer_.claim_line(stream_lead_lines);
+  if (std::exchange(turn_, Turn::spoke) != Turn::heard) writer_.claim_line(stream_lead_lines);
   notify_peer();
 }
 
-// It bets that the next packet is like this one.
 [[gnu::noinline]] void LocalChannel::commit_slowly(size_t bytes, CommitOptions options) noexcept {
   const uint32_t lines = lines_for(bytes);
   if (reserved_place_ == EntryHeader::in_ring) {
     writer_.publish(lines, bytes, EntryHeader::in_ring);
-    for (uint32_t ahead = 1; ahead < lines && lines <= max_short_lines; ++ahead) writer_.claim_line(ahead);
   } else {
     commit_block(bytes);
   }
-  spoke_last_ = lines <= max_short_lines;
+  keep_line_at_hand();
+  turn_ = Turn::spoke;
+  long_packet_bytes_ = static_cast<uint16_t>(bytes);
   notify_peer();
   if (options.confirm) {
     ++unconfirmed_;
@@ -132,7 +136,7 @@ void LocalChannel::commit_block(size_t bytes) noexcept {
   const uint32_t position = writer_.position();
   writer_.publish(1, bytes, reserved_place_);
   endpoint_.free_blocks.pop_back();
-  lent_.push_back({position, reserved_place_});
+  lent_.push_back({position, std::exchange(reserved_place_, EntryHeader::in_ring)});
   if (!lender_hook.is_linked()) endpoint_.lenders.push_back(*this);
 }
 
@@ -166,21 +170,40 @@ void LocalChannel::set_polled(bool polled) noexcept {
   connection_->own_side().requests.polling.store(polled ? 1 : 0);
 }
 
-bool LocalChannel::receive() noexcept {
-  // The line for the reply travels while the packet is matched and completed.
-  if (std::exchange(spoke_last_, false)) writer_.claim_line(0);
+// Bets that the next packet is like the last, and uses the wait to take its lines from the reader's cache.
+// The first line of an entry stays there, as the reader polls it.
+[[gnu::noinline]] void LocalChannel::start_waiting() noexcept {
+  turn_ = Turn::waiting;
+  const size_t bytes = std::exchange(long_packet_bytes_, 0);
+  if (bytes <= max_ring_packet_bytes) {
+    for (uint32_t ahead = 1; ahead < lines_for(bytes); ++ahead) writer_.claim_line(ahead);
+  } else if (!endpoint_.free_blocks.empty()) {
+    // By stores, since a processor drops so many prefetches.
+    Block& block = endpoint_.memory->pool[endpoint_.free_blocks.back()];
+    for (size_t at = 0; at < bytes; at += line_bytes) block.bytes[at] = {};
+  }
+}
+
+void LocalChannel::receive() noexcept {
+  // An awaited answer goes to the application at once. What follows it can wait for the next poll.
+  const bool awaited = std::exchange(turn_, Turn::heard) == Turn::waiting;
+  const uint32_t batch = awaited && attention.mode == Attention::Mode::polled ? 1 : max_batch;
   uint32_t entries = 0;
-  for (; entries < max_batch && open_; ++entries) {
+  for (; entries < batch && open_; ++entries) {
     std::span<const std::byte> packet;
     const RingReader::Found found = reader_.next(packet);
     if (found == RingReader::Found::nothing) break;
     if (found == RingReader::Found::packet) [[likely]] {
       prefetch_rest(packet);
+      if (behind_) reader_.fetch_line(stream_lead_lines);
       endpoint_.listener->on_packet(*this, packet.data(), packet.size());
     } else if (found == RingReader::Found::garbage) {
       fail("it wrote a malformed entry into the shared ring");
     }
   }
+  // The line for the reply travels while the application reads its completion. If it came any sooner, the
+  // polling peer would take it back before the reply was written.
+  if (awaited && turn_ == Turn::heard) writer_.claim_line(0);
   reader_.release();
   attention.active = true;
   std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -188,8 +211,8 @@ bool LocalChannel::receive() noexcept {
     peer_requests_->wants_room.store(0);
     ring_peer();
   }
+  behind_ = entries == max_batch;
   if (entries == max_batch && attention.mode == Attention::Mode::bell) become_busy();
-  return true;
 }
 
 bool LocalChannel::expose(const void* address, size_t length, bool speculative, const Pin* /*hint*/,
@@ -252,6 +275,7 @@ void LocalChannel::close() noexcept {
   if (closing_) return;
   open_ = false;
   closing_ = true;
+  at_hand_ = {};
   become_busy();
 }
 
@@ -269,6 +293,7 @@ void LocalChannel::become_busy() noexcept {
 void LocalChannel::stop() noexcept {
   open_ = false;
   closing_ = true;
+  at_hand_ = {};
   busy_hook.unlink();
   refused_hook.unlink();
   if (connection_ == nullptr) return;

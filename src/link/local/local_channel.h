@@ -40,7 +40,12 @@ class LocalChannel final : public Channel {
   // What the peer has sent or offered. This and report() return whether anything happened.
   bool poll_peer() noexcept {
     if (!open_) return false;
-    const bool received = reader_.has_entry() && receive();
+    const bool received = reader_.has_entry();
+    if (received) {
+      receive();
+    } else if (turn_ == Turn::spoke) [[unlikely]] {
+      start_waiting();
+    }
     return (exposures_ != 0 && push()) || received;
   }
   // Confirmations and finished reads. The channel stays in the busy list while it has more.
@@ -79,12 +84,21 @@ class LocalChannel final : public Channel {
     uint16_t block;
   };
 
+  // Tells a conversation from a stream, which need different lines at different times.
+  enum class Turn : uint8_t {
+    heard,    // the last packet was the peer's
+    spoke,    // it was ours
+    waiting,  // and a poll since has found no answer
+  };
+
   [[nodiscard]] std::byte* reserve_slowly(size_t bytes) noexcept;
-  [[nodiscard]] std::byte* reserve_block() noexcept;
+  [[nodiscard]] std::byte* reserve_block(size_t bytes) noexcept;
   [[nodiscard]] std::byte* reserve_in_ring(size_t bytes) noexcept;
+  void keep_line_at_hand() noexcept;
   void commit_slowly(size_t bytes, CommitOptions options) noexcept;
   void commit_block(size_t bytes) noexcept;
-  bool receive() noexcept;
+  void start_waiting() noexcept;
+  void receive() noexcept;
   bool push() noexcept;
   void notify_peer() noexcept;
   void ring_peer() noexcept;
@@ -95,7 +109,9 @@ class LocalChannel final : public Channel {
   Requests* peer_requests_ = nullptr;
   bool open_ = false;
   bool closing_ = false;
-  bool spoke_last_ = false;  // our last packet was short, and none has arrived since
+  bool behind_ = false;  // the last batch was full, so the writer is well ahead
+  Turn turn_ = Turn::heard;
+  uint16_t long_packet_bytes_ = 0;  // of the last packet of several lines, until start_waiting() bets on it
   uint16_t reserved_place_ = EntryHeader::in_ring;
   uint32_t exposures_ = 0;
   uint32_t unconfirmed_ = 0;

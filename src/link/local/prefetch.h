@@ -5,18 +5,10 @@
 #include <cstddef>
 #include <span>
 
+#include "base/prefetch.h"
 #include "link/local/layout.h"
 
 namespace pinion::local {
-
-inline void prefetch_to_write(const void* line) noexcept {
-#ifdef __x86_64__
-  // Without -mprfchw, the builtin asks only for a shared copy.
-  asm volatile("prefetchw %a0" : : "p"(line));
-#else
-  __builtin_prefetch(line, 1);
-#endif
-}
 
 // The first line of a packet is the reader's next load anyway.
 inline void prefetch_rest(std::span<const std::byte> packet) noexcept {

@@ -121,13 +121,19 @@ class RingReader {
       return Found::packet;
     }
     if (header.place < pool_blocks) {
-      packet = {pool_[header.place].bytes.data(), header.bytes};
+      packet = {&pool_[header.place].bytes[offset_in_block(header.bytes)], header.bytes};
       advance(1);
       return Found::packet;
     }
     if (header.place != EntryHeader::wrap || offset_ == 0) return Found::garbage;
     advance(ring_lines - offset_);
     return Found::wrap;
+  }
+
+  // Only for a line that the writer has left, or it would have to take the line back.
+  void fetch_line(uint32_t ahead) const noexcept {
+    const uint32_t offset = offset_ + ahead;
+    __builtin_prefetch(&ring_->lines[offset < ring_lines ? offset : offset - ring_lines]);
   }
 
   // Gives the entries read so far back to the writer.

@@ -65,6 +65,7 @@ TEST_P(LinkContract, ListenerMaySendAndCloseInsideACall) {
     EXPECT_TRUE(Endpoint::try_send(channel, pattern(8, 2)));
     channel.close();
     EXPECT_EQ(channel.reserve(8), nullptr);
+    EXPECT_EQ(channel.room_for(8), nullptr);
   };
   sender.send(*out, pattern(8, 1));
   sender.send(*out, pattern(8, 1));

@@ -90,7 +90,7 @@ Channel& Endpoint::accept() {
 }
 
 bool Endpoint::try_send(Channel& channel, const Bytes& packet, CommitOptions options) {
-  std::byte* room = channel.reserve(packet.size());
+  std::byte* room = channel.room_for(packet.size());
   if (room == nullptr) return false;
   EXPECT_EQ(reinterpret_cast<uintptr_t>(room) % 8, 0U);
   std::copy(packet.begin(), packet.end(), room);
@@ -136,6 +136,7 @@ void Endpoint::on_opened(Channel& channel) noexcept {
 void Endpoint::on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept {
   EXPECT_TRUE(channels.contains(channel.peer_address.port)) << "a packet outside the channel's life";
   packets.emplace_back(packet, packet + bytes);
+  last_packet_end = reinterpret_cast<uintptr_t>(packet + bytes);
   if (after_packet) after_packet(channel);
 }
 

@@ -55,6 +55,7 @@ class Endpoint final : public LinkListener {
   std::vector<Closed> closed;
   std::function<void(Channel&)> after_packet;
   Exposure last_exposure;
+  uintptr_t last_packet_end = 0;
 
  private:
   void on_opened(Channel& channel) noexcept override;

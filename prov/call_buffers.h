@@ -16,19 +16,19 @@ inline constexpr uint64_t unsupported_call_flags = FI_TRIGGER | FI_MULTICAST | F
 
 // The local side of an operation. Everything here is inlined, so that a call with one buffer pays for no
 // more.
-struct Buffers {
+struct CallBuffers {
   std::span<const iovec> pieces;
   size_t length = 0;
   uint64_t descriptor = 0;
   bool valid = false;
 
-  [[gnu::always_inline]] Buffers(const iovec& piece, void* given_descriptor) noexcept
+  [[gnu::always_inline]] CallBuffers(const iovec& piece, void* given_descriptor) noexcept
       : pieces(&piece, 1),
         length(piece.iov_len),
         descriptor(std::bit_cast<uint64_t>(given_descriptor)),
         valid(piece.iov_base != nullptr || piece.iov_len == 0) {}
 
-  [[gnu::always_inline]] Buffers(const iovec* given, size_t count, void** descriptors) noexcept {
+  [[gnu::always_inline]] CallBuffers(const iovec* given, size_t count, void** descriptors) noexcept {
     if (count > max_iov_count || (given == nullptr && count != 0)) return;
     pieces = {given, count};
     for (const iovec& piece : pieces) {
