@@ -12,9 +12,11 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "test/bench/fabric_endpoint.h"
@@ -28,7 +30,8 @@ constexpr const char* usage = R"(usage: fabric_bench PROVIDER TEST SIZE:COUNT...
   read, write  ns for each delivery-complete RMA of SIZE bytes
   line         ns for one way of a ping-pong over SIZE bare cache lines, with no provider
   idle         ns for an empty poll with SIZE connected, idle peers
-  connected    resident bytes for each of SIZE peers, after COUNT small round trips with each
+  connected    resident bytes for each of SIZE peers, after COUNT small round trips with each;
+               then those of the RDMA driver's queues, if there are any
   unconnected  resident bytes for each of SIZE inserted addresses
 )";
 
@@ -50,14 +53,24 @@ double time_rounds(size_t count, auto run_rounds) {
   return elapsed_ns([&] { run_rounds(count); }) / static_cast<double>(count);
 }
 
-// Shared pages count in full.
-double resident_bytes() {
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen("/proc/self/smaps_rollup", "r"), std::fclose);
-  double kibibytes = 0;
-  if (!file || std::fscanf(file.get(), "%*[^\n] Rss: %lf", &kibibytes) != 1) {
-    throw std::runtime_error("cannot read /proc/self/smaps_rollup");
+struct Resident {
+  double own_bytes = 0;     // shared pages count in full
+  double device_bytes = 0;  // queues that the kernel's RDMA driver has mapped
+};
+
+Resident resident() {
+  std::ifstream file("/proc/self/smaps");
+  Resident sum;
+  bool of_device = false;
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with("Rss:")) {
+      (of_device ? sum.device_bytes : sum.own_bytes) += 1024 * std::stod(line.substr(4));
+    } else if (line.find('-') < line.find(':')) {
+      of_device = line.find("/dev/infiniband/") != std::string::npos;
+    }
   }
-  return kibibytes * 1024;
+  if (sum.own_bytes == 0) throw std::runtime_error("cannot read /proc/self/smaps");
+  return sum;
 }
 
 // Page-aligned and touched, as in ucx_perftest.
@@ -248,17 +261,24 @@ void run_with_peers(const std::string& provider, bool idle, Case c) {
     });
   }
   FabricEndpoint endpoint(provider, FI_TAGGED);
-  double before = 0;
+  Resident before;
   for (Process& peer : peers) {
     peer.swap(true);
     exchange_burst(endpoint, endpoint.meet(peer), round_trips);
-    if (before == 0) before = resident_bytes();
+    if (&peer == &peers.front()) before = resident();
   }
   const auto poll = [&](size_t rounds) {
     for (size_t i = 0; i < rounds; ++i) endpoint.poll();
   };
-  for (double waited_ns = 0; idle && waited_ns < 6e8;) waited_ns += elapsed_ns([&] { poll(1000); });
-  print(idle ? time_rounds(c.count, poll) : (resident_bytes() - before) / static_cast<double>(c.size));
+  if (idle) {
+    for (double waited_ns = 0; waited_ns < 6e8;) waited_ns += elapsed_ns([&] { poll(1000); });
+    print(time_rounds(c.count, poll));
+  } else {
+    const Resident after = resident();
+    print((after.own_bytes - before.own_bytes) / static_cast<double>(c.size));
+    if (after.device_bytes != 0)
+      print((after.device_bytes - before.device_bytes) / static_cast<double>(c.size));
+  }
   for (Process& peer : peers) peer.swap(true);
   for (Process& peer : peers) peer.wait();
 }
@@ -267,12 +287,12 @@ void run_with_peers(const std::string& provider, bool idle, Case c) {
 void run_unconnected(const std::string& provider, Case c) {
   FabricEndpoint endpoint(provider, FI_TAGGED);
   if (endpoint.info->addr_format != FI_SOCKADDR_IN) throw std::runtime_error("IPv4 addresses are needed");
-  const double before = resident_bytes();
+  const double before = resident().own_bytes;
   for (size_t i = 0; i < c.size; ++i) {
     const sockaddr_in address{AF_INET, htons(1 + (i % 65535)), {htonl(INADDR_LOOPBACK + (i / 65535))}};
     check(fi_av_insert(endpoint.av, &address, 1, nullptr, 0, nullptr) - 1, "fi_av_insert");
   }
-  print((resident_bytes() - before) / static_cast<double>(c.size));
+  print((resident().own_bytes - before) / static_cast<double>(c.size));
 }
 
 bool run(const std::string& provider, const std::string& test, const std::vector<Case>& cases) {

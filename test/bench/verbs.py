@@ -24,9 +24,11 @@ MEBIBYTE = 1 << 20
 DEVICE_LIBRARIES = ("librxe", "libibverbs")
 
 
-def report(measure: str, subject: str, value: float, unit: str, goal: float, higher: bool = False) -> None:
+def report(
+    measure: str, subject: str, value: float, unit: str, goal: float | None = None, higher: bool = False
+) -> None:
     line: dict[str, object] = {"measure": f"verbs, {measure}", "subject": subject, "value": value, "unit": unit}
-    if subject == PINION:
+    if subject == PINION and goal is not None:
         line.update(goal=goal, higher_is_better=higher)
     print(json.dumps(line), flush=True)
 
@@ -150,8 +152,9 @@ def beside_rxm(test: str, measure: str) -> Callable[[Guest], None]:
 def measure_memory(guest: Guest) -> None:
     # Fewer peers would let one step of a pool's growth decide the figure.
     # The first peer, which is not counted, must touch all 511 receive buffers that the peers share.
-    each = guest.figures("fabric_bench", PINION, "connected", "12:600")[0]
-    report("resident memory per connected peer", PINION, each, "bytes", 32768)
+    own, device = guest.figures("fabric_bench", PINION, "connected", "12:600")
+    report("resident memory per connected peer, without the driver's queues", PINION, own, "bytes", 32768)
+    report("Soft-RoCE's queues per connected peer", PINION, device, "bytes")
 
 
 MEASURES: dict[str, Callable[[Guest], None]] = {

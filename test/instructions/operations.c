@@ -10,6 +10,13 @@
 #include <valgrind/callgrind.h>
 
 #define MUST(call) must(call, #call)
+// The verbs link frees its send queue only when it is polled.
+#define POST(call)                                                          \
+  do {                                                                      \
+    ssize_t result;                                                         \
+    while ((result = (call)) == -FI_EAGAIN) fi_cq_read(sender.cq, NULL, 0); \
+    must(result, #call);                                                    \
+  } while (0)
 
 enum { warm_up = 300, batches = 9, batch = 100 };
 
@@ -76,7 +83,7 @@ static void post_receive(size_t bytes) {
 
 static void send_expected(size_t bytes) {
   post_receive(bytes);
-  MUST(fi_tsend(sender.endpoint, sender.buffer, bytes, NULL, receiver.address, 7, &sender.context));
+  POST(fi_tsend(sender.endpoint, sender.buffer, bytes, NULL, receiver.address, 7, &sender.context));
   await_completion(&receiver, &sender);
   await_completion(&sender, &receiver);
 }
@@ -87,19 +94,19 @@ static void send_4096(void) { send_expected(4096); }
 
 static void inject_8(void) {
   post_receive(8);
-  MUST(fi_tinject(sender.endpoint, sender.buffer, 8, receiver.address, 7));
+  POST(fi_tinject(sender.endpoint, sender.buffer, 8, receiver.address, 7));
   await_completion(&receiver, &sender);
 }
 
 static void unexpected_8(void) {
-  MUST(fi_tinject(sender.endpoint, sender.buffer, 8, receiver.address, 7));
+  POST(fi_tinject(sender.endpoint, sender.buffer, 8, receiver.address, 7));
   fi_cq_read(receiver.cq, NULL, 0);
   post_receive(8);
   await_completion(&receiver, &sender);
 }
 
 static void write_8(void) {
-  MUST(fi_write(sender.endpoint, sender.buffer, 8, NULL, receiver.address, (uintptr_t)receiver.buffer,
+  POST(fi_write(sender.endpoint, sender.buffer, 8, NULL, receiver.address, (uintptr_t)receiver.buffer,
                 receiver_key, &sender.context));
   fi_cq_read(receiver.cq, NULL, 0);
   await_completion(&sender, &receiver);
