@@ -285,7 +285,13 @@ def peers(machine: Machine) -> Iterator[Sample]:
 
 def matching(machine: Machine) -> Iterator[Sample]:
     """the cost of a match as the queues grow"""
-    return machine.samples_from(machine.build / "test/bench/match_bench")
+    yield from machine.samples_from(machine.build / "test/bench/match_bench")
+
+    def time(waiting: int, cases: Sequence[Case]) -> list[float]:
+        return machine.provider(PINION, "crowd", [Case(case.measure, waiting, case.count) for case in cases])
+
+    case = Case("8 B latency to a random one of 10,000 waiting receives", 8, 300_000)
+    yield from machine.take_turns([case], {PINION: partial(time, 10_000), "to the only one": partial(time, 1)})
 
 
 def cache(machine: Machine) -> Iterator[Sample]:

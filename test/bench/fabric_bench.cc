@@ -15,6 +15,7 @@
 #include <fstream>
 #include <map>
 #include <memory>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -26,6 +27,7 @@ namespace {
 
 constexpr const char* usage = R"(usage: fabric_bench PROVIDER TEST SIZE:COUNT...
   latency      ns for one way of a tagged ping-pong of SIZE bytes
+  crowd        the same for 8 bytes, to a random one of SIZE waiting receives
   stream       ns for each tagged message of SIZE bytes in a one-way stream
   read, write  ns for each delivery-complete RMA of SIZE bytes
   line         ns for one way of a ping-pong over SIZE bare cache lines, with no provider
@@ -144,6 +146,27 @@ double latency(const Side& side, Case c) {
     messenger.wait();
   });
   messenger.in.expect(c.size, 1);
+  return round_ns / 2;
+}
+
+// Both sides draw the same tags. Each replaces the receive that was taken while its own message travels.
+double crowd(const Side& side, Case c) {
+  Messenger messenger{side.endpoint, side.peer, 8};
+  for (size_t tag = 0; tag < c.size; ++tag) messenger.receive(8, tag);
+  std::minstd_rand random(1);
+  const double round_ns = time_rounds(c.count, [&](size_t rounds) {
+    for (size_t i = 0; i < rounds; ++i) {
+      const uint64_t tag = random() % c.size;
+      if (side.leads) messenger.send(8, tag);
+      if (side.leads) messenger.receive(8, tag);
+      messenger.wait(side.leads ? c.size : c.size - 1);
+      if (!side.leads) messenger.send(8, tag);
+      if (!side.leads) messenger.receive(8, tag);
+    }
+  });
+  for (size_t tag = 0; tag < c.size; ++tag) messenger.send(8, tag);
+  messenger.wait();
+  messenger.in.expect(8, 1);
   return round_ns / 2;
 }
 
@@ -297,7 +320,7 @@ void run_unconnected(const std::string& provider, Case c) {
 
 bool run(const std::string& provider, const std::string& test, const std::vector<Case>& cases) {
   const std::map<std::string, double (*)(const Side&, Case)> pair_tests{
-      {"latency", latency}, {"stream", stream}, {"read", rma<false>}, {"write", rma<true>}};
+      {"latency", latency}, {"crowd", crowd}, {"stream", stream}, {"read", rma<false>}, {"write", rma<true>}};
   if (pair_tests.contains(test)) {
     run_pair(provider, pair_tests.at(test), cases);
   } else if (cases.size() == 1 && (test == "idle" || test == "connected")) {
