@@ -1,6 +1,6 @@
 ACLOCAL_AMFLAGS = -I m4
 
-AM_CPPFLAGS = -I$(srcdir) -I$(srcdir)/src -I$(srcdir)/include $(FABRIC_CFLAGS) $(VERBS_CFLAGS)
+AM_CPPFLAGS = -I$(srcdir) -I$(srcdir)/src -I$(srcdir)/include $(FABRIC_CFLAGS) $(VERBS_CFLAGS) $(ASSERT_FLAGS)
 AM_CXXFLAGS = -std=c++20 -pthread -fvisibility=hidden $(WARNINGS)
 AM_CFLAGS = -std=gnu11 $(WARNINGS)
 

@@ -70,6 +70,9 @@ WARNINGS="-Wall -Wextra -Wshadow -Wno-missing-field-initializers"
 AS_IF([test "$enable_werror" = yes], [WARNINGS="$WARNINGS -Werror"])
 AC_SUBST([WARNINGS])
 
+dnl A failed assertion would abort the host program, so only the sanitizers' builds have Boost's.
+AS_CASE([$CXXFLAGS], [*-fsanitize*], [], [AC_SUBST([ASSERT_FLAGS], [-DBOOST_DISABLE_ASSERTS])])
+
 AC_ARG_VAR([TEST_CXXFLAGS], [C++ compiler flags for the tests, in place of CXXFLAGS])
 : "${TEST_CXXFLAGS=$CXXFLAGS}"
 

@@ -16,8 +16,8 @@ int Cntr::change(uint64_t value) {
 Cntr::Cntr(Domain& domain, const fi_cntr_attr& attributes, void* context)
     : FidObject(context), Waitable(domain, attributes.wait_obj) {
   static fi_ops_cntr table{.size = sizeof(fi_ops_cntr),
-                           .read = Shim<&Cntr::read>::call,
-                           .readerr = Shim<&Cntr::read_errors>::call,
+                           .read = FastShim<&Cntr::read>::call,
+                           .readerr = FastShim<&Cntr::read_errors>::call,
                            .add = Shim<&Cntr::change<&Counter::add>>::call,
                            .set = Shim<&Cntr::change<&Counter::set>>::call,
                            .wait = BlockingShim<&Cntr::wait>::call,

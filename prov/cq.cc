@@ -88,8 +88,8 @@ ssize_t Cq::wait(void* entries, size_t count, const void* condition, int timeout
 template <class Entry>
 fi_ops_cq* Cq::ops_for() noexcept {
   static fi_ops_cq table{.size = sizeof(fi_ops_cq),
-                         .read = Shim<&Cq::read<Entry>>::call,
-                         .readfrom = Shim<&Cq::read_from<Entry>>::call,
+                         .read = FastShim<&Cq::read<Entry>>::call,
+                         .readfrom = FastShim<&Cq::read_from<Entry>>::call,
                          .readerr = Shim<&Cq::read_error>::call,
                          .sread = BlockingShim<&Cq::wait<Entry>>::call,
                          .sreadfrom = BlockingShim<&Cq::wait_from<Entry>>::call,

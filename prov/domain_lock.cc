@@ -8,6 +8,7 @@
 #include <chrono>
 #include <thread>
 
+#include "base/cancel_state.h"
 #include "base/error.h"
 
 namespace pinion {
@@ -26,6 +27,7 @@ void interrupt_threads() noexcept {
       membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0) {
     return;
   }
+  const Uncancellable uncancellable;
   // A seccomp filter came later. No CPU holds a store back for this long.
   std::this_thread::sleep_for(std::chrono::milliseconds(20));
 }

@@ -139,25 +139,25 @@ ssize_t receive_tagged_message(Endpoint& ep, const fi_msg_tagged* message, uint6
 }  // namespace
 
 fi_ops_msg message_ops{.size = sizeof(fi_ops_msg),
-                       .recv = Shim<&receive>::call,
-                       .recvv = Shim<&receive_pieces>::call,
-                       .recvmsg = Shim<&receive_message>::call,
-                       .send = Shim<&send>::call,
-                       .sendv = Shim<&send_pieces>::call,
-                       .sendmsg = Shim<&send_message<fi_msg>>::call,
-                       .inject = Shim<&inject>::call,
-                       .senddata = Shim<&send_data>::call,
-                       .injectdata = Shim<&inject_data>::call};
+                       .recv = FastShim<&receive>::call,
+                       .recvv = FastShim<&receive_pieces>::call,
+                       .recvmsg = FastShim<&receive_message>::call,
+                       .send = FastShim<&send>::call,
+                       .sendv = FastShim<&send_pieces>::call,
+                       .sendmsg = FastShim<&send_message<fi_msg>>::call,
+                       .inject = FastShim<&inject>::call,
+                       .senddata = FastShim<&send_data>::call,
+                       .injectdata = FastShim<&inject_data>::call};
 
 fi_ops_tagged tagged_ops{.size = sizeof(fi_ops_tagged),
-                         .recv = Shim<&receive_tagged>::call,
-                         .recvv = Shim<&receive_tagged_pieces>::call,
-                         .recvmsg = Shim<&receive_tagged_message>::call,
-                         .send = Shim<&send_tagged>::call,
-                         .sendv = Shim<&send_vector<FI_TAGGED>>::call,
-                         .sendmsg = Shim<&send_message<fi_msg_tagged>>::call,
-                         .inject = Shim<&inject_tagged>::call,
-                         .senddata = Shim<&send_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call,
-                         .injectdata = Shim<&inject_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call};
+                         .recv = FastShim<&receive_tagged>::call,
+                         .recvv = FastShim<&receive_tagged_pieces>::call,
+                         .recvmsg = FastShim<&receive_tagged_message>::call,
+                         .send = FastShim<&send_tagged>::call,
+                         .sendv = FastShim<&send_vector<FI_TAGGED>>::call,
+                         .sendmsg = FastShim<&send_message<fi_msg_tagged>>::call,
+                         .inject = FastShim<&inject_tagged>::call,
+                         .senddata = FastShim<&send_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call,
+                         .injectdata = FastShim<&inject_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call};
 
 }  // namespace pinion

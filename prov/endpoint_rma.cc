@@ -64,14 +64,14 @@ ssize_t inject(Endpoint& ep, const void* buffer, size_t length, fi_addr_t peer, 
 }  // namespace
 
 fi_ops_rma rma_ops{.size = sizeof(fi_ops_rma),
-                   .read = Shim<&transfer<FI_READ, void>>::call,
-                   .readv = Shim<&transfer_pieces<FI_READ>>::call,
-                   .readmsg = Shim<&transfer_message<FI_READ>>::call,
-                   .write = Shim<&transfer<FI_WRITE, const void>>::call,
-                   .writev = Shim<&transfer_pieces<FI_WRITE>>::call,
-                   .writemsg = Shim<&transfer_message<FI_WRITE>>::call,
-                   .inject = Shim<&inject>::call,
-                   .writedata = Shim<&write_data>::call,
-                   .injectdata = Shim<&inject_data<FI_REMOTE_CQ_DATA>>::call};
+                   .read = FastShim<&transfer<FI_READ, void>>::call,
+                   .readv = FastShim<&transfer_pieces<FI_READ>>::call,
+                   .readmsg = FastShim<&transfer_message<FI_READ>>::call,
+                   .write = FastShim<&transfer<FI_WRITE, const void>>::call,
+                   .writev = FastShim<&transfer_pieces<FI_WRITE>>::call,
+                   .writemsg = FastShim<&transfer_message<FI_WRITE>>::call,
+                   .inject = FastShim<&inject>::call,
+                   .writedata = FastShim<&write_data>::call,
+                   .injectdata = FastShim<&inject_data<FI_REMOTE_CQ_DATA>>::call};
 
 }  // namespace pinion

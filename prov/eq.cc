@@ -168,7 +168,7 @@ void Eq::sleep(const Deadline& deadline, int cancel_state) {
 
 ssize_t Eq::wait(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags) {
   if (!wait_object_.can_block()) return -FI_ENOSYS;
-  const CancelState held_off(PTHREAD_CANCEL_DISABLE);
+  const Uncancellable held_off;
   for (const Deadline deadline(timeout_ms);; sleep(deadline, held_off.before())) {
     const ssize_t result = read(type, buffer, length, flags);
     if (result != -FI_EAGAIN || deadline.passed()) return result;

@@ -11,6 +11,7 @@
 #include <memory>
 #include <type_traits>
 
+#include "base/cancel_state.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -29,9 +30,9 @@ inline void require(bool condition, int code, const char* reason) {
 // Logs the exception being handled, and returns its negative FI_E code.
 [[gnu::cold]] int report_exception(LogSite& site) noexcept;
 
-// Runs `body` at the boundary to C. Each instantiation counts its own warnings.
+// Each instantiation counts its own warnings.
 template <class Body>
-[[gnu::always_inline]] inline auto shielded(Body body) noexcept -> decltype(body()) {
+[[gnu::always_inline]] inline auto without_exceptions(Body body) noexcept -> decltype(body()) {
   using Result = decltype(body());
   try {
     return body();
@@ -46,30 +47,47 @@ template <class Body>
   }
 }
 
+// Runs `body` at the boundary to C.
+template <class Body>
+auto shielded(Body body) noexcept -> decltype(body()) {
+  const Uncancellable uncancellable;
+  return without_exceptions(body);
+}
+
 // T derives from the fid_* struct T::Fid, which `handle` points to or to the start of.
 template <class T>
 T& object_of(void* handle) noexcept {
   return *static_cast<T*>(static_cast<typename T::Fid*>(handle));
 }
 
-// Fills a slot of an ops table: `.recv = Shim<&Endpoint::recv>::call`.
+// Fills the slot of a transfer or a poll in an ops table: `.read = FastShim<&Cq::read>::call`.
 template <auto Method>
-struct Shim;
+struct FastShim;
 
 template <class R, class T, class... A, bool Noexcept, R (T::*Method)(A...) noexcept(Noexcept)>
-struct Shim<Method> {
+struct FastShim<Method> {
   template <class Handle>
   static R call(Handle* handle, A... args) noexcept {
-    return shielded([&] { return (object_of<T>(handle).*Method)(args...); });
+    return without_exceptions([&] { return (object_of<T>(handle).*Method)(args...); });
   }
 };
 
 // The same, for a function whose first parameter is the object.
 template <class R, class T, class... A, bool Noexcept, R (*Function)(T&, A...) noexcept(Noexcept)>
-struct Shim<Function> {
+struct FastShim<Function> {
   template <class Handle>
   static R call(Handle* handle, A... args) noexcept {
-    return shielded([&] { return Function(object_of<T>(handle), args...); });
+    return without_exceptions([&] { return Function(object_of<T>(handle), args...); });
+  }
+};
+
+// Fills any other slot, and holds off pthread_cancel for the whole call.
+template <auto Method>
+struct Shim {
+  template <class R, class... A>
+  static R call(A... args) noexcept {
+    const Uncancellable uncancellable;
+    return FastShim<Method>::call(args...);
   }
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <poll.h>
-#include <pthread.h>
 #include <rdma/fi_eq.h>
 
 #include <chrono>
@@ -10,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "base/cancel_state.h"
 #include "base/file_descriptor.h"
 #include "core/progress_source.h"
 #include "core/wakeup.h"
@@ -37,20 +37,6 @@ class Deadline {
 inline constexpr std::chrono::microseconds spin_before_sleep{30};
 // How long a background thread stays away from a domain that the application is polling.
 inline constexpr std::chrono::milliseconds background_nap{1};
-
-// Sets the thread's cancel state for a scope. A blocking call may be cancelled only while it sleeps.
-class CancelState {
- public:
-  explicit CancelState(int state) noexcept { pthread_setcancelstate(state, &before_); }
-  CancelState(const CancelState&) = delete;
-  CancelState& operator=(const CancelState&) = delete;
-  ~CancelState() { pthread_setcancelstate(before_, &before_); }
-
-  [[nodiscard]] int before() const noexcept { return before_; }
-
- private:
-  int before_ = PTHREAD_CANCEL_DISABLE;
-};
 
 // Returns when one of them is readable, at the deadline, or on a signal. With PTHREAD_CANCEL_ENABLE as
 // `cancel_state`, it may unwind instead.

@@ -60,7 +60,7 @@ Sleeper& Waitable::borrow_sleeper() {
 }
 
 bool Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
-  const CancelState held_off(PTHREAD_CANCEL_DISABLE);
+  const Uncancellable held_off;
   const Deadline deadline(timeout_ms);
   std::optional<Deadline> spin;
   Sleeper* sleeper = nullptr;

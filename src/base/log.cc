@@ -23,6 +23,8 @@ template void buffer<char>::append(const char*, const char*);
 template void vformat_to(buffer<char>&, string_view, basic_format_args<FMT_BUFFER_CONTEXT(char)>, locale_ref);
 }  // namespace fmt::detail
 
+#include "base/cancel_state.h"
+
 namespace pinion {
 namespace {
 
@@ -48,6 +50,7 @@ void write_to_stderr(const char* line) noexcept {
 }
 
 void emit(LogLevel level, const LogSite& site, const char* line) noexcept {
+  const Uncancellable uncancellable;
   const LogSink* sink = installed_sink.load(std::memory_order_acquire);
   if (sink != nullptr && sink->enabled(level)) {
     sink->write(level, site, line);

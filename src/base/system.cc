@@ -8,6 +8,8 @@
 #include <climits>
 #include <ctime>
 
+#include "base/cancel_state.h"
+
 namespace pinion {
 namespace {
 
@@ -23,11 +25,13 @@ uint64_t now_ns() noexcept { return read_clock_ns(CLOCK_MONOTONIC_COARSE); }
 
 void pause_briefly() noexcept {
   const timespec pause{0, 50'000};
+  const Uncancellable uncancellable;
   nanosleep(&pause, nullptr);
 }
 
 uint64_t random_u64() noexcept {
   uint64_t value = 0;
+  const Uncancellable uncancellable;
   if (getrandom(&value, sizeof value, GRND_NONBLOCK) == sizeof value) return value;
   // Early boot or a seccomp filter. Callers need values that differ, not secrets.
   return (read_clock_ns(CLOCK_REALTIME) ^ (static_cast<uint64_t>(getpid()) << 40)) * 0x9e3779b97f4a7c15;

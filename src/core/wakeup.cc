@@ -4,6 +4,7 @@
 
 #include <cerrno>
 
+#include "base/cancel_state.h"
 #include "base/error.h"
 
 namespace pinion {
@@ -14,10 +15,14 @@ Bell::Bell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   throw Error(code, "cannot create an eventfd to sleep on (see ulimit -n)");
 }
 
-void Bell::ring() const noexcept { eventfd_write(fd_.get(), 1); }
+void Bell::ring() const noexcept {
+  const Uncancellable uncancellable;
+  eventfd_write(fd_.get(), 1);
+}
 
 void Bell::clear() const noexcept {
   eventfd_t rings = 0;
+  const Uncancellable uncancellable;
   eventfd_read(fd_.get(), &rings);
 }
 

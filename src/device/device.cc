@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/cancel_state.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
@@ -15,6 +16,8 @@ namespace {
 // fits in 16 KiB. irdma stops at 101 or 48, and bnxt_re at 96.
 constexpr std::array<uint32_t, 6> inline_trials{124, 96, 64, 48, 32, 0};
 constexpr uint32_t broadcom_vendor_id = 0x14e4;
+// Soft-RoCE (none in older kernels), Soft-iWARP, and hfi1 and qib, which do verbs in the kernel.
+constexpr std::array<uint32_t, 4> software_vendor_ids{0xffffff, 0, 0x626d74, 0x1175};
 constexpr int max_reads_in_flight = 16;
 constexpr uint32_t max_transfer_bytes = 1U << 30;
 
@@ -96,6 +99,7 @@ void Device::read_limits() {
       .reads_issued = read_depth(device.max_qp_init_rd_atom),
       .reads_served = read_depth(device.max_qp_rd_atom),
       .blames_oldest = device.vendor_id == broadcom_vendor_id,
+      .posts_by_write = std::ranges::count(software_vendor_ids, device.vendor_id) != 0,
       .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size)},
   };
   // The kernel may report a shared receive queue that an older user-space driver lacks.
@@ -110,6 +114,7 @@ int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) n
   if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
   if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
   if (allows(access, Access::remote_write)) flags |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
+  const Uncancellable uncancellable;
   ibv_mr* region = (ibv_reg_mr)(pd_.get(), address, length, flags);
   if (region == nullptr) return last_errno();
   keys = {region->lkey, region->rkey, region};
@@ -117,6 +122,7 @@ int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) n
 }
 
 void Device::unpin(const MemoryKeys& keys) noexcept {
+  const Uncancellable uncancellable;
   Closer<ibv_dereg_mr>{}(static_cast<ibv_mr*>(keys.handle));
 }
 

@@ -21,7 +21,8 @@ struct DeviceLimits {
   uint32_t write_pieces, read_pieces;
   uint32_t transfer_bytes;
   uint8_t reads_issued, reads_served;  // in flight on one queue pair
-  bool blames_oldest;  // an error completion names the oldest request that has had no completion
+  bool blames_oldest;   // an error completion names the oldest request that has had no completion
+  bool posts_by_write;  // its driver calls write(), a cancellation point, for each send
   RegistrarLimits regions;
 };
 

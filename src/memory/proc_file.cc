@@ -8,6 +8,8 @@
 #include <cstring>
 #include <utility>
 
+#include "base/cancel_state.h"
+
 namespace pinion {
 namespace {
 
@@ -17,7 +19,10 @@ void skip_spaces(std::string_view& text) noexcept {
 
 }  // namespace
 
-ProcFile::ProcFile(const char* path) noexcept : fd_(open(path, O_RDONLY | O_CLOEXEC)) {}
+ProcFile::ProcFile(const char* path) noexcept {
+  const Uncancellable uncancellable;
+  fd_.reset(open(path, O_RDONLY | O_CLOEXEC));
+}
 
 std::optional<std::string_view> ProcFile::next_line() noexcept {
   for (;;) {
@@ -32,6 +37,7 @@ std::optional<std::string_view> ProcFile::next_line() noexcept {
     std::memmove(buffer_.data(), unread.data(), unread.size());
     taken_ = 0;
     filled_ = unread.size();
+    const Uncancellable uncancellable;
     const ssize_t got = read(fd_.get(), buffer_.data() + filled_, buffer_.size() - filled_);
     if (got < 0 && errno == EINTR) continue;
     if (got <= 0) return std::nullopt;

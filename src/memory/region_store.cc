@@ -6,6 +6,7 @@
 #include <ctime>
 #include <new>
 
+#include "base/cancel_state.h"
 #include "base/trace.h"
 
 namespace pinion {
@@ -23,6 +24,7 @@ void SpinLock::wait() const noexcept {
     if (!locked_.load(std::memory_order_relaxed)) return;
     sched_yield();
   }
+  const Uncancellable uncancellable;
   nanosleep(&nap, nullptr);
 }
 

@@ -10,6 +10,7 @@
 #include <bit>
 #include <cerrno>
 
+#include "base/cancel_state.h"
 #include "base/log.h"
 #include "base/system.h"
 
@@ -88,7 +89,7 @@ void Connector::start() {
 }
 
 void Connector::dial(uint16_t port) {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   if (current(port) != nullptr) return;
   Connection*& entry = by_port_[port];
   entry = &create();
@@ -98,7 +99,7 @@ void Connector::dial(uint16_t port) {
 }
 
 void Connector::cancel_dial(uint16_t port) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   if (Connection* dial = current(port); dial != nullptr && dial->stage != Stage::open) destroy(*dial);
   for (auto next = news_.begin(); next != news_.end();) {
     Connection& connection = *next++;
@@ -107,19 +108,19 @@ void Connector::cancel_dial(uint16_t port) noexcept {
 }
 
 void Connector::hang_up(Connection& connection) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   forget_port(connection);
   shutdown(connection.socket.get(), SHUT_WR);
 }
 
 void Connector::release(Connection& connection) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   destroy(connection);
   wake();  // the socket may have held the byte that was to wake a sleeper
 }
 
 std::optional<News> Connector::take_news() noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   std::optional<News> news;
   if (!news_.empty()) {
     Connection& connection = news_.front();
@@ -132,7 +133,7 @@ std::optional<News> Connector::take_news() noexcept {
 }
 
 void Connector::tick() noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   if (accept_failed_) accept_all();
   const auto ended = std::find_if(probed_.begin(), probed_.end(),
                                   [](const Connection& each) { return each.process.has_ended(); });
@@ -147,11 +148,14 @@ void Connector::tick() noexcept {
 }
 
 bool Connector::needs_tick() const noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   return accept_failed_ || !redials_.empty() || !probed_.empty();
 }
 
-void Connector::wake() const noexcept { eventfd_write(wakeup_.get(), 1); }
+void Connector::wake() const noexcept {
+  const Uncancellable uncancellable;
+  eventfd_write(wakeup_.get(), 1);
+}
 
 // Only open connections are in the set, and only the endpoint, which is the caller, closes those.
 void Connector::drain_wakeups() const noexcept {
@@ -166,7 +170,7 @@ void Connector::drain_wakeups() const noexcept {
 }
 
 void Connector::handle_events() {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   std::array<epoll_event, 32> events{};
   const int count = epoll_wait(event_set_.get(), events.data(), events.size(), 0);
   for (int i = 0; i < count; ++i) {

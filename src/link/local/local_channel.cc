@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/cancel_state.h"
 #include "link/local/bell.h"
 
 namespace pinion::local {
@@ -162,8 +163,10 @@ inline void LocalChannel::notify_peer() noexcept {
 [[gnu::noinline]] void LocalChannel::ring_peer() noexcept {
   Bell& bell = connection_->peer_endpoint->bell;
   ring_bell(bell, connection_->peer_slot);
-  end_sleep(bell,
-            [this] { return send(connection_->socket.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1; });
+  end_sleep(bell, [this] {
+    const Uncancellable uncancellable;
+    return send(connection_->socket.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
+  });
 }
 
 void LocalChannel::set_polled(bool polled) noexcept {

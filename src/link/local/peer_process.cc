@@ -13,6 +13,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/cancel_state.h"
 #include "base/system.h"
 #include "link/local/shared_memory.h"
 
@@ -27,6 +28,7 @@ using ProcText = std::array<char, 128>;
 // The start of the file; empty if it cannot be read, with the cause in errno.
 std::string_view read_thread_file(pid_t pid, pid_t thread, const char* name, ProcText& text) noexcept {
   std::snprintf(text.data(), text.size(), "/proc/%d/task/%d/%s", pid, thread, name);
+  const Uncancellable uncancellable;
   const FileDescriptor file(open(text.data(), O_RDONLY | O_CLOEXEC));
   const ssize_t count = file ? ::read(file.get(), text.data(), text.size()) : -1;
   return {text.data(), count > 0 ? static_cast<size_t>(count) : 0};
@@ -63,6 +65,7 @@ PeerProcess::PeerProcess(int socket) : socket_(socket) {
 
 bool PeerProcess::has_ended() const noexcept {
   if (pidfd_) {
+    const Uncancellable uncancellable;
     pollfd ended{.fd = pidfd_.get(), .events = POLLIN};
     return poll(&ended, 1, 0) > 0;
   }
@@ -73,6 +76,7 @@ bool PeerProcess::has_ended() const noexcept {
 bool PeerProcess::still_owns_pid() noexcept {
   const uint64_t now = now_ns();
   if (seen_ns_ != 0 && now - seen_ns_ < pid_trust_ns) return true;
+  const Uncancellable uncancellable;
   pollfd hung_up{.fd = socket_, .events = POLLRDHUP};
   if (poll(&hung_up, 1, 0) > 0 || has_ended()) return false;
   seen_ns_ = now;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/cancel_state.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
@@ -44,13 +45,13 @@ void Connector::start(const QueuePairShape& messages, const Hello& hello) {
   hello_.incarnation = random_u64();
   device_.add_observer(*this);
   watch_ = ControlWatch(channel_.fd(), [this] {
-    const std::lock_guard lock(mutex_);
+    const UncancellableLock lock(mutex_);
     read_events();
   });
 }
 
 void Connector::stop_listening() noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   listener_.reset();
 }
 
@@ -128,7 +129,7 @@ void Connector::end(Connection& connection, Failure failure) noexcept {
 }
 
 void Connector::confirm(Connection& connection) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   if (connection.phase != Phase::accepted) return;
   note_established(*connection.id);
   establish(connection);
@@ -136,19 +137,19 @@ void Connector::confirm(Connection& connection) noexcept {
 }
 
 void Connector::disconnect(Connection& connection) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   move_to_error(*connection.qp.handle);
   if (connection.was_established) send_disconnection(*connection.id);
   set_phase(connection, Phase::ended);
 }
 
 void Connector::release(Connection& connection) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   erase(connection);
 }
 
 std::optional<News> Connector::take_news() noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   if (news_.empty()) {
     has_news_.store(false, std::memory_order_relaxed);
     return std::nullopt;
@@ -160,27 +161,27 @@ std::optional<News> Connector::take_news() noexcept {
 }
 
 void Connector::prompt_poll() noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   wake_endpoint();
 }
 
 void Connector::set_bell(const Bell* bell) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   bell_ = bell;
 }
 
 size_t Connector::spare_receives() const noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   return spare_receives_.size();
 }
 
 void Connector::add_spare_receive(const SpareReceive& spare) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   spare_receives_.push_back(spare);
 }
 
 void Connector::tick(uint64_t now) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   if (timed_.empty()) return;
   // After this process was stopped, answers may be waiting that the control thread has not seen yet.
   if (std::ranges::any_of(timed_, [now](const Connection& timed) { return timed.due_ns <= now; }))
@@ -200,12 +201,12 @@ void Connector::tick(uint64_t now) noexcept {
 }
 
 bool Connector::needs_tick() const noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   return !timed_.empty();
 }
 
 void Connector::on_last_receive(uint32_t key) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   const auto found = connections_.find(key);
   if (found == connections_.end() || found->second.phase < Phase::accepted) return;
   found->second.last_receive = true;
@@ -213,7 +214,7 @@ void Connector::on_last_receive(uint32_t key) noexcept {
 }
 
 void Connector::on_queue_pair_fault(uint32_t key, const char* what) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   const auto found = connections_.find(key);
   if (found == connections_.end() || found->second.phase < Phase::accepted) return;
   // Disconnecting now could overtake the NAK that tells the initiator which of its requests was bad.
@@ -221,7 +222,7 @@ void Connector::on_queue_pair_fault(uint32_t key, const char* what) noexcept {
 }
 
 void Connector::on_fatal(const char* what) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   break_down(what);
 }
 

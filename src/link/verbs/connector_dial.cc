@@ -1,6 +1,7 @@
 // The side that asks: resolution, request, and retries.
 #include <algorithm>
 
+#include "base/cancel_state.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
@@ -56,7 +57,7 @@ Connection& Connector::dial_rma(const Connection& messages) {
 }
 
 Connection& Connector::begin_dial(Purpose purpose, const Address& peer, uint32_t related) {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   Connection& dial = create(purpose, peer, true);
   dial.related = related;
   set_phase(dial, Phase::queued);
@@ -65,7 +66,7 @@ Connection& Connector::begin_dial(Purpose purpose, const Address& peer, uint32_t
 }
 
 void Connector::abandon(Connection& dial) noexcept {
-  const std::lock_guard lock(mutex_);
+  const UncancellableLock lock(mutex_);
   dial.dialler = nullptr;
   if (dial.was_established) return;
   erase(dial);

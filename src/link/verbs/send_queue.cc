@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "base/cancel_state.h"
 #include "base/error.h"
 
 namespace pinion::verbs {
@@ -31,12 +32,19 @@ int guilt_of(ibv_wc_status status) noexcept {
   }
 }
 
+[[gnu::noinline]] int post_uncancellably(ibv_qp* qp, ibv_send_wr& request) noexcept {
+  const Uncancellable uncancellable;
+  ibv_send_wr* refused = nullptr;
+  return ibv_post_send(qp, &request, &refused);
+}
+
 }  // namespace
 
 SendPool::SendPool(RegistrationCache& cache, const Sizing& sizing)
     : reserved_tokens_(static_cast<int32_t>(std::max(sizing.send_tokens / 8, service_requests))),
       planned_buffers_(sizing.send_buffers),
       signals_writes_(sizing.signals_writes),
+      posts_by_write_(sizing.posts_by_write),
       word_(cache, word_bytes, Access::local_write | Access::remote_read | Access::remote_write),
       buffers_(cache, sizing.packet_bytes, sizing.send_buffers) {
   tokens_ = static_cast<int32_t>(sizing.send_tokens) - reserved_tokens_;
@@ -137,8 +145,11 @@ inline void SendQueue::submit() noexcept {
   if (unsignalled_ != 0 && !tail_.hook.is_linked()) [[unlikely]]
     pool_.tails_.push_back(tail_);
   pool_.stats_->work_requests.add(count);
+  ibv_send_wr& first = pool_.slots_[0].request;
   ibv_send_wr* refused = nullptr;
-  if (const int result = ibv_post_send(qp_, &pool_.slots_[0].request, &refused)) [[unlikely]] {
+  const int result =
+      pool_.posts_by_write_ ? post_uncancellably(qp_, first) : ibv_post_send(qp_, &first, &refused);
+  if (result != 0) [[unlikely]] {
     post_error_ = errno_of(result);
     stop();
     agenda_.schedule(chore_);
@@ -262,8 +273,7 @@ bool SendQueue::post_marker() noexcept {
   const RequestId id{.owner = id_.owner, .flags = RequestId::is_send | RequestId::is_marker};
   ibv_send_wr marker{
       .wr_id = std::bit_cast<uint64_t>(id), .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
-  ibv_send_wr* refused = nullptr;
-  if (ibv_post_send(qp_, &marker, &refused) != 0) return false;
+  if (post_uncancellably(qp_, marker) != 0) return false;
   --pool_.tokens_;
   marked_ = true;
   return true;

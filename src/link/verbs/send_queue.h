@@ -85,6 +85,7 @@ class SendPool {
   SendQueue* batch_owner_ = nullptr;
   TrafficStats* stats_ = nullptr;
   const bool signals_writes_;
+  const bool posts_by_write_;
   bool starved_ = false;
   PinnedBlock word_;
   BufferPool buffers_;

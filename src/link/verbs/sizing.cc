@@ -45,6 +45,7 @@ Sizing fit_to_device(const Step& step, const DeviceLimits& limits) noexcept {
       .send_tokens = send_tokens,
       .receive_tokens = entries - send_tokens,
       .signals_writes = limits.blames_oldest,
+      .posts_by_write = limits.posts_by_write,
   };
 }
 

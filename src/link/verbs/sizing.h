@@ -23,6 +23,7 @@ struct Sizing {
   // The completion queue has an entry for each token, so it cannot overrun.
   uint32_t send_tokens, receive_tokens;
   bool signals_writes;  // so that a bad key is blamed on the right one
+  bool posts_by_write;  // as in DeviceLimits
 
   [[nodiscard]] uint32_t cq_entries() const noexcept { return send_tokens + receive_tokens; }
   [[nodiscard]] size_t pinned_bytes() const noexcept;
