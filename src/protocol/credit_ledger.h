@@ -44,6 +44,8 @@ class CreditLedger {
   CreditLedger(size_t budget, bool strict, CreditListener& listener) noexcept
       : budget_(budget), strict_(strict), listener_(listener) {}
 
+  [[nodiscard]] bool is_strict() const noexcept { return strict_; }
+
   // A message matched as it arrived.
   void pass(CreditAccount& account, size_t cost) noexcept {
     account.owed += cost;

@@ -59,7 +59,7 @@ void Protocol::recall_credit(CreditAccount& account) noexcept {
 void Protocol::report_stall(CreditAccount& account) noexcept {
   const auto& peer = static_cast<const Peer&>(account);
   const uint64_t budget = stats_->unexpected_budget_bytes.get();
-  if (strict_) {
+  if (ledger_.is_strict()) {
     PINION_WARN(
         "peer {} is stalled: {} bytes of its messages have no receive, and the budget of {} bytes "
         "(FI_PINION_UNEXPECTED_MAX) is used up. FI_PINION_UNEXPECTED_STRICT lends no more: post receives for "

@@ -26,8 +26,7 @@ std::unique_ptr<Engine> Engine::create(LinkSet links, const Settings& settings, 
 
 Protocol::Protocol(LinkSet links, const Settings& settings, const AddressTable& addresses,
                    const RegionTable& regions, const Bindings& bindings)
-    : strict_(settings.unexpected_strict),
-      now_ns_(now_ns()),
+    : now_ns_(now_ns()),
       last_tick_ns_(now_ns_),
       bindings_(bindings),
       addresses_(addresses),
@@ -44,7 +43,7 @@ Protocol::Protocol(LinkSet links, const Settings& settings, const AddressTable& 
       links_(std::move(links.links)) {
   stats_->address = links.name;
   stats_->unexpected_budget_bytes.set(settings.unexpected_max_bytes);
-  stats_->strict.set(strict_ ? 1 : 0);
+  stats_->strict.set(ledger_.is_strict() ? 1 : 0);
   stats_->polled_ns.set(now_ns_);
   for (const auto& link : links_) {
     link->start(*this, stats_->traffic[static_cast<size_t>(link->kind())]);

@@ -361,7 +361,6 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   bool active_since_tick_ = false;
   bool awaits_remote_node_ = false;
   bool leaving_ = false;
-  bool strict_;
   uint64_t now_ns_;
   uint64_t last_tick_ns_;
   size_t ticks_until_survey_ = 0;

@@ -1,8 +1,8 @@
 // Bulk data: rendezvous reads and application RMA.
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
+#include "base/pieces.h"
 #include "base/system.h"
 #include "link/verbs/channel.h"
 
@@ -29,22 +29,6 @@ bool fits(const Pin* hint, const void* address, size_t length, Access access) no
 
 ibv_sge piece_at(const void* address, size_t length, uint32_t lkey) noexcept {
   return {reinterpret_cast<uintptr_t>(address), static_cast<uint32_t>(length), lkey};
-}
-
-// Calls `use` for each part of the first `bytes` of `pieces`.
-void for_prefix(std::span<const iovec> pieces, size_t bytes, auto use) noexcept {
-  for (const iovec& piece : pieces) {
-    const size_t length = std::min(piece.iov_len, bytes);
-    if (length != 0) use(iovec{piece.iov_base, length});
-    bytes -= length;
-  }
-}
-
-void gather(std::span<const iovec> pieces, size_t bytes, std::byte* into) noexcept {
-  for_prefix(pieces, bytes, [&into](const iovec& part) {
-    std::memcpy(into, part.iov_base, part.iov_len);
-    into += part.iov_len;
-  });
 }
 
 }  // namespace
@@ -177,14 +161,16 @@ ssize_t VerbsChannel::start_copied(std::span<const iovec> local, size_t bytes, A
   work->token = token;
   if (is_inline) {
     std::array<std::byte, Device::max_inline_bytes> data;  // NOLINT(*-member-init): filled next
-    gather(local, bytes, data.data());
+    gather(local, 0, data.data(), bytes);
     sends.post_inline_write(*work, {data.data(), bytes}, remote);
   } else {
     const Buffer buffer = buffer_of(*work);
     if (is_read) {
-      for_prefix(local, bytes, [work](const iovec& part) { work->scatter.push_back(part); });
+      for_each_piece(local, 0, bytes, [work](std::byte* part, size_t /*done*/, size_t size) {
+        work->scatter.push_back({part, size});
+      });
     } else {
-      gather(local, bytes, buffer.data);
+      gather(local, 0, buffer.data, bytes);
     }
     const ibv_sge piece = piece_at(buffer.data, bytes, buffer.lkey);
     sends.post_transfer(*work, is_read, {&piece, 1}, remote);
