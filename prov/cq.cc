@@ -123,7 +123,10 @@ ssize_t Cq::read_error(fi_cq_err_entry* entry, uint64_t /*flags*/) {
   if (fabric.api_version >= FI_VERSION(1, 20)) {
     std::memcpy(bytes + error_source_offset, &failure->completion.source, sizeof(fi_addr_t));
   }
-  hand_over_error_data(fabric, std::move(failure->reason), true, lent_error_, *entry);
+  const bool has_text = !failure->reason.empty();
+  if (!has_text && entry->err == FI_ECANCELED) entry->prov_errno = receive_cancelled;
+  if (!has_text && entry->err == FI_ENOMSG) entry->prov_errno = peek_missed;
+  hand_over_error_data(fabric, std::move(failure->reason), has_text, lent_error_, *entry);
   return 1;
 }
 

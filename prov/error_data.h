@@ -35,6 +35,10 @@ void hand_over_error_data(const Fabric& fabric, std::string data, bool text, std
 
 // The prov_errno of a rejected connection, whose err_data is the peer's and not a text.
 inline constexpr int rejected_by_peer = 1 << 16;
+// The prov_errno of the two errors that a caller asks for. They have no err_data, as under the stock
+// providers, so programs read them into entries whose err_data they never set.
+inline constexpr int receive_cancelled = rejected_by_peer + 1;
+inline constexpr int peek_missed = rejected_by_peer + 2;
 
 // fi_cq_strerror and fi_eq_strerror.
 template <class Queue>
@@ -43,6 +47,10 @@ const char* describe_error(Queue* /*queue*/, int code, const void* data, char* b
   const auto* text = static_cast<const char*>(data);
   if (code == rejected_by_peer) {
     text = "the peer rejected the connection";
+  } else if (code == receive_cancelled) {
+    text = "the receive was cancelled";
+  } else if (code == peek_missed) {
+    text = "no such message has arrived";
   } else if (text == nullptr || *text == '\0') {
     text = error_text(code < 0 ? -code : code);
   }

@@ -54,7 +54,7 @@ void Protocol::revive_for_receive(Peer& peer) noexcept {
 bool Protocol::cancel(void* context) noexcept {
   for (Matcher& queue : matchers_) {
     if (Receive* receive = queue.find_by_context(context)) {
-      withdraw(*receive, {FI_ECANCELED, "the receive was cancelled"});
+      withdraw(*receive, {FI_ECANCELED, ""});
       return true;
     }
   }

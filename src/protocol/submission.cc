@@ -173,7 +173,8 @@ void Protocol::report_error(CompletionQueue* queue, const Completion& completion
   if (queue == nullptr) return;
   std::string text;
   try {
-    if (peer != nullptr) text = describe(*peer) + ": " + std::string(failure.reason);
+    if (peer != nullptr && !failure.reason.empty())
+      text = describe(*peer) + ": " + std::string(failure.reason);
   } catch (const std::bad_alloc&) {
     text.clear();
   }

@@ -117,7 +117,7 @@ ssize_t Protocol::peek(const ReceiveOperation& operation, const Peer* peer) noex
     const Completion miss{
         operation.context, FI_RECV | (tagged ? FI_TAGGED : FI_MSG), 0, nullptr, 0, operation.tag,
         FI_ADDR_NOTAVAIL};
-    report_error(bindings_.receive_queue, miss, nullptr, {FI_ENOMSG, "no such message has arrived"});
+    report_error(bindings_.receive_queue, miss, nullptr, {FI_ENOMSG, ""});
     return 0;
   }
   if ((operation.flags & (FI_CLAIM | FI_DISCARD)) == FI_CLAIM) {

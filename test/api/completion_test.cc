@@ -11,6 +11,26 @@ void await_count(Rank& r, uint64_t event, uint64_t count, Where where = {}) {
   while (fi_cntr_read(r.counter(event)) < count) relax(where);
 }
 
+TEST(Completions, ACancelOrAMissedPeekIsReadIntoAnUninitialisedEntry) {
+  run_ranks({.job = {.ranks = 1}}, [](Rank& r) {
+    const auto expect_error = [&r](int error, const char* text) {
+      fi_cq_err_entry entry{};
+      std::memset(&entry, 0x5a, sizeof entry);
+      ASSERT_EQ(fi_cq_readerr(r.cq, &entry, 0), 1);
+      EXPECT_EQ(entry.err, error);
+      EXPECT_EQ(entry.err_data_size, 0U);
+      EXPECT_STREQ(fi_cq_strerror(r.cq, entry.prov_errno, entry.err_data, nullptr, 0), text);
+    };
+    Bytes bytes(8);
+    r.start_receive(0, bytes);
+    must(fi_cancel(&r.ep->fid, bytes.data()));
+    expect_error(FI_ECANCELED, "the receive was cancelled");
+    const fi_msg_tagged peek{.addr = FI_ADDR_UNSPEC, .context = &r};
+    must(fi_trecvmsg(r.ep, &peek, FI_PEEK | FI_COMPLETION));
+    expect_error(FI_ENOMSG, "no such message has arrived");
+  });
+}
+
 TEST(Completions, FillExactlyTheEntryOfEachFormat) {
   const std::map<fi_cq_format, size_t> formats{{FI_CQ_FORMAT_CONTEXT, sizeof(fi_cq_entry)},
                                                {FI_CQ_FORMAT_MSG, sizeof(fi_cq_msg_entry)},
