@@ -19,10 +19,11 @@ constexpr uint32_t max_batch = 32;
 // back.
 constexpr uint32_t stream_lead_lines = 4;
 
+// Between CPUs that share no cache, two copies cost more than a rendezvous from 24 KiB on.
 constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
                                      .eager_bytes = 8192,
                                      .segment_bytes = 8192,
-                                     .rendezvous_bytes = 65536,
+                                     .rendezvous_bytes = 24576,
                                      .commit_reaches_peer = true};
 
 }  // namespace
