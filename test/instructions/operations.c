@@ -18,7 +18,9 @@
     must(result, #call);                                                    \
   } while (0)
 
-enum { warm_up = 300, batches = 9, batch = 100 };
+// A batch is short enough to fit between two timers, even under emulation. It is a multiple of 16, because
+// receives are posted and sends signalled that many at a time.
+enum { warm_up = 300, batches = 20, batch = 48 };
 
 static struct side {
   struct fid_ep* endpoint;

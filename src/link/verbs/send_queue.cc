@@ -32,10 +32,14 @@ int guilt_of(ibv_wc_status status) noexcept {
   }
 }
 
-[[gnu::noinline]] int post_uncancellably(ibv_qp* qp, ibv_send_wr& request) noexcept {
-  const Uncancellable uncancellable;
+inline int post_chain(ibv_qp* qp, ibv_send_wr& first) noexcept {
   ibv_send_wr* refused = nullptr;
-  return ibv_post_send(qp, &request, &refused);
+  return ibv_post_send(qp, &first, &refused);
+}
+
+inline int post_uncancellably(ibv_qp* qp, ibv_send_wr& first) noexcept {
+  const Uncancellable uncancellable;
+  return post_chain(qp, first);
 }
 
 }  // namespace
@@ -117,16 +121,24 @@ std::byte* SendQueue::reserve_slowly(size_t bytes) noexcept {
   return buffer.data;
 }
 
-inline void SendQueue::append(SendPool::Slot& slot, uint16_t flags) noexcept {
-  if (pool_.batched_ != 0) (&slot - 1)->request.next = &slot.request;
-  ++pool_.batched_;
+inline void SendQueue::number(ibv_send_wr& request, uint16_t flags) noexcept {
   --pool_.tokens_;
-  pool_.batch_owner_ = this;
   ++unsignalled_;
   ++id_.sequence;
   id_.flags = flags | RequestId::is_send;
-  slot.request.wr_id = std::bit_cast<uint64_t>(id_);
-  slot.request.next = nullptr;
+  request.wr_id = std::bit_cast<uint64_t>(id_);
+  request.next = nullptr;
+}
+
+inline void SendQueue::join_batch(SendPool::Slot& slot) noexcept {
+  if (pool_.batched_ != 0) (&slot - 1)->request.next = &slot.request;
+  ++pool_.batched_;
+  pool_.batch_owner_ = this;
+}
+
+inline void SendQueue::append(SendPool::Slot& slot, uint16_t flags) noexcept {
+  number(slot.request, flags);
+  join_batch(slot);
 }
 
 inline void SendQueue::signal(ibv_send_wr& request) noexcept {
@@ -137,18 +149,15 @@ inline void SendQueue::signal(ibv_send_wr& request) noexcept {
   pressed_ = false;
 }
 
-inline void SendQueue::submit() noexcept {
-  const uint32_t count = std::exchange(pool_.batched_, 0);
-  pool_.batch_owner_ = nullptr;
+// Hands the first `count` slots to the driver.
+[[gnu::always_inline]] inline void SendQueue::post(uint32_t count) noexcept {
   // While another completion is due, a stream of awaited sends stays unsignalled and is settled at its end.
   if (awaited_ && !flushes_by_read_ && (signals_ == 0 || count > 1)) signal(pool_.slots_[count - 1].request);
   if (unsignalled_ != 0 && !tail_.hook.is_linked()) [[unlikely]]
     pool_.tails_.push_back(tail_);
   pool_.stats_->work_requests.add(count);
   ibv_send_wr& first = pool_.slots_[0].request;
-  ibv_send_wr* refused = nullptr;
-  const int result =
-      pool_.posts_by_write_ ? post_uncancellably(qp_, first) : ibv_post_send(qp_, &first, &refused);
+  const int result = pool_.posts_by_write_ ? post_uncancellably(qp_, first) : post_chain(qp_, first);
   if (result != 0) [[unlikely]] {
     post_error_ = errno_of(result);
     stop();
@@ -156,17 +165,31 @@ inline void SendQueue::submit() noexcept {
   }
 }
 
-void SendQueue::commit(size_t bytes, CommitOptions options) noexcept {
-  SendPool::Slot& slot = pool_.slots_[pool_.batched_];
+void SendQueue::submit() noexcept {
+  pool_.batch_owner_ = nullptr;
+  post(std::exchange(pool_.batched_, 0));
+}
+
+inline void SendQueue::describe_packet(SendPool::Slot& slot, size_t bytes, bool confirm) noexcept {
   slot.pieces[0].length = static_cast<uint32_t>(bytes);
   slot.request.opcode = IBV_WR_SEND;
   slot.request.num_sge = bytes != 0 ? 1 : 0;
-  if (options.confirm) {
+  if (confirm) {
     ++id_.confirmations;
     awaited_ = true;
   }
-  append(slot, options.confirm ? RequestId::wants_confirmation : 0);
+  number(slot.request, confirm ? RequestId::wants_confirmation : 0);
   if (unsignalled_ >= signal_interval_ || pressed_) signal(slot.request);
+}
+
+void SendQueue::commit(size_t bytes, CommitOptions options) noexcept {
+  if (pool_.batched_ == 0 && !options.more) [[likely]] {
+    describe_packet(pool_.slots_[0], bytes, options.confirm);
+    return post(1);
+  }
+  SendPool::Slot& slot = pool_.slots_[pool_.batched_];
+  describe_packet(slot, bytes, options.confirm);
+  join_batch(slot);
   if (!options.more || pool_.batched_ == SendPool::max_batch) submit();
 }
 

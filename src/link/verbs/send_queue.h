@@ -160,10 +160,14 @@ class SendQueue {
   SendPool::Slot& next_slot() noexcept;
   SendPool::Slot& stage_rdma(ibv_wr_opcode opcode, std::span<const ibv_sge> local,
                              RemoteBuffer remote) noexcept;
+  void describe_packet(SendPool::Slot& slot, size_t bytes, bool confirm) noexcept;
+  void number(ibv_send_wr& request, uint16_t flags) noexcept;
+  void join_batch(SendPool::Slot& slot) noexcept;
   void append(SendPool::Slot& slot, uint16_t flags) noexcept;
   void append_write(SendPool::Slot& slot, Work& work) noexcept;
   void hold(Work& work) noexcept;
   void signal(ibv_send_wr& request) noexcept;
+  void post(uint32_t count) noexcept;
   void submit() noexcept;
   void touch_peer() noexcept;
   uint32_t confirm_up_to(uint16_t confirmations) noexcept;
