@@ -140,10 +140,10 @@ def measure_bandwidth(guest: Guest) -> None:
         report(measure, "ib_read_bw", perftest("ib_read_bw", MEBIBYTE, count, mean_column), "MiB/s", 0.95)
 
 
-def beside_rxm(test: str, measure: str) -> Callable[[Guest], None]:
+def beside_rxm(test: str, measure: str, turns_per_round: int = 1) -> Callable[[Guest], None]:
     def run(guest: Guest) -> None:
-        for _ in range(guest.rounds):
-            for provider in (PINION, RXM):
+        for turn in range(guest.rounds * turns_per_round):
+            for provider in (RXM, PINION) if turn % 2 else (PINION, RXM):
                 report(measure, provider, min(guest.figures("verbs_bench", provider, test)), "ns", 1.0)
 
     return run
@@ -162,7 +162,8 @@ MEASURES: dict[str, Callable[[Guest], None]] = {
     "requests": measure_requests,
     "latency": measure_latency,
     "bandwidth": measure_bandwidth,
-    "fresh": beside_rxm("fresh", "16 MiB from a never-seen buffer in the VM"),
+    # The host's placement of the guest's CPUs moves this time by half, from one turn to the next.
+    "fresh": beside_rxm("fresh", "16 MiB from a never-seen buffer in the VM", turns_per_round=3),
     "first": beside_rxm("first", "time to the first message in the VM"),
     "memory": measure_memory,
 }
