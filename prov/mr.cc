@@ -1,11 +1,8 @@
 #include "prov/mr.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <bit>
-#include <cerrno>
 
+#include "memory/mappings.h"
 #include "protocol/engine.h"
 #include "prov/endpoint.h"
 
@@ -33,18 +30,11 @@ bool is_remote(Access access) noexcept {
 
 // What pinning would have found out. Without it, a peer's access to a bad region would crash this process.
 void check_unpinned(const iovec& range, Access access) {
-  const auto page = static_cast<uintptr_t>(getpagesize());
-  const size_t offset = reinterpret_cast<uintptr_t>(range.iov_base) % page;
-  void* start = static_cast<std::byte*>(range.iov_base) - offset;
-  const size_t length = offset + range.iov_len;
-  if (msync(start, length, MS_ASYNC) != 0 && errno == ENOMEM) {
-    refuse_range(FI_EFAULT, range, "part of the range is not mapped");
-  }
-  if (!is_remote(access)) return;
+  const auto address = reinterpret_cast<uintptr_t>(range.iov_base);
+  const Range pages = Range{address, address + range.iov_len}.whole_pages();
+  if (!is_mapped(pages)) refuse_range(FI_EFAULT, range, "part of the range is not mapped");
   const bool writes = allows(access, Access::remote_write);
-  const int advice = writes ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
-  // Kernels before 5.14 refuse the advice itself, whatever the range.
-  if (madvise(start, length, advice) != 0 && madvise(start, 0, advice) == 0) {
+  if (is_remote(access) && !is_accessible(pages, writes)) {
     refuse_range(FI_EFAULT, range,
                  writes ? "part of the range is not writable" : "part of the range is not readable");
   }

@@ -38,7 +38,7 @@ enum class MissReason : uint8_t {
 };
 inline constexpr size_t miss_reason_count = 7;
 
-enum class PinFailure : uint8_t { none, memlock, adapter_keys, mappings, budget, bad_range };
+enum class PinFailure : uint8_t { none, memlock, adapter_keys, mappings, budget, bad_range, ram };
 
 // One for each registration cache.
 struct CacheStats {

@@ -52,7 +52,7 @@ const char* name_of(MissReason reason) noexcept {
 }
 
 const char* name_of(PinFailure failure) noexcept {
-  return enum_name(failure, {"none", "memlock", "adapter_keys", "mappings", "budget", "bad_range"});
+  return enum_name(failure, {"none", "memlock", "adapter_keys", "mappings", "budget", "bad_range", "ram"});
 }
 
 const char* name_of(LinkKind kind) noexcept { return enum_name(kind, {"self", "local", "verbs"}); }

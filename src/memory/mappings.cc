@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 #include <cstdio>
@@ -81,6 +82,25 @@ bool is_file_mapping(Range bounds) noexcept {
 // Not msync(), which is a cancellation point.
 bool is_mapped(Range pages) noexcept {
   return syscall(SYS_msync, pages.start, pages.size(), MS_ASYNC) == 0 || errno != ENOMEM;
+}
+
+bool is_accessible(Range pages, bool for_writing) noexcept {
+  const int advice = for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  const auto faults_in = [advice](Range part) {
+    // Kernels before 5.14 refuse the advice itself, whatever the range.
+    return syscall(SYS_madvise, part.start, part.size(), advice) == 0 ||
+           syscall(SYS_madvise, part.start, 0L, advice) != 0;
+  };
+  constexpr size_t cheaper_than_reading_maps = size_t{4} << 20;
+  if (pages.size() <= cheaper_than_reading_maps) return faults_in(pages);
+  // The last page of a mapping has the rights of all, and is the first to lie beyond the end of a file.
+  MappingReader mappings;
+  for (uintptr_t end = pages.start; end < pages.end;) {
+    const std::optional<Mapping> mapping = mappings.at_or_after(end);
+    end = mapping ? std::min(mapping->range.end, pages.end) : pages.end;
+    if (!faults_in({end - page_bytes(), end})) return false;
+  }
+  return true;
 }
 
 size_t count_mappings() noexcept {

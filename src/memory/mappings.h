@@ -33,6 +33,8 @@ class MappingReader {
 // Whether a mapping with exactly these bounds has a file or shared memory behind it. One quick system call.
 bool is_file_mapping(Range bounds) noexcept;
 bool is_mapped(Range pages) noexcept;
+// Whether mapped pages can be read, or written, without a signal. A large range stays as sparse as it is.
+bool is_accessible(Range pages, bool for_writing) noexcept;
 size_t count_mappings() noexcept;
 size_t max_mappings() noexcept;
 

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "base/trace.h"
+#include "memory/free_ram.h"
 #include "memory/mappings.h"
 #include "memory/pin_budget.h"
 
@@ -38,6 +39,7 @@ std::string memlock_text() {
 constexpr Lazy host{host_name};
 constexpr Lazy memlock{memlock_text};
 constexpr Lazy pinned{[] { return std::to_string(pinned_bytes()); }};
+constexpr Lazy available_ram{[] { return std::to_string(available_ram_bytes()); }};
 constexpr Lazy mapping_limit{[] { return std::to_string(max_mappings()); }};
 
 }  // namespace
@@ -105,6 +107,12 @@ void warn_about(const FailedPin& failure, const RegistrarLimits& limits) noexcep
           "the pin budget of {} bytes on {} is all in use: {} bytes are pinned and {} more are wanted, so "
           "transfers are copied. Raise FI_PINION_CACHE_MAX_SIZE",
           pin_stats().budget_bytes.get(), host, pinned, failure.length);
+      break;
+    case PinFailure::ram:
+      PINION_WARN(
+          "the RAM on {} is too small to pin a region's untouched pages: {} bytes are available, {} are "
+          "pinned and {} more are wanted. Register less, or write to the memory before registering it",
+          host, available_ram, pinned, failure.length);
       break;
     default:
       PINION_WARN(

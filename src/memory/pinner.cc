@@ -5,12 +5,20 @@
 #include <cerrno>
 
 #include "base/system.h"
+#include "memory/free_ram.h"
 
 namespace pinion {
 
 Region* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin& failure) noexcept {
   if (range.size() > limits_.max_region_bytes) {
     failure = explain(range, ENOMEM);
+    return nullptr;
+  }
+  // The budget keeps the other purposes within RAM.
+  if (purpose == Purpose::standing && range.size() <= member_.budget().room_for(purpose) &&
+      !ram_can_hold(range.whole_pages())) {
+    failure = {range.address(), range.size(), ENOMEM, PinFailure::ram};
+    record(failure);
     return nullptr;
   }
   for (size_t to_free = range.size(); charge(range, purpose, failure);

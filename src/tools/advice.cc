@@ -56,6 +56,9 @@ Advice advice_for(PinFailure failure) noexcept {
     case PinFailure::bad_range:
       return {"the buffer was not mapped, or lacked the rights that the operation needs",
               "Check the address and length that the application passes."};
+    case PinFailure::ram:
+      return {"the untouched pages of a region would have taken more than half of the available RAM",
+              "Register less, or write to the memory before registering it."};
     case PinFailure::none:
       break;
   }

@@ -1,5 +1,6 @@
 // Reads and writes in every call form and size, fences, and keys that mean what they say.
 #include <linux/capability.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -279,6 +280,28 @@ TEST(Rma, WorksOnARegionThatCannotBePinned) {
   if (outcome.skipped.empty()) {
     EXPECT_EQ(outcome.warnings.empty(), !over_verbs());
   }
+}
+
+// Pinning it would fault in every page, until the kernel killed a process.
+TEST(Rma, ASparseRegionAsLargeAsRamStaysSparse) {
+  RankJob setup{.options = one_sided};
+  setup.job.may_warn = {"pin"};
+  run_ranks(setup, [](Rank& r) {
+    const auto ram_bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+    void* pages =
+        mmap(nullptr, ram_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    ASSERT_NE(pages, MAP_FAILED);
+    const std::span sparse(static_cast<Bytes::value_type*>(pages), ram_bytes);
+    const Region region(r.domain, sparse);
+    Target last = r.exchange(region.target)[r.other];
+    last.address += ram_bytes - mib;
+    EXPECT_EQ(r.write(r.other, pattern(mib, 3), last), 0);
+    r.barrier();
+    EXPECT_TRUE(holds(sparse.last(mib), 3));
+    unsigned char middle_is_resident = 0;
+    ASSERT_EQ(mincore(&sparse[ram_bytes / 2 / mib * mib], 1, &middle_is_resident), 0);
+    EXPECT_EQ(middle_is_resident & 1, 0);
+  });
 }
 
 const RankJob bad_keys{.options = one_sided};

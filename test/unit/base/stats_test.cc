@@ -161,6 +161,7 @@ TEST(Stats, NamesCoverTheirEnumsAndNoMore) {
   EXPECT_STREQ(name_of(LinkKind::verbs), "verbs");
   EXPECT_STREQ(name_of(WaitReason::fence), "fence");
   EXPECT_STREQ(name_of(PinFailure::bad_range), "bad_range");
+  EXPECT_STREQ(name_of(PinFailure::ram), "ram");
   EXPECT_STREQ(name_of(static_cast<MissReason>(miss_reason_count)), "unknown");
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
+#include "memory/free_ram.h"
 #include "memory/mappings.h"
 #include "unit/memory/books.h"
 
@@ -158,6 +159,42 @@ TEST(MemlockCrash, OneLineNamesHostLimitsBytesAndCures) {
       {"memlock limit on " + host_name(), "soft 0 bytes, hard unlimited",
        "0 bytes are pinned and 123456 more", "ulimit -l unlimited", "LimitMEMLOCK=infinity", "slurm.conf"});
   EXPECT_EQ(outcome.warnings.size(), 1U);
+}
+
+TEST(SparseRegion, IsNotPinnedWhenRamCannotHoldItAndOneLineSaysSo) {
+  const Outcome outcome = without_memlock(
+      [] {
+        Books books;
+        const size_t bytes = available_ram_bytes();
+        void* sparse =
+            mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        ASSERT_NE(sparse, MAP_FAILED);
+        Pin pin;
+        EXPECT_EQ(books.cache.register_exact(sparse, bytes, local_write, pin), -FI_ENOMEM);
+        EXPECT_EQ(books.cache.acquire(sparse, bytes, local_write, pin), -FI_ENOMEM);
+        EXPECT_EQ(books.registrar.attempts, 0U);
+        EXPECT_EQ(books.cache.register_exact(sparse, 8 * mib, local_write, pin), 0);
+      },
+      {"the RAM on " + host_name(), "write to the memory before registering it"});
+  EXPECT_EQ(outcome.warnings.size(), 1U);
+}
+
+TEST(SparseRegion, HasTheRightsOfEachMappingAndTheEndOfItsFileChecked) {
+  const auto pages_of = [](Span span) {
+    const auto start = reinterpret_cast<uintptr_t>(span.data());
+    return Range{start, start + span.size()};
+  };
+  const Span large = map_apart(16 * mib);
+  EXPECT_TRUE(is_accessible(pages_of(large), true));
+  must(mprotect(&large[5 * mib], page, PROT_READ));
+  EXPECT_FALSE(is_accessible(pages_of(large), true));
+  EXPECT_TRUE(is_accessible(pages_of(large), false));
+
+  const FileDescriptor file(memfd_create("short", MFD_CLOEXEC));
+  must(ftruncate(file.get(), 7 * mib));
+  ASSERT_NE(mmap(large.data(), 8 * mib, PROT_READ, MAP_SHARED | MAP_FIXED, file.get(), 0), MAP_FAILED);
+  EXPECT_TRUE(is_accessible(pages_of(large.first(7 * mib)), false));
+  EXPECT_FALSE(is_accessible(pages_of(large), false));
 }
 
 TEST(BadRange, IsRefusedWithItsTrueLengthAndCostsNoCachedRegion) {
