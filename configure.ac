@@ -15,8 +15,8 @@ PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
   [AC_MSG_ERROR([libfabric 1.17 or later is needed (Debian: libfabric-dev)])])
-PKG_CHECK_MODULES([VERBS], [libibverbs librdmacm], [],
-  [AC_MSG_ERROR([rdma-core is needed (Debian: libibverbs-dev librdmacm-dev)])])
+PKG_CHECK_MODULES([VERBS], [libibverbs >= 1.13 librdmacm], [],
+  [AC_MSG_ERROR([rdma-core 35 or later is needed (Debian: libibverbs-dev librdmacm-dev)])])
 
 dnl PINION_REQUIRE_HEADER(HEADER, DEBIAN_PACKAGE)
 dnl Only looks for the file, since compiling these takes seconds.

@@ -1,13 +1,17 @@
 #include "device/device.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "base/cancel_state.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "device/ports.h"
+#include "memory/range.h"
 
 namespace pinion {
 namespace {
@@ -25,6 +29,20 @@ uint32_t at_least(int floor, int value) noexcept { return static_cast<uint32_t>(
 
 uint8_t read_depth(int reported) noexcept {
   return static_cast<uint8_t>(std::clamp(reported, 0, max_reads_in_flight));
+}
+
+// When told to, rdma-core hides registered pages from a child even if the kernel would copy them. A cached
+// registration would hide a buffer and its neighbours on the heap for good, and the child would crash on
+// them.
+bool hides_pages_needlessly() noexcept {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other way
+  const bool hides = std::getenv("RDMAV_FORK_SAFE") != nullptr || std::getenv("IBV_FORK_SAFE") != nullptr;
+  return hides && ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
+}
+
+void show_to_children(void* address, size_t length) noexcept {
+  const size_t offset = reinterpret_cast<uintptr_t>(address) % page_bytes();
+  madvise(static_cast<std::byte*>(address) - offset, offset + length, MADV_DOFORK);
 }
 
 // What an asynchronous event says, in a form that outlives its acknowledgement.
@@ -102,6 +120,7 @@ void Device::read_limits() {
       .posts_by_write = std::ranges::count(software_vendor_ids, device.vendor_id) != 0,
       .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size)},
   };
+  hides_pages_needlessly_ = hides_pages_needlessly();
   // The kernel may report a shared receive queue that an older user-space driver lacks.
   if (limits_.shared_receives != 0 && !create_srq(1, nullptr) && (errno == EOPNOTSUPP || errno == ENOSYS)) {
     limits_.shared_receives = 0;
@@ -117,6 +136,7 @@ int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) n
   const Uncancellable uncancellable;
   ibv_mr* region = (ibv_reg_mr)(pd_.get(), address, length, flags);
   if (region == nullptr) return last_errno();
+  if (hides_pages_needlessly_) show_to_children(address, length);
   keys = {region->lkey, region->rkey, region};
   return 0;
 }

@@ -91,6 +91,7 @@ class Device final : public Registrar {
   KeptFromChildren events_kept_;  // the copy in a child would keep it in the epoll set after silence()
   PdHandle pd_;
   DeviceLimits limits_{};
+  bool hides_pages_needlessly_ = false;
   std::atomic<size_t> first_inline_trial_{0};
   std::mutex observers_mutex_;
   std::vector<DeviceObserver*> observers_;

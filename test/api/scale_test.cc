@@ -98,7 +98,8 @@ TEST(Scale, ClientsComeAndGoAndTheServerStaysFlat) {
 }
 
 void start_a_child(int round, Bytes& in_flight) {
-  if (round % 3 == 0) {
+  // Not in the first round, so that the child writes to pages that are surely registered.
+  if (round % 3 == 2) {
     const pid_t child = fork();
     if (child == 0) {
       fill(in_flight, 99);
