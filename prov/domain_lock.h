@@ -32,6 +32,8 @@ class DomainLock {
   WakeList sleepers;
   // Rises while the application polls, which tells background threads to keep out of its way.
   uint64_t polls = 0;
+  // Equal to `polls` if the last to poll has since gone to sleep, and so is in nobody's way.
+  uint64_t polls_at_sleep = 0;
   IdleYield idle;
 
  private:

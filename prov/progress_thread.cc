@@ -45,7 +45,8 @@ ProgressThread::Next ProgressThread::step() {
   if (stopping_) return Next::stop;
   bool moved = false;
   for (ProgressSource* source : sources_) moved |= source->progress();
-  const bool application_polls = std::exchange(seen_polls_, lock_.polls) != lock_.polls;
+  const bool application_polls =
+      std::exchange(seen_polls_, lock_.polls) != lock_.polls && lock_.polls != lock_.polls_at_sleep;
   if (moved) {
     spin_ = Deadline(spin_before_sleep);
     return Next::poll;

@@ -79,6 +79,7 @@ bool Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
       sleeper = &borrow_sleeper();
       if (!sleeper->arm(sources_, lock_, &sleepers())) continue;
       sleeper->also_watch(signal_fd_);
+      lock_.polls_at_sleep = lock_.polls;
     }
     sleeper->sleep(deadline, held_off.before());
   }
