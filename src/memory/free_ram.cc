@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "base/system.h"
+#include "memory/cgroup.h"
 #include "memory/proc_file.h"
 
 namespace pinion {
@@ -40,11 +41,12 @@ bool has_more_absent_than(Range pages, size_t allowed_bytes) noexcept {
 
 size_t available_ram_bytes() noexcept {
   const std::optional<uint64_t> kibibytes = read_proc_number(meminfo_path, "MemAvailable:");
-  return kibibytes ? *kibibytes * 1024 : SIZE_MAX;
+  return std::min<size_t>(kibibytes ? *kibibytes * 1024 : SIZE_MAX, cgroup_room_bytes());
 }
 
 bool ram_can_hold(Range pages) noexcept {
-  if (pages.size() < least_checked_bytes) return true;
+  if (pages.size() < least_checked_bytes || !has_more_absent_than(pages, least_checked_bytes - 1))
+    return true;
   const size_t allowed_bytes = available_ram_bytes() / 2;
   return pages.size() <= allowed_bytes || !has_more_absent_than(pages, allowed_bytes + reserved_huge_bytes());
 }

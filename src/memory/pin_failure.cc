@@ -110,8 +110,9 @@ void warn_about(const FailedPin& failure, const RegistrarLimits& limits) noexcep
       break;
     case PinFailure::ram:
       PINION_WARN(
-          "the RAM on {} is too small to pin a region's untouched pages: {} bytes are available, {} are "
-          "pinned and {} more are wanted. Register less, or write to the memory before registering it",
+          "the RAM on {}, or the job's share of it, is too small to pin a region's untouched pages: {} bytes "
+          "are available, {} are pinned and {} more are wanted. Register less, raise the job's memory limit, "
+          "or write to the memory before registering it",
           host, available_ram, pinned, failure.length);
       break;
     default:

@@ -14,7 +14,7 @@ Region* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin& fail
     failure = explain(range, ENOMEM);
     return nullptr;
   }
-  // The budget keeps the other purposes within RAM.
+  // Queues are small, and a transfer would touch its pages anyway.
   if (purpose == Purpose::standing && range.size() <= member_.budget().room_for(purpose) &&
       !ram_can_hold(range.whole_pages())) {
     failure = {range.address(), range.size(), ENOMEM, PinFailure::ram};

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "base/trace.h"
+#include "memory/free_ram.h"
 #include "memory/pinner.h"
 
 namespace pinion {
@@ -147,8 +148,9 @@ int RegistrationCache::Policy::acquire_slowly(const void* address, size_t length
   const Range own = first_pages(request, room);
   const size_t busy = store().busy_bytes.get() + own.size();
   if (need == Need::cheap_prefix && busy > room / 4) return -FI_EAGAIN;
-  // What the application holds must not use up the room that transfers need.
-  const Purpose purpose = need == Need::whole && busy > room / 4 * 3 ? Purpose::standing : Purpose::transfer;
+  // What the application holds must not use up the room that transfers need, nor RAM that it never touches.
+  const bool standing = need == Need::whole && (busy > room / 4 * 3 || !ram_can_hold(own));
+  const Purpose purpose = standing ? Purpose::standing : Purpose::transfer;
   Plan chosen = plan(request, own, purpose == Purpose::transfer ? room : 0);
   chosen.cacheable = chosen.cacheable && purpose == Purpose::transfer;
   FailedPin failure{};

@@ -283,25 +283,35 @@ TEST(Rma, WorksOnARegionThatCannotBePinned) {
 }
 
 // Pinning it would fault in every page, until the kernel killed a process.
-TEST(Rma, ASparseRegionAsLargeAsRamStaysSparse) {
+void expect_to_stay_sparse(size_t bytes) {
   RankJob setup{.options = one_sided};
   setup.job.may_warn = {"pin"};
-  run_ranks(setup, [](Rank& r) {
-    const auto ram_bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  run_ranks(setup, [bytes](Rank& r) {
     void* pages =
-        mmap(nullptr, ram_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     ASSERT_NE(pages, MAP_FAILED);
-    const std::span sparse(static_cast<Bytes::value_type*>(pages), ram_bytes);
+    const std::span sparse(static_cast<Bytes::value_type*>(pages), bytes);
+    const Region local_only(r.domain, sparse, FI_SEND | FI_RECV);
     const Region region(r.domain, sparse);
     Target last = r.exchange(region.target)[r.other];
-    last.address += ram_bytes - mib;
+    last.address += bytes - mib;
     EXPECT_EQ(r.write(r.other, pattern(mib, 3), last), 0);
     r.barrier();
     EXPECT_TRUE(holds(sparse.last(mib), 3));
     unsigned char middle_is_resident = 0;
-    ASSERT_EQ(mincore(&sparse[ram_bytes / 2 / mib * mib], 1, &middle_is_resident), 0);
+    ASSERT_EQ(mincore(&sparse[bytes / 2 / mib * mib], 1, &middle_is_resident), 0);
     EXPECT_EQ(middle_is_resident & 1, 0);
   });
+}
+
+TEST(Rma, ASparseRegionAsLargeAsRamStaysSparse) {
+  expect_to_stay_sparse(static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)));
+}
+
+TEST(Rma, ASparseRegionAsLargeAsItsCgroupStaysSparse) {
+  const char* limit = std::getenv("TEST_CGROUP_BYTES");
+  if (limit == nullptr) GTEST_SKIP() << "needs a cgroup whose limit is TEST_CGROUP_BYTES";
+  expect_to_stay_sparse(std::stoull(limit));
 }
 
 const RankJob bad_keys{.options = one_sided};

@@ -1,0 +1,13 @@
+// Slurm, systemd and containers limit a job's memory by a cgroup, and the kernel kills a job that passes it.
+#pragma once
+
+#include <cstddef>
+
+namespace pinion {
+
+// What the tightest of this process's cgroup and its ancestors can still take, counting file pages as free.
+// SIZE_MAX if none has a limit. Both versions of cgroups are read, where they are usually mounted.
+size_t cgroup_room_bytes(const char* membership = "/proc/self/cgroup",
+                         const char* mount = "/sys/fs/cgroup") noexcept;
+
+}  // namespace pinion
