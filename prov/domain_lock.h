@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <utility>
 
 #include "base/list.h"
 #include "core/wakeup.h"
@@ -35,6 +36,11 @@ class DomainLock {
   // Equal to `polls` if the last to poll has since gone to sleep, and so is in nobody's way.
   uint64_t polls_at_sleep = 0;
   IdleYield idle;
+
+  // Whether a thread has polled since the caller's last look, which `seen_polls` remembers, and is awake.
+  [[nodiscard]] bool is_being_polled(uint64_t& seen_polls) const noexcept {
+    return std::exchange(seen_polls, polls) != polls && polls != polls_at_sleep;
+  }
 
  private:
   friend class Guard;

@@ -155,7 +155,7 @@ void Eq::sleep(const Deadline& deadline, int cancel_state) {
     for (Source& entry : sources_) {
       const Guard source_guard(*entry.lock);
       // Where another thread polls, it will push the events, and arming would slow each of its messages.
-      if (std::exchange(entry.seen_polls, entry.lock->polls) != entry.lock->polls) {
+      if (entry.lock->is_being_polled(entry.seen_polls)) {
         all_armed = false;
         continue;
       }

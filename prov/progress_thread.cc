@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include <csignal>
-#include <utility>
 
 #include "prov/object.h"
 
@@ -45,8 +44,7 @@ ProgressThread::Next ProgressThread::step() {
   if (stopping_) return Next::stop;
   bool moved = false;
   for (ProgressSource* source : sources_) moved |= source->progress();
-  const bool application_polls =
-      std::exchange(seen_polls_, lock_.polls) != lock_.polls && lock_.polls != lock_.polls_at_sleep;
+  const bool application_polls = lock_.is_being_polled(seen_polls_);
   if (moved) {
     spin_ = Deadline(spin_before_sleep);
     return Next::poll;
