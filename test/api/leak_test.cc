@@ -175,15 +175,15 @@ TEST(Regression, rendezvous_leak) {
       for (uint64_t i = 0; r.rank == 0 && i < count; ++i) one_sided_window(r, target, out, in);
       r.barrier();
       r.settle();
-      r.barrier();
     };
     const uint64_t warm_up = windows / 10 + 1;
     run(warm_up);
     const fi_pinion_endpoint_stats before = r.stats();
     const size_t resident = resident_bytes();
+    r.barrier();
     run(windows);
     EXPECT_EQ(r.stats().live_requests, 0U);
-    EXPECT_EQ(r.stats().pool_in_use_bytes, before.pool_in_use_bytes);
+    EXPECT_EQ(r.stats().pool_in_use_bytes, 0U);
     EXPECT_LE(r.stats().pool_peak_bytes, before.pool_peak_bytes + 4 * 64 * size);
     expect_resident_within(resident, 4 * 64 * size);
     EXPECT_EQ(memory.back(), r.rank == 1 ? (warm_up + windows) * 128 : 0);

@@ -13,6 +13,7 @@
 
 #include "api/harness/channel.h"
 #include "api/harness/endpoint.h"
+#include "api/harness/jitter.h"
 
 // As it loads, libfabric's own verbs provider reads every kernel symbol twice, to look for GPU support. That
 // would be most of each rank's time, so it gets an empty list.
@@ -63,12 +64,14 @@ auto find_note(NoteKind kind, int rank) {
                               [&](const Note& note) { return note.kind == kind && note.rank == rank; });
 }
 
+void poll_endpoints(Progress progress) {
+  for (int round = 0; progress == Progress::yes && round < 32; ++round) Endpoint::poll_all();
+}
+
 // Returns at once when the parent has written.
 void idle(Progress progress, Where where) {
   leave_if_job_ended(where);
-  if (progress == Progress::yes) {
-    for (int round = 0; round < 32; ++round) Endpoint::poll_all();
-  }
+  poll_endpoints(progress);
   pollfd readable{seat.socket, POLLIN, 0};
   const timespec pause{0, progress == Progress::yes ? 10'000L * seat.size : 100'000'000L};
   ppoll(&readable, 1, &pause, nullptr);
@@ -80,6 +83,9 @@ Note await_note(NoteKind kind, int rank, Progress progress, Where where) {
     if (found == inbox.end()) continue;
     Note note = std::move(*found);
     inbox.erase(found);
+    // As if it had lost its core just before the note came, or just after.
+    if (fall_behind(2)) poll_endpoints(progress);
+    fall_behind(4);
     return note;
   }
 }
@@ -93,6 +99,7 @@ void signal_rank(int peer, int signal) {
 
 void run_child(const Seat& own_seat, const std::function<void(Process&)>& body) {
   seat = own_seat;
+  start_jitter(seat.rank);
   const Forwarder forwarder;
   try {
     Process process(seat.rank, seat.size);
@@ -129,6 +136,7 @@ void relax(Where where) {
   // On a busy machine sched_yield gives away a whole time slice, while a sleeper runs again at once.
   const timespec pause{0, 1000L * seat.size};
   nanosleep(&pause, nullptr);
+  fall_behind(256);
 }
 
 std::string read_whole(int fd) {
@@ -171,7 +179,9 @@ std::string Process::gather(const std::string& own, Progress progress, Where whe
 }
 
 void Process::relay(int peer, const std::string& bytes) {
+  fall_behind(4);
   write_note(seat.socket, {NoteKind::relay, peer, 0, bytes});
+  fall_behind(4);
 }
 
 std::string Process::relayed(int peer, size_t length, Progress progress, Where where) {

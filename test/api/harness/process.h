@@ -44,7 +44,8 @@ class Process {
  public:
   Process(int own_rank, int rank_count) : rank(own_rank), size(rank_count) {}
 
-  // Ranks that were killed or have ended take no part in these two.
+  // Ranks that were killed or have ended take no part in these two. A rank that polls here may serve what a
+  // faster one starts afterwards, so a baseline is read before a barrier, not after it.
   static void barrier(Progress progress = Progress::yes, Where where = {}) { gather({}, progress, where); }
   template <class T>
   std::vector<T> exchange(const T& own, Progress progress = Progress::yes, Where where = {}) const {
