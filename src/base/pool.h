@@ -97,7 +97,18 @@ class Pool {
     }
   }
 
-  [[nodiscard]] size_t live() const noexcept { return live_.get(); }
+  // For objects that live elsewhere in another form, and that the statistic should include.
+  void count_absent() noexcept {
+    live_.add();
+    ++absent_;
+  }
+  void uncount_absent() noexcept {
+    live_.sub();
+    --absent_;
+  }
+
+  [[nodiscard]] size_t counted() const noexcept { return live_.get(); }
+  [[nodiscard]] size_t live() const noexcept { return counted() - absent_; }
   [[nodiscard]] size_t live_bytes() const noexcept { return live() * sizeof(Slot); }
   [[nodiscard]] size_t capacity() const noexcept { return capacity_; }
   [[nodiscard]] bool wants_trim() const noexcept { return oversized_calls_ != 0; }
@@ -157,6 +168,7 @@ class Pool {
   uint32_t generation_ = 0;  // of the pool rather than the slot, so that it survives a trim
   unsigned oversized_calls_ = 0;
   Stat& live_;
+  size_t absent_ = 0;
   PoolStats& memory_;
   std::vector<Chunk*> chunks_;
   size_t first_gap_ = 0;

@@ -71,33 +71,46 @@ bool Protocol::is_orphaned(const Request& request) const noexcept {
   }
 }
 
+// `visit` gets each live request, and whether it is orphaned. A parked receive has a stand-in for the call.
+template <class Visit>
+void Protocol::for_each_request(Visit visit) const {
+  for_each_pool(*this, [&](const auto& pool) {
+    pool.for_each([&](const Request& request) { visit(request, is_orphaned(request)); });
+  });
+  for (const Matcher& queue : matchers_) {
+    queue.parked.for_each([&](const ParkedReceive& parked) {
+      visit(Request{.peer = parked.peer,
+                    .length = parked.length,
+                    .born_ns = parked.born_ns,
+                    .kind = RequestKind::receive,
+                    .state = RequestState::posted},
+            false);
+    });
+  }
+}
+
 std::vector<CensusEntry> Protocol::census() const {
   std::vector<CensusEntry> entries;
   const uint64_t now = now_ns();
-  for_each_pool(*this, [&](const auto& pool) {
-    pool.for_each([&](const Request& request) {
-      entries.push_back({request.kind, request.state, waiting_for(request),
-                         request.peer != nullptr ? std::optional(request.peer->address) : std::nullopt,
-                         request.length, now - request.born_ns, is_orphaned(request)});
-    });
+  for_each_request([&](const Request& request, bool orphaned) {
+    entries.push_back({request.kind, request.state, waiting_for(request),
+                       request.peer != nullptr ? std::optional(request.peer->address) : std::nullopt,
+                       request.length, now - request.born_ns, orphaned});
   });
   return entries;
 }
 
 void Protocol::report_leaks() const noexcept {
-  for_each_pool(*this, [this](const auto& pool) {
-    pool.for_each([this](const Request& request) {
-      const std::string peer = request.peer != nullptr ? request.peer->address.text() : "any";
-      const uint64_t age_ms = (now_ns() - request.born_ns) / millisecond_ns;
-      if (is_orphaned(request)) {
-        PINION_WARN(
-            "internal error, please report it: leaked a {} request ({}, {} bytes, peer {}, {} ms old)",
-            name_of(request.kind), name_of(request.state), request.length, peer, age_ms);
-      } else {
-        PINION_INFO("closing drops a pending {} request ({}, {} bytes, peer {}, {} ms old)",
-                    name_of(request.kind), name_of(request.state), request.length, peer, age_ms);
-      }
-    });
+  for_each_request([](const Request& request, bool orphaned) {
+    const std::string peer = request.peer != nullptr ? request.peer->address.text() : "any";
+    const uint64_t age_ms = (now_ns() - request.born_ns) / millisecond_ns;
+    if (orphaned) {
+      PINION_WARN("internal error, please report it: leaked a {} request ({}, {} bytes, peer {}, {} ms old)",
+                  name_of(request.kind), name_of(request.state), request.length, peer, age_ms);
+    } else {
+      PINION_INFO("closing drops a pending {} request ({}, {} bytes, peer {}, {} ms old)",
+                  name_of(request.kind), name_of(request.state), request.length, peer, age_ms);
+    }
   });
 }
 
@@ -109,6 +122,7 @@ const EndpointStats& Protocol::stats() const noexcept {
 void Protocol::publish_totals() const noexcept {
   size_t in_use_bytes = 0;
   for_each_pool(*this, [&in_use_bytes](const auto& pool) { in_use_bytes += pool.live_bytes(); });
+  for (const Matcher& queue : matchers_) in_use_bytes += queue.parked.size() * sizeof(ParkedReceive);
   stats_->request_pool.in_use_bytes.set(in_use_bytes);
   stats_->loaned_bytes.set(ledger_.loaned());
 }
@@ -119,23 +133,24 @@ void Protocol::publish_peers() noexcept {
     --ticks_until_survey_;
     return;
   }
-  for (Peer& peer : watched_) peer.oldest = nullptr;
-  size_t slots = 0;
+  for (Peer& peer : watched_) peer.oldest_wait.reset();
   size_t orphans = 0;
-  for_each_pool(*this, [&](const auto& pool) {
-    if (pool.live() != 0) slots += pool.capacity();
-    pool.for_each([&](const Request& request) {
-      orphans += is_orphaned(request) ? 1 : 0;
-      if (request.peer == nullptr || !request.peer->watched.is_linked()) return;
-      const Request*& oldest = request.peer->oldest;
-      if (oldest == nullptr || request.born_ns < oldest->born_ns) oldest = &request;
-    });
+  for_each_request([&](const Request& request, bool orphaned) {
+    orphans += orphaned ? 1 : 0;
+    Peer* peer = request.peer;
+    if (peer == nullptr || !peer->watched.is_linked()) return;
+    if (peer->oldest_wait && peer->oldest_born_ns <= request.born_ns) return;
+    peer->oldest_wait = waiting_for(request);
+    peer->oldest_born_ns = request.born_ns;
   });
+  size_t slots = 0;
+  for_each_pool(*this, [&slots](const auto& pool) { slots += pool.live() != 0 ? pool.capacity() : 0; });
+  for (const Matcher& queue : matchers_) slots += queue.parked.capacity();
   ticks_until_survey_ = slots / slots_per_tick;
   stats_->orphaned_requests.set(orphans);
 
   const auto rank = [](const Peer* peer) {
-    return std::pair(peer->held, peer->oldest != nullptr ? ~peer->oldest->born_ns : 0);
+    return std::pair(peer->held, peer->oldest_wait ? ~peer->oldest_born_ns : 0);
   };
   constexpr size_t capacity = std::extent_v<decltype(EndpointStats::peer)>;
   std::array<const Peer*, capacity + 1> listed{};
@@ -154,10 +169,10 @@ void Protocol::publish_peers() noexcept {
     row.unexpected_peak_bytes.set(peer.peak_held);
     row.granted_bytes.set(peer.window);
     row.live_requests.set(peer.receives + peer.matched_receives + peer.operations + peer.served);
-    WaitReason reason = peer.plea == CreditPlea::starved ? WaitReason::credit : WaitReason::nothing;
-    if (peer.oldest != nullptr) reason = waiting_for(*peer.oldest);
+    const WaitReason reason = peer.oldest_wait.value_or(
+        peer.plea == CreditPlea::starved ? WaitReason::credit : WaitReason::nothing);
     row.waiting_for.set(static_cast<uint64_t>(reason));
-    row.waiting_since_ns.set(peer.oldest != nullptr ? peer.oldest->born_ns : now_ns_);
+    row.waiting_since_ns.set(peer.oldest_wait ? peer.oldest_born_ns : now_ns_);
     row.starved.set(peer.starved.is_linked() ? 1 : 0);
   }
   stats_->listed_peers.set(count);

@@ -155,6 +155,11 @@ void Protocol::fail_waiting_requests(Peer& peer, Failure failure) noexcept {
   receives_.for_each([&](Receive& receive) {
     if (receive.peer == &peer && receive.queue.is_linked()) withdraw(receive, failure);
   });
+  for (Matcher& queue : matchers_) {
+    queue.parked.for_each([&](ParkedReceive& parked) {
+      if (parked.peer == &peer) withdraw(queue, parked, failure);
+    });
+  }
 }
 
 void Protocol::report_loss(const Peer& peer, Failure failure, bool mattered) const noexcept {

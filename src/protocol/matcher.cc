@@ -103,7 +103,9 @@ bool Matcher::index_receives() noexcept {
   return true;
 }
 
-Receive* Matcher::search_receives(const Peer* from, uint64_t tag) noexcept {
+Receive* Matcher::find_queued(const Peer* from, uint64_t tag) noexcept {
+  if (!has_queued()) return nullptr;
+  if (Receive* oldest = find_in_order(from, tag)) return oldest;
   if (!index_receives()) return older_taker(posted_, from, tag, nullptr);
   Receive* best = nullptr;
   if (indexed_by_source_) best = older_taker(receives_.chain(hash(from, tag)), from, tag, best);
@@ -148,6 +150,8 @@ void Matcher::remove(Arrival& arrival) noexcept {
 }
 
 void Matcher::trim() noexcept {
+  parked.trim();
+  parking_depth_ = std::clamp(2 * posted_count_, min_parking_depth, parking_depth_);
   if (receives_.too_big_for(posted_count_)) forget_receive_index();
   if (arrivals_by_tag_.too_big_for(arrived_count_)) arrivals_by_tag_.clear();
   if (arrivals_by_source_.too_big_for(arrived_count_)) arrivals_by_source_.clear();

@@ -1,15 +1,19 @@
 // Pairs messages with receives, oldest first.
 //
 // Traffic that matches in order needs only the heads of two queues. The hash indexes are brought up to
-// date when a head does not match, so each entry is hashed once at most, and often never.
+// date when a head does not match, so each entry is hashed once at most, and often never. If the queue of
+// receives is deep then, its plain ones are parked instead.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <vector>
 
 #include "base/list.h"
 #include "base/pages.h"
+#include "protocol/parked_receives.h"
 #include "protocol/requests.h"
 
 namespace pinion {
@@ -31,8 +35,14 @@ inline Selector selector_of(const Receive& receive) noexcept {
 
 class Matcher {
  public:
+  // A shallower queue and its index stay in the processor's cache.
+  static constexpr size_t min_parking_depth = 512;
+
+  explicit Matcher(PoolStats& memory) noexcept : parked(memory) {}
+
+  uint64_t take_sequence() noexcept { return next_sequence_++; }
   void post(Receive& receive) noexcept {
-    receive.sequence = next_sequence_++;
+    receive.sequence = take_sequence();
     posted_.push_back(receive);
     ++posted_count_;
   }
@@ -41,15 +51,38 @@ class Matcher {
     receive.chain.unlink();
     --posted_count_;
   }
-  // The oldest receive that takes the message.
-  [[nodiscard]] Receive* find_receive(const Peer* from, uint64_t tag) noexcept {
-    if (posted_count_ == 0) return nullptr;
+  [[nodiscard]] bool has_queued() const noexcept { return posted_count_ != 0; }
+  // The head of a queue that is not empty, if it takes the message.
+  [[nodiscard]] Receive* find_in_order(const Peer* from, uint64_t tag) noexcept {
     auto& oldest = static_cast<Receive&>(posted_.front());
-    if (selector_of(oldest).takes(from, tag)) [[likely]]
-      return &oldest;
-    return search_receives(from, tag);
+    return selector_of(oldest).takes(from, tag) ? &oldest : nullptr;
+  }
+  // The oldest queued receive that takes the message.
+  [[nodiscard]] Receive* find_queued(const Peer* from, uint64_t tag) noexcept;
+  // The oldest of all receives that take the message, if that one is parked.
+  [[nodiscard, gnu::always_inline]] ParkedReceive* find_parked(const Peer* from, uint64_t tag) noexcept {
+    if (parked.empty()) [[likely]]
+      return nullptr;
+    ParkedReceive* found = parked.find(from, tag);
+    if (found == nullptr || !has_queued()) return found;
+    const Receive* queued = find_queued(from, tag);
+    return queued == nullptr || found->sequence < queued->sequence ? found : nullptr;
   }
   [[nodiscard]] Receive* find_by_context(const void* context) noexcept;
+
+  [[nodiscard]] bool wants_parking() const noexcept { return posted_count_ >= parking_depth_; }
+  // `park` may remove the receive. The newest goes first, since the first sets the mask for all, and the
+  // oldest is often a wildcard that waits for the whole run.
+  template <class Park>
+  void offer_queued(Park park) noexcept {
+    parked.reserve(parked.size() + posted_count_);
+    for (auto after = posted_.end(); after != posted_.begin();) {
+      const size_t count_before = posted_count_;
+      park(static_cast<Receive&>(*std::prev(after)));
+      if (posted_count_ == count_before) --after;
+    }
+    parking_depth_ = std::max(min_parking_depth, 2 * posted_count_);
+  }
 
   void add(Arrival& arrival) noexcept {
     arrived_.push_back(arrival);
@@ -66,6 +99,8 @@ class Matcher {
 
   // Gives back the memory of indexes that have outgrown their queues.
   void trim() noexcept;
+
+  ParkedReceives parked;
 
  private:
   template <class T, ListHook T::*Hook>
@@ -86,7 +121,6 @@ class Matcher {
     unsigned shift_ = 0;
   };
 
-  Receive* search_receives(const Peer* from, uint64_t tag) noexcept;
   bool index_receives() noexcept;
   void forget_receive_index() noexcept;
   Arrival* search_arrivals(const Selector& selector) noexcept;
@@ -100,6 +134,7 @@ class Matcher {
   uint64_t next_sequence_ = 0;
   size_t posted_count_ = 0;
   size_t arrived_count_ = 0;
+  size_t parking_depth_ = min_parking_depth;  // higher while many receives cannot be parked
 
   // Both MPIs ignore a few protocol bits even in an exact receive, so those bits stay out of the hash.
   uint64_t unhashed_bits_ = 0;

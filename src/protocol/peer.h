@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "base/address.h"
 #include "base/list.h"
@@ -79,7 +80,9 @@ struct Peer : CreditAccount {
   bool removed = false;  // from the address table
   const char* failure_reason = "";
 
-  const Request* oldest = nullptr;  // valid during the survey for the statistics only
+  // Of its oldest request. Valid during the survey for the statistics only.
+  std::optional<WaitReason> oldest_wait;
+  uint64_t oldest_born_ns = 0;
 
   ListHook attention;
   ListHook watched;

@@ -8,6 +8,15 @@ namespace pinion {
 
 inline constexpr uint64_t flags_that_wait = FI_FENCE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
+inline constexpr uint64_t parked_flags = FI_MSG | FI_TAGGED | FI_COMPLETION;
+static_assert(parked_flags <= std::numeric_limits<uint32_t>::max());
+
+// A trace follows requests, so it gets every receive as one.
+inline bool may_park(size_t pieces, size_t length, uint64_t flags) noexcept {
+  return pieces == 1 && length <= std::numeric_limits<uint32_t>::max() && (flags & FI_MULTI_RECV) == 0 &&
+         !tracing.load(std::memory_order_relaxed);
+}
+
 inline uint8_t message_flags(uint64_t flags) noexcept {
   return ((flags & FI_TAGGED) != 0 ? wire::flag::tagged : 0) |
          ((flags & FI_REMOTE_CQ_DATA) != 0 ? wire::flag::has_data : 0);
@@ -60,7 +69,7 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
 
 [[gnu::always_inline]] inline Receive* Protocol::new_receive(const ReceiveOperation& operation,
                                                              Peer* peer) noexcept {
-  if (receives_.live() >= max_posted_receives) [[unlikely]]
+  if (receives_.counted() >= max_posted_receives) [[unlikely]]
     return nullptr;
   Receive* receive =
       new_request(receives_, RequestKind::receive, RequestState::posted, peer, operation.length);
@@ -76,30 +85,67 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
   return receive;
 }
 
-[[gnu::always_inline]] inline void Protocol::post(Matcher& queue, Receive& receive) noexcept {
-  Peer* peer = receive.peer;
-  queue.post(receive);
-  if (peer == nullptr) return;
-  watch(*peer);
+[[gnu::always_inline]] inline void Protocol::expect_from(Peer& peer) noexcept {
+  watch(peer);
   // A peer that is watched for its unmatched messages alone is not probed, so no tick may be planned.
-  if (peer->receives++ == 0 && peer->held != 0) [[unlikely]] {
+  if (peer.receives++ == 0 && peer.held != 0) [[unlikely]] {
     active_since_tick_ = true;
     alarm_.ring();
   }
 }
 
+[[gnu::always_inline]] inline void Protocol::post(Matcher& queue, Receive& receive) noexcept {
+  Peer* peer = receive.peer;
+  queue.post(receive);
+  if (peer != nullptr) expect_from(*peer);
+}
+
+// False if the receive must be a request instead.
+[[gnu::always_inline]] inline bool Protocol::park(Matcher& queue, const ReceiveOperation& operation,
+                                                  Peer* peer) noexcept {
+  const bool tagged = (operation.flags & FI_TAGGED) != 0;
+  const uint64_t tag = tagged ? operation.tag : 0;
+  const uint64_t ignore = tagged ? operation.ignore : 0;
+  if (!may_park(operation.buffers.size(), operation.length, operation.flags) ||
+      receives_.counted() >= max_posted_receives ||
+      (queue.has_arrivals() && queue.find_arrival({peer, tag, ignore}) != nullptr)) {
+    return false;
+  }
+  ParkedReceive* parked = queue.parked.add(peer, tag, ignore);
+  if (parked == nullptr) return false;
+  parked->sequence = queue.take_sequence();
+  parked->context = operation.context;
+  parked->buffer = static_cast<std::byte*>(operation.buffers[0].iov_base);
+  parked->descriptor = operation.descriptor;
+  parked->born_ns = now_ns_;
+  parked->length = static_cast<uint32_t>(operation.length);
+  parked->flags = static_cast<uint32_t>(operation.flags & parked_flags);
+  receives_.count_absent();
+  if (peer != nullptr) expect_from(*peer);
+  return true;
+}
+
 [[gnu::always_inline]] inline ssize_t Protocol::receive_from(const ReceiveOperation& operation,
                                                              Peer* peer) noexcept {
+  Matcher& queue = matcher((operation.flags & FI_TAGGED) != 0);
+  if (!queue.parked.empty()) [[unlikely]] {
+    if (park(queue, operation, peer)) return 0;
+  }
   Receive* receive = new_receive(operation, peer);
   if (receive == nullptr) [[unlikely]]
     return refuse_receive();
-  Matcher& queue = matcher((operation.flags & FI_TAGGED) != 0);
   if (queue.has_arrivals()) {
     take_or_post(queue, *receive);
   } else {
     post(queue, *receive);
   }
   return 0;
+}
+
+inline void Protocol::unpost(Matcher& queue, ParkedReceive& parked) noexcept {
+  if (parked.peer != nullptr) --parked.peer->receives;
+  queue.parked.remove(parked);
+  receives_.uncount_absent();
 }
 
 [[gnu::always_inline]] inline ssize_t Protocol::start(const ReceiveOperation& operation) noexcept {
@@ -109,6 +155,21 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
   if (!usual) [[unlikely]]
     return receive_unusually(ReceiveOperation(operation));
   return receive_from(operation, peer);
+}
+
+[[gnu::always_inline]] inline void Protocol::report_success(uint64_t flags,
+                                                            const Completion& completion) const noexcept {
+  if ((flags & FI_COMPLETION) != 0 && bindings_.receive_queue != nullptr) {
+    bindings_.receive_queue->push(completion);
+  }
+  if (bindings_.receives != nullptr) bindings_.receives->add(1);
+}
+
+[[gnu::always_inline]] inline void Protocol::succeed(Receive& receive,
+                                                     const Completion& completion) noexcept {
+  report_success(receive.flags, completion);
+  step_as_usual<RequestKind::receive, RequestState::posted, RequestState::done>(receive);
+  receives_.release(receive);
 }
 
 // As the methods of Engine, of which Protocol is the only kind.

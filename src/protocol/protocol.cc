@@ -39,6 +39,7 @@ Protocol::Protocol(LinkSet links, const Settings& settings, const AddressTable& 
       atomics_(live(*stats_, RequestKind::atomic), stats_->request_pool),
       sources_(live(*stats_, RequestKind::source), stats_->request_pool),
       sinks_(live(*stats_, RequestKind::sink), stats_->request_pool),
+      matchers_{Matcher(stats_->request_pool), Matcher(stats_->request_pool)},
       ledger_(settings.unexpected_max_bytes, settings.unexpected_strict, *this),
       links_(std::move(links.links)) {
   stats_->address = links.name;

@@ -144,7 +144,12 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   // posting.h
   inline ssize_t receive_from(const ReceiveOperation& operation, Peer* peer) noexcept;
   inline Receive* new_receive(const ReceiveOperation& operation, Peer* peer) noexcept;
+  inline bool park(Matcher& queue, const ReceiveOperation& operation, Peer* peer) noexcept;
   inline void post(Matcher& queue, Receive& receive) noexcept;
+  inline void expect_from(Peer& peer) noexcept;
+  inline void unpost(Matcher& queue, ParkedReceive& parked) noexcept;
+  inline void report_success(uint64_t flags, const Completion& completion) const noexcept;
+  inline void succeed(Receive& receive, const Completion& completion) noexcept;
 
   // send.cc: eager, segmented and announced messages.
   ssize_t queue_send(const SendOperation& operation) noexcept;
@@ -162,23 +167,31 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   bool on_announce(Peer& peer, const wire::Announce& header) noexcept;
   ssize_t receive_unusually(const ReceiveOperation& operation) noexcept;
   [[nodiscard]] ssize_t refuse_receive() const noexcept {
-    return receives_.live() >= max_posted_receives ? -FI_EAGAIN : -FI_ENOMEM;
+    return receives_.counted() >= max_posted_receives ? -FI_EAGAIN : -FI_ENOMEM;
   }
   void take_or_post(Matcher& queue, Receive& receive) noexcept;
   Receive* find_receive(Peer& peer, const MessageHead& head) noexcept;
+  Receive* search_receives(Matcher& queue, Peer& peer, uint64_t tag) noexcept;
   Receive* claim(Receive* found, Peer& peer, const MessageHead& head) noexcept;
   void deliver(Receive* found, Peer& peer, const wire::Envelope& header, Bytes payload) noexcept;
   void unpost(Receive& receive) noexcept;
   static void unpost(Matcher& queue, Receive& receive) noexcept;
   static void bind(Receive& receive, Peer& peer, const MessageHead& head) noexcept;
   static void place(Receive& receive, size_t offset, Bytes bytes) noexcept;
-  void succeed(Receive& receive, const Completion& completion) noexcept;
+  void report_failure(const Completion& completion, const Peer* peer, Failure failure,
+                      size_t overflow_bytes = 0) const noexcept;
+  void report_withdrawal(Completion completion, const Peer* peer, Failure failure) const noexcept;
   void finish_unusually(Receive& receive, Completion completion, Failure failure) noexcept;
   void finish(Receive& receive, Failure failure) noexcept;
   void fail(Receive& receive, const Completion& completion, Failure failure,
             size_t overflow_bytes = 0) noexcept;
   void withdraw(Receive& receive, Failure failure) noexcept;
   void revive_for_receive(Peer& peer) noexcept;
+
+  // parking.cc: receives of a deep queue, to and from their compact form.
+  void park_queued(Matcher& queue) noexcept;
+  Receive* unpark(Matcher& queue, ParkedReceive& parked, Peer& sender) noexcept;
+  void withdraw(Matcher& queue, ParkedReceive& parked, Failure failure) noexcept;
 
   // unexpected.cc: messages that came first; peek, claim and discard.
   Arrival* store(Peer& peer, const MessageHead& head, size_t stored_bytes, Arrival::Form form) noexcept;
@@ -254,6 +267,8 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   // census.cc
   [[nodiscard]] WaitReason waiting_for(const Request& request) const noexcept;
   [[nodiscard]] bool is_orphaned(const Request& request) const noexcept;
+  template <class Visit>
+  void for_each_request(Visit visit) const;
   void publish_totals() const noexcept;
   void publish_peers() noexcept;
   void report_leaks() const noexcept;

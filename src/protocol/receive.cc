@@ -57,6 +57,10 @@ bool Protocol::cancel(void* context) noexcept {
       withdraw(*receive, {FI_ECANCELED, ""});
       return true;
     }
+    if (ParkedReceive* parked = queue.parked.find_to_cancel(context)) {
+      withdraw(queue, *parked, {FI_ECANCELED, ""});
+      return true;
+    }
   }
   return false;
 }
@@ -69,15 +73,28 @@ void Protocol::withdraw(Receive& receive, Failure failure) noexcept {
     receive.peer = nullptr;
     return;
   }
-  const uint64_t flags = FI_RECV | (receive.flags & (FI_MSG | FI_TAGGED | FI_MULTI_RECV));
-  const fi_addr_t source = receive.peer != nullptr ? receive.peer->index : FI_ADDR_NOTAVAIL;
-  fail(receive, {receive.context, flags, 0, receive.buffers.start(), 0, receive.tag, source}, failure);
+  report_withdrawal({receive.context, receive.flags, 0, receive.buffers.start(), 0, receive.tag},
+                    receive.peer, failure);
+  step(receive, RequestState::failed);
+  receives_.release(receive);
+}
+
+// `completion` comes with the flags that the receive was posted with.
+void Protocol::report_withdrawal(Completion completion, const Peer* peer, Failure failure) const noexcept {
+  completion.flags = FI_RECV | (completion.flags & (FI_MSG | FI_TAGGED | FI_MULTI_RECV));
+  completion.source = peer != nullptr ? peer->index : FI_ADDR_NOTAVAIL;
+  report_failure(completion, peer, failure);
+}
+
+void Protocol::report_failure(const Completion& completion, const Peer* peer, Failure failure,
+                              size_t overflow_bytes) const noexcept {
+  report_error(bindings_.receive_queue, completion, peer, failure, overflow_bytes);
+  if (bindings_.receives != nullptr) bindings_.receives->add_errors(1);
 }
 
 void Protocol::fail(Receive& receive, const Completion& completion, Failure failure,
                     size_t overflow_bytes) noexcept {
-  report_error(bindings_.receive_queue, completion, receive.peer, failure, overflow_bytes);
-  if (bindings_.receives != nullptr) bindings_.receives->add_errors(1);
+  report_failure(completion, receive.peer, failure, overflow_bytes);
   step(receive, RequestState::failed);
   receives_.release(receive);
 }
@@ -110,10 +127,22 @@ bool Protocol::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept {
   return prefix.acks == 0 || take_acks(peer, prefix.acks);
 }
 
-// Counts a new message, and finds the oldest receive for it.
+// The oldest receive for a message, as a request. If that takes memory and there is none, it condemns the
+// peer.
 Receive* Protocol::find_receive(Peer& peer, const MessageHead& head) noexcept {
-  stats_->received_messages.add();
-  return matcher((head.flags & wire::flag::tagged) != 0).find_receive(&peer, head.tag);
+  Matcher& queue = matcher((head.flags & wire::flag::tagged) != 0);
+  if (queue.parked.empty()) [[likely]] {
+    if (!queue.has_queued()) return nullptr;
+    if (Receive* oldest = queue.find_in_order(&peer, head.tag)) [[likely]]
+      return oldest;
+  }
+  return search_receives(queue, peer, head.tag);
+}
+
+[[gnu::noinline]] Receive* Protocol::search_receives(Matcher& queue, Peer& peer, uint64_t tag) noexcept {
+  if (queue.wants_parking()) park_queued(queue);
+  ParkedReceive* parked = queue.find_parked(&peer, tag);
+  return parked != nullptr ? unpark(queue, *parked, peer) : queue.find_queued(&peer, tag);
 }
 
 // Takes what find_receive found out of its queue or, if it is a multi-receive buffer, a part of it.
@@ -130,7 +159,7 @@ Receive* Protocol::claim(Receive* found, Peer& peer, const MessageHead& head) no
       return receive;
     }
     release_if_spent(*found);
-    found = matcher((head.flags & wire::flag::tagged) != 0).find_receive(&peer, head.tag);
+    found = find_receive(peer, head);
   }
   return nullptr;
 }
@@ -151,12 +180,19 @@ bool Protocol::on_eager(Peer& peer, const wire::Envelope& header, Bytes payload)
   const size_t cost = wire::message_cost(payload.size());
   if (!may_arrive(peer, cost) || payload.size() > wire::max_segmented_bytes) [[unlikely]]
     return false;
+  stats_->received_messages.add();
   const MessageHead head = head_of(header, payload.size());
   Matcher& queue = matcher((head.flags & wire::flag::tagged) != 0);
-  Receive* receive = find_receive(peer, head);
-  if (receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 &&
-      receive->buffers.has_run_of(payload.size())) [[likely]] {
-    // It is over in one step, so the receive need remember nothing of the message.
+  // The first two cases are over in one step, so the receive need remember nothing of the message.
+  if (ParkedReceive* parked = queue.find_parked(&peer, head.tag);
+      parked != nullptr && head.length <= parked->length) {
+    copy_bytes(parked->buffer, payload.data(), payload.size());
+    report_success(parked->flags, completion_of(head, parked->context, parked->buffer, peer.index));
+    unpost(queue, *parked);
+    ledger_.pass(peer, cost);
+  } else if (Receive* receive = find_receive(peer, head);
+             receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 &&
+             receive->buffers.has_run_of(payload.size())) [[likely]] {
     std::byte* buffer = receive->buffers.start();
     copy_bytes(buffer, payload.data(), payload.size());
     unpost(queue, *receive);
@@ -185,6 +221,7 @@ bool Protocol::on_first_segment(Peer& peer, const wire::FirstSegment& header, By
   if (header.length > wire::max_segmented_bytes || payload.size() >= header.length) return false;
   const size_t cost = wire::message_cost(header.length);
   if (!may_arrive(peer, cost)) return false;
+  stats_->received_messages.add();
   const MessageHead head = head_of(header, header.length);
   Assembly assembly{.receive = claim(find_receive(peer, head), peer, head),
                     .length = static_cast<uint32_t>(header.length),
@@ -221,6 +258,7 @@ bool Protocol::on_segment(Peer& peer, const wire::Prefix& /*header*/, Bytes payl
 bool Protocol::on_announce(Peer& peer, const wire::Announce& header) noexcept {
   const wire::Stream& stream = header.stream;
   if (!may_arrive(peer, wire::announce_cost) || !is_valid(stream)) return false;
+  stats_->received_messages.add();
   const MessageHead head = head_of(header, stream.length);
   if (Receive* receive = claim(find_receive(peer, head), peer, head)) {
     ledger_.pass(peer, wire::announce_cost);
@@ -241,15 +279,6 @@ void Protocol::finish(Receive& receive, Failure failure) noexcept {
     return finish_unusually(receive, completion, failure);
   }
   succeed(receive, completion);
-}
-
-void Protocol::succeed(Receive& receive, const Completion& completion) noexcept {
-  if ((receive.flags & FI_COMPLETION) != 0 && bindings_.receive_queue != nullptr) {
-    bindings_.receive_queue->push(completion);
-  }
-  if (bindings_.receives != nullptr) bindings_.receives->add(1);
-  step_as_usual<RequestKind::receive, RequestState::posted, RequestState::done>(receive);
-  receives_.release(receive);
 }
 
 [[gnu::noinline]] void Protocol::finish_unusually(Receive& receive, Completion completion,

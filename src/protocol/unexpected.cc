@@ -27,6 +27,8 @@ MessageHead head_of(Arrival& arrival) noexcept {
 
 Arrival* Protocol::store(Peer& peer, const MessageHead& head, size_t stored_bytes,
                          Arrival::Form form) noexcept {
+  // It was condemned just now, and its message must not wait beside the receive that it could not have.
+  if (!peer.can_transmit()) return nullptr;
   void* memory = heap_.allocate(sizeof(Arrival) + stored_bytes);
   if (memory == nullptr) {
     condemn(peer, FI_ENOMEM, "there is no memory for its unexpected message");
@@ -49,15 +51,23 @@ Arrival* Protocol::store(Peer& peer, const MessageHead& head, size_t stored_byte
   return arrival;
 }
 
-void Protocol::take_waiting(Arrival& arrival, Receive& receive) noexcept {
+[[gnu::flatten]] void Protocol::take_waiting(Arrival& arrival, Receive& receive) noexcept {
   matcher((arrival.flags & wire::flag::tagged) != 0).remove(arrival);
-  take(arrival, receive);
+  if (arrival.form == Arrival::Form::whole && receive.buffers.has_run_of(arrival.stored_bytes)) [[likely]] {
+    // It is over in one step, so the receive need remember nothing of the message.
+    std::byte* buffer = receive.buffers.start();
+    copy_bytes(buffer, arrival.payload(), arrival.stored_bytes);
+    succeed(receive, completion_of(head_of(arrival), receive.context, buffer, arrival.peer->index));
+    release(arrival);
+  } else {
+    take(arrival, receive);
+  }
   serve_now();
 }
 
 // The arrival has left the matcher. A message whose sender has gone fails its receive rather than vanish,
 // since the next message would otherwise take its place.
-void Protocol::take(Arrival& arrival, Receive& receive) noexcept {
+[[gnu::noinline]] void Protocol::take(Arrival& arrival, Receive& receive) noexcept {
   constexpr Failure sender_gone{FI_ECONNRESET, "its connection ended before the message had arrived"};
   Peer& peer = *arrival.peer;
   bind(receive, peer, head_of(arrival));

@@ -122,6 +122,36 @@ TEST(Matching, AgreesWithAModelOfTagsMasksAndSources) {
   });
 }
 
+TEST(Matching, ADeepQueueOutOfOrderKeepsSizesCountersAndSelectiveCompletion) {
+  run_ranks({.options = {.selective = true, .counters = FI_RECV}}, [](Rank& r) {
+    constexpr uint64_t depth = 700;
+    const auto size_of = [](uint64_t tag) { return tag < size_classes().size() ? size_classes()[tag] : 8; };
+    std::vector<Bytes> buffers;
+    for (uint64_t tag = 0; tag < depth; ++tag) {
+      buffers.push_back(r.rank == 0 ? pattern(size_of(tag), tag) : Bytes(size_of(tag)));
+      const iovec room{buffers[tag].data(), size_of(tag)};
+      const fi_msg_tagged wanted{&room, nullptr, 1, 0, tag, 0, &r, 0};
+      if (r.rank == 1) must(fi_trecvmsg(r.ep, &wanted, tag % 2 == 0 ? FI_COMPLETION : 0));
+    }
+    r.barrier();
+    if (r.rank == 0) {
+      for (uint64_t tag = depth; tag-- > 0;) {
+        r.post([&] { return send_with(r, 1, buffers[tag], tag, FI_COMPLETION | FI_REMOTE_CQ_DATA); });
+      }
+      return r.complete_all(depth);
+    }
+    r.poll_until([&] { return fi_cntr_read(r.counter(FI_RECV)) == depth; });
+    for (uint64_t count = 0; count < depth / 2; ++count) {
+      const Completion got = r.complete(&r);
+      EXPECT_EQ(got.tag % 2, 0U);
+      EXPECT_EQ(got.len, size_of(got.tag));
+      EXPECT_EQ(got.data, cq_data);
+      EXPECT_EQ(got.source, 0U);
+    }
+    for (uint64_t tag = 0; tag < depth; ++tag) EXPECT_TRUE(holds(buffers[tag], tag)) << tag;
+  });
+}
+
 TEST(Matching, TaggedAndUntaggedNeverMeet) {
   run_ranks([](Rank& r) {
     Bytes tagged = pattern(8, 1);

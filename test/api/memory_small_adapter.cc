@@ -10,7 +10,7 @@
 namespace pinion::test {
 namespace {
 
-std::atomic<size_t> max_keys{SIZE_MAX}, max_bytes{SIZE_MAX}, keys_held{0}, bytes_held{0}, refused{0};
+std::atomic<size_t> max_keys{SIZE_MAX}, max_bytes{SIZE_MAX}, keys_held{0}, bytes_held{0}, refusals{0};
 
 template <class Function>
 Function* real(const char* name) {
@@ -24,7 +24,7 @@ void limit_adapter(size_t keys, size_t bytes) {
   max_bytes = bytes;
 }
 
-size_t refused_registrations() { return refused; }
+size_t refused_registrations() { return refusals; }
 
 // The program exports these two, so the provider finds them first.
 #undef ibv_reg_mr
@@ -32,7 +32,7 @@ extern "C" [[gnu::visibility("default")]] ibv_mr* ibv_reg_mr(ibv_pd* pd, void* a
                                                              int access) {
   static auto* const register_region = real<decltype(ibv_reg_mr)>("ibv_reg_mr");
   if (keys_held >= max_keys || length > max_bytes - bytes_held) {
-    ++refused;
+    ++refusals;
     errno = ENOMEM;
     return nullptr;
   }

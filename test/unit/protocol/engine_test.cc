@@ -7,40 +7,10 @@
 
 #include "base/log.h"
 #include "protocol/wire.h"
-#include "test/unit/protocol/memory_link.h"
+#include "test/unit/protocol/node.h"
 
 namespace pinion::test {
 namespace {
-
-using Data = std::vector<uint8_t>;
-
-Address address_of(int node) {
-  return {.ip = {198, 51, 100, static_cast<uint8_t>(node + 1)}, .port = 1000, .family = AF_INET};
-}
-
-struct Node {
-  Node(MemoryNetwork& network, int self, const Settings& settings) {
-    for (int node = 0; node < 2; ++node) addresses.insert(address_of(node));
-    LinkSet links{address_of(self)};
-    links.links.push_back(std::make_unique<MemoryLink>(network, links.name));
-    link = static_cast<MemoryLink*>(links.links.back().get());
-    engine = Engine::create(std::move(links), settings, addresses, regions, {&queue, &queue});
-  }
-
-  void poll() {
-    engine->progress();
-    while (!queue.empty()) {
-      done.push_back(queue.ready() != 0 ? FailedCompletion{queue.pop()} : *queue.pop_failure());
-    }
-  }
-
-  AddressTable addresses;
-  RegionTable regions;
-  CompletionQueue queue{0};
-  MemoryLink* link;
-  std::unique_ptr<Engine> engine;
-  std::vector<FailedCompletion> done;
-};
 
 class EngineTest : public testing::Test {
  protected:

@@ -26,7 +26,8 @@ TEST(Matcher, AgreesWithAScanOfBothQueues) {
     std::array<Peer, 3> peers;
     std::list<Receive> receives;
     std::list<Arrival> arrivals;
-    Matcher matcher;
+    PoolStats memory;
+    Matcher matcher(memory);
     const unsigned tags = 1U << seed % 12;
     for (unsigned round = 0; round < 3000; ++round) {
       Peer* peer = &peers[random() % peers.size()];
@@ -34,7 +35,7 @@ TEST(Matcher, AgreesWithAScanOfBothQueues) {
       if (random() % 100 < (round / 750 % 2 == 0 ? 15U : 85U)) {
         const auto expected = std::ranges::find_if(
             receives, [&](const Receive& each) { return selector_of(each).takes(peer, tag); });
-        Receive* found = matcher.find_receive(peer, tag);
+        Receive* found = matcher.find_queued(peer, tag);
         ASSERT_EQ(found, expected == receives.end() ? nullptr : &*expected) << "seed " << seed;
         if (found == nullptr) {
           matcher.add(arrivals.emplace_back(Arrival{.peer = peer, .tag = tag}));
