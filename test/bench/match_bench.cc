@@ -1,6 +1,7 @@
 // What a match costs as the queues grow, and how time and memory grow with a backlog. An engine sends to
 // itself, so nothing but the protocol is measured.
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <random>
@@ -63,26 +64,75 @@ double time_ns(Work work) {
   return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();
 }
 
-enum class Order : uint8_t { newest, random };
+struct Choice {
+  const char* name;
+  const char* detail;
+  bool random;
+  bool scattered;  // tags that count up collide less than others
+};
 
-// One message sent, received and matched, while `waiting` receives (or messages) wait.
-double match_ns(size_t waiting, bool messages_wait, Order order) {
-  Loop loop;
-  const auto leave = messages_wait ? &Loop::send : &Loop::receive;
-  const auto claim = messages_wait ? &Loop::receive : &Loop::send;
-  for (size_t tag = 0; tag < waiting; ++tag) (loop.*leave)(tag);
-  std::mt19937 random(1);
-  std::vector<uint32_t> tags(200000);
-  for (uint32_t& tag : tags)
-    tag = static_cast<uint32_t>(order == Order::random ? random() % waiting : waiting - 1);
-  const double total_ns = time_ns([&] {
-    for (const uint32_t tag : tags) {
-      (loop.*claim)(tag);
-      loop.expect_match(tag);
-      (loop.*leave)(tag);
+// Keeps so many receives (or messages) waiting, and replaces each that matches.
+class Crowd {
+ public:
+  Crowd(size_t waiting, bool messages_wait, const Choice& choice)
+      : waiting_(waiting),
+        choice_(choice),
+        leave_(messages_wait ? &Loop::send : &Loop::receive),
+        claim_(messages_wait ? &Loop::receive : &Loop::send) {
+    for (size_t index = 0; index < waiting; ++index) (loop_.*leave_)(tag_of(index));
+  }
+
+  // One message sent, received and matched. Tags are drawn in batches, as a long list of them would take the
+  // cache that is being measured.
+  double match_ns() {
+    constexpr size_t batches = 100;
+    std::array<uint64_t, 500> tags{};
+    double total_ns = 0;
+    for (size_t batch = 0; batch < batches; ++batch) {
+      for (uint64_t& tag : tags) tag = tag_of(choice_.random ? random_() % waiting_ : waiting_ - 1);
+      total_ns += time_ns([&] {
+        for (const uint64_t tag : tags) {
+          (loop_.*claim_)(tag);
+          loop_.expect_match(tag);
+          (loop_.*leave_)(tag);
+        }
+      });
     }
-  });
-  return total_ns / static_cast<double>(tags.size());
+    return total_ns / static_cast<double>(batches * tags.size());
+  }
+
+ private:
+  [[nodiscard]] uint64_t tag_of(uint64_t index) const {
+    return choice_.scattered ? std::hash<double>()(static_cast<double>(index)) & ~ignored : index;
+  }
+
+  size_t waiting_;
+  Choice choice_;
+  void (Loop::*leave_)(uint64_t);
+  void (Loop::*claim_)(uint64_t);
+  std::minstd_rand random_{1};
+  Loop loop_;
+};
+
+struct Turn {
+  double one_ns;
+  double many_ns;
+};
+
+struct Comparison {
+  Turn best;    // each side's fastest turn, when the machine's other users left it the cache
+  Turn median;  // by ratio
+};
+
+Comparison compare_crowds(bool messages_wait, const Choice& choice) {
+  Crowd one(1, messages_wait, choice);
+  Crowd many(10000, messages_wait, choice);
+  std::vector<Turn> turns(301);
+  for (Turn& turn : turns) turn = {one.match_ns(), many.match_ns()};
+  std::ranges::sort(turns, {}, [](const Turn& turn) { return turn.many_ns / turn.one_ns; });
+  return {{std::ranges::min(turns, {}, &Turn::one_ns).one_ns,
+           std::ranges::min(turns, {}, &Turn::many_ns).many_ns},
+          turns[turns.size() / 2]};
 }
 
 struct Growth {
@@ -103,30 +153,33 @@ void measure_backlog(size_t count, Growth& best) {
   best.bytes = loop.peak_bytes();
 }
 
-// Two lines for scripts/bench. Neither a match nor a message should cost half as much again in a crowd.
+// Neither a match nor a message should cost half as much again in a crowd.
+constexpr const char* goal = "1.5";
+constexpr const char* no_goal = "null";
+
+// Two lines for scripts/bench.
 void report(const std::string& measure, const char* unit, double value, const char* baseline,
-            double baseline_value) {
-  std::printf(R"({"measure":"%s","subject":"pinion","value":%.1f,"unit":"%s","goal":1.5})"
+            double baseline_value, const char* limit = goal) {
+  std::printf(R"({"measure":"%s","subject":"pinion","value":%.1f,"unit":"%s","goal":%s})"
               "\n",
-              measure.c_str(), value, unit);
+              measure.c_str(), value, unit, limit);
   std::printf(R"({"measure":"%s","subject":"%s","value":%.1f,"unit":"%s"})"
               "\n",
               measure.c_str(), baseline, baseline_value, unit);
 }
 
 void run() {
-  constexpr int repeats = 7;
-  for (const Order order : {Order::newest, Order::random}) {
+  constexpr int repeats = 21;
+  for (const Choice& choice :
+       {Choice{"the newest", "", false, false}, Choice{"a random one", "", true, false},
+        Choice{"a random one", " with random tags", true, true}}) {
     for (const bool messages_wait : {false, true}) {
-      double one = 1e18;
-      double many = 1e18;
-      for (int repeat = 0; repeat < repeats; ++repeat) {
-        one = std::min(one, match_ns(1, messages_wait, order));
-        many = std::min(many, match_ns(10000, messages_wait, order));
-      }
-      report(std::string("match: ") + (order == Order::newest ? "the newest" : "a random one") +
-                 " of 10,000 waiting " + (messages_wait ? "messages" : "receives"),
-             "ns", many, "among one", one);
+      const auto [best, median] = compare_crowds(messages_wait, choice);
+      const std::string measure = std::string("match: ") + choice.name + " of 10,000 waiting " +
+                                  (messages_wait ? "messages" : "receives") + choice.detail;
+      report(measure, "ns", best.many_ns, "among one", best.one_ns);
+      if (choice.random)
+        report(measure + ", median turn", "ns", median.many_ns, "among one", median.one_ns, no_goal);
     }
   }
   Growth small;
