@@ -4,6 +4,8 @@
 #include <bit>
 #include <iterator>
 
+#include "base/prefetch.h"
+
 namespace pinion {
 namespace {
 
@@ -22,20 +24,33 @@ auto first_unindexed(Queue& queue, IsIndexed is_indexed) noexcept {
 template <class Queue>
 Arrival* first_taken(Queue& queue, const Selector& selector) noexcept {
   for (Arrival& arrival : queue) {
+    // It spans two cache lines, which would otherwise come one after the other.
+    prefetch_to_write(&arrival);
+    prefetch_to_write(arrival.payload());
     if (selector.takes(arrival.peer, arrival.tag)) return &arrival;
   }
   return nullptr;
 }
 
-template <class Queue>
-Receive* older_taker(Queue& queue, const Peer* from, uint64_t tag, Receive* best) noexcept {
-  for (auto& entry : queue) {
-    auto& receive = static_cast<Receive&>(entry);
-    if (best != nullptr && receive.sequence >= best->sequence) break;
-    if (selector_of(receive).takes(from, tag)) return &receive;
+// The oldest receive that takes a message, over several queues.
+struct OldestTaker {
+  const Peer* from;
+  uint64_t tag;
+  uint64_t before;
+  Receive* found = nullptr;
+
+  template <class Queue>
+  void look_in(Queue& queue) noexcept {
+    for (auto& entry : queue) {
+      auto& receive = static_cast<Receive&>(entry);
+      if (receive.sequence >= before) return;
+      if (!selector_of(receive).takes(from, tag)) continue;
+      found = &receive;
+      before = receive.sequence;
+      return;
+    }
   }
-  return best;
-}
+};
 
 }  // namespace
 
@@ -103,21 +118,37 @@ bool Matcher::index_receives() noexcept {
   return true;
 }
 
-Receive* Matcher::find_queued(const Peer* from, uint64_t tag) noexcept {
-  if (!has_queued()) return nullptr;
+Receive* Matcher::find_queued(const Peer* from, uint64_t tag, uint64_t before) noexcept {
+  if (!has_queued() || static_cast<Receive&>(posted_.front()).sequence >= before) return nullptr;
   if (Receive* oldest = find_in_order(from, tag)) return oldest;
-  if (!index_receives()) return older_taker(posted_, from, tag, nullptr);
-  Receive* best = nullptr;
-  if (indexed_by_source_) best = older_taker(receives_.chain(hash(from, tag)), from, tag, best);
-  if (indexed_by_tag_) best = older_taker(receives_.chain(hash(nullptr, tag)), from, tag, best);
-  return older_taker(wildcards_, from, tag, best);
+  OldestTaker taker{from, tag, before};
+  if (!index_receives()) {
+    taker.look_in(posted_);
+    return taker.found;
+  }
+  if (indexed_by_source_) taker.look_in(receives_.chain(hash(from, tag)));
+  if (indexed_by_tag_) taker.look_in(receives_.chain(hash(nullptr, tag)));
+  taker.look_in(wildcards_);
+  return taker.found;
 }
 
-Receive* Matcher::find_by_context(const void* context) noexcept {
+// The mask of most queued receives, if most share one: Boyer and Moore's majority vote.
+uint64_t Matcher::usual_ignore() const noexcept {
+  uint64_t leader = 0;
+  size_t lead = 0;
+  for (const Request& request : posted_) {
+    const uint64_t ignore = static_cast<const Receive&>(request).ignore;
+    if (lead == 0) leader = ignore;
+    lead = ignore == leader ? lead + 1 : lead - 1;
+  }
+  return leader;
+}
+
+Receive* Matcher::find_by_context(const void* context, size_t depth) noexcept {
   // From both ends at once: programs cancel in the order of posting, or in reverse.
   auto older = posted_.begin();
   auto newer = posted_.rbegin();
-  for (size_t left = (posted_count_ + 1) / 2; left != 0; --left, ++older, ++newer) {
+  for (size_t left = std::min(depth, (posted_count_ + 1) / 2); left != 0; --left, ++older, ++newer) {
     for (Request* request : {&*older, &*newer}) {
       if (static_cast<Receive*>(request)->context == context) return static_cast<Receive*>(request);
     }
@@ -135,7 +166,7 @@ Arrival* Matcher::search_index(Index<Arrival, Hook>& index, const Selector& sele
   return first_taken(index.chain(hash(selector.peer, selector.tag)), selector);
 }
 
-Arrival* Matcher::search_arrivals(const Selector& selector) noexcept {
+[[gnu::flatten]] Arrival* Matcher::search_arrivals(const Selector& selector) noexcept {
   if (!make_hashable(selector.ignore)) return first_taken(arrived_, selector);
   return selector.peer == nullptr ? search_index(arrivals_by_tag_, selector)
                                   : search_index(arrivals_by_source_, selector);

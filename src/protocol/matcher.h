@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <iterator>
 #include <vector>
 
 #include "base/list.h"
@@ -57,29 +56,28 @@ class Matcher {
     auto& oldest = static_cast<Receive&>(posted_.front());
     return selector_of(oldest).takes(from, tag) ? &oldest : nullptr;
   }
-  // The oldest queued receive that takes the message.
-  [[nodiscard]] Receive* find_queued(const Peer* from, uint64_t tag) noexcept;
+  // The oldest queued receive that takes the message, among those older than a sequence number.
+  [[nodiscard]] Receive* find_queued(const Peer* from, uint64_t tag, uint64_t before = UINT64_MAX) noexcept;
   // The oldest of all receives that take the message, if that one is parked.
   [[nodiscard, gnu::always_inline]] ParkedReceive* find_parked(const Peer* from, uint64_t tag) noexcept {
     if (parked.empty()) [[likely]]
       return nullptr;
     ParkedReceive* found = parked.find(from, tag);
-    if (found == nullptr || !has_queued()) return found;
-    const Receive* queued = find_queued(from, tag);
-    return queued == nullptr || found->sequence < queued->sequence ? found : nullptr;
+    return found == nullptr || !has_queued() || find_queued(from, tag, found->sequence) == nullptr ? found
+                                                                                                   : nullptr;
   }
-  [[nodiscard]] Receive* find_by_context(const void* context) noexcept;
+  // Looks at no more than so many receives at each end of the queue.
+  [[nodiscard]] Receive* find_by_context(const void* context, size_t depth) noexcept;
 
   [[nodiscard]] bool wants_parking() const noexcept { return posted_count_ >= parking_depth_; }
-  // `park` may remove the receive. The newest goes first, since the first sets the mask for all, and the
-  // oldest is often a wildcard that waits for the whole run.
+  // `park` may remove the receive.
   template <class Park>
   void offer_queued(Park park) noexcept {
+    const uint64_t ignore = parked.empty() ? usual_ignore() : parked.ignore();
     parked.reserve(parked.size() + posted_count_);
-    for (auto after = posted_.end(); after != posted_.begin();) {
-      const size_t count_before = posted_count_;
-      park(static_cast<Receive&>(*std::prev(after)));
-      if (posted_count_ == count_before) --after;
+    for (auto next = posted_.begin(); next != posted_.end();) {
+      auto& receive = static_cast<Receive&>(*next++);
+      if (receive.ignore == ignore) park(receive);
     }
     parking_depth_ = std::max(min_parking_depth, 2 * posted_count_);
   }
@@ -121,6 +119,7 @@ class Matcher {
     unsigned shift_ = 0;
   };
 
+  [[nodiscard]] uint64_t usual_ignore() const noexcept;
   bool index_receives() noexcept;
   void forget_receive_index() noexcept;
   Arrival* search_arrivals(const Selector& selector) noexcept;

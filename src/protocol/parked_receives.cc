@@ -43,6 +43,7 @@ bool ParkedReceives::resize(size_t capacity) noexcept {
   });
   if (fits) {
     std::swap(table, table_);
+    trim_below_ = capacity / 16;
     forget_contexts();
   }
   unmap(table);
@@ -61,8 +62,8 @@ void ParkedReceives::trim() noexcept {
     forget_contexts();
     has_directed_ = has_undirected_ = false;
     unmap(table_);
-  } else if (capacity() > min_capacity && count_ < capacity() / 16) {
-    resize(std::max(min_capacity, std::bit_ceil(4 * count_)));
+  } else if (capacity() > min_capacity && count_ < trim_below_) {
+    if (!resize(std::max(min_capacity, std::bit_ceil(4 * count_)))) trim_below_ = count_ / 2;
   }
 }
 
@@ -92,7 +93,7 @@ bool ParkedReceives::index_contexts() noexcept {
     forget_contexts();
     return false;
   }
-  pause_ = count_;
+  pause_ = capacity() / 2;  // which pays for the scans
   return true;
 }
 

@@ -184,6 +184,7 @@ class ParkedReceives {
   // Which kinds of key have been added since the table was last empty.
   bool has_directed_ = false;
   bool has_undirected_ = false;
+  size_t trim_below_ = 0;
 
   // Cancels scan the table until they prove frequent. Then they get an index, and so that it stays complete
   // at no cost to other programs, the next `pause_` receives are turned away.

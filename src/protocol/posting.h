@@ -8,6 +8,11 @@ namespace pinion {
 
 inline constexpr uint64_t flags_that_wait = FI_FENCE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
+inline Selector selector_of(const ReceiveOperation& operation, const Peer* peer) noexcept {
+  const bool tagged = (operation.flags & FI_TAGGED) != 0;
+  return {peer, tagged ? operation.tag : 0, tagged ? operation.ignore : 0};
+}
+
 inline constexpr uint64_t parked_flags = FI_MSG | FI_TAGGED | FI_COMPLETION;
 static_assert(parked_flags <= std::numeric_limits<uint32_t>::max());
 
@@ -75,13 +80,13 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
       new_request(receives_, RequestKind::receive, RequestState::posted, peer, operation.length);
   if (receive == nullptr) [[unlikely]]
     return nullptr;
-  const bool tagged = (operation.flags & FI_TAGGED) != 0;
+  const Selector selector = selector_of(operation, peer);
   receive->context = operation.context;
   receive->flags = operation.flags;
   receive->descriptor = operation.descriptor;
   receive->buffers.assign(operation.buffers);
-  receive->tag = tagged ? operation.tag : 0;
-  receive->ignore = tagged ? operation.ignore : 0;
+  receive->tag = selector.tag;
+  receive->ignore = selector.ignore;
   return receive;
 }
 
@@ -103,15 +108,12 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
 // False if the receive must be a request instead.
 [[gnu::always_inline]] inline bool Protocol::park(Matcher& queue, const ReceiveOperation& operation,
                                                   Peer* peer) noexcept {
-  const bool tagged = (operation.flags & FI_TAGGED) != 0;
-  const uint64_t tag = tagged ? operation.tag : 0;
-  const uint64_t ignore = tagged ? operation.ignore : 0;
   if (!may_park(operation.buffers.size(), operation.length, operation.flags) ||
-      receives_.counted() >= max_posted_receives ||
-      (queue.has_arrivals() && queue.find_arrival({peer, tag, ignore}) != nullptr)) {
+      receives_.counted() >= max_posted_receives) {
     return false;
   }
-  ParkedReceive* parked = queue.parked.add(peer, tag, ignore);
+  const Selector selector = selector_of(operation, peer);
+  ParkedReceive* parked = queue.parked.add(peer, selector.tag, selector.ignore);
   if (parked == nullptr) return false;
   parked->sequence = queue.take_sequence();
   parked->context = operation.context;
@@ -128,14 +130,16 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
 [[gnu::always_inline]] inline ssize_t Protocol::receive_from(const ReceiveOperation& operation,
                                                              Peer* peer) noexcept {
   Matcher& queue = matcher((operation.flags & FI_TAGGED) != 0);
-  if (!queue.parked.empty()) [[unlikely]] {
+  // First, so that the request is filled in while a long-waiting message is fetched from memory.
+  Arrival* arrival = queue.has_arrivals() ? queue.find_arrival(selector_of(operation, peer)) : nullptr;
+  if (arrival == nullptr && !queue.parked.empty()) [[unlikely]] {
     if (park(queue, operation, peer)) return 0;
   }
   Receive* receive = new_receive(operation, peer);
   if (receive == nullptr) [[unlikely]]
     return refuse_receive();
-  if (queue.has_arrivals()) {
-    take_or_post(queue, *receive);
+  if (arrival != nullptr) {
+    take_waiting(*arrival, *receive);
   } else {
     post(queue, *receive);
   }

@@ -169,7 +169,6 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   [[nodiscard]] ssize_t refuse_receive() const noexcept {
     return receives_.counted() >= max_posted_receives ? -FI_EAGAIN : -FI_ENOMEM;
   }
-  void take_or_post(Matcher& queue, Receive& receive) noexcept;
   Receive* find_receive(Peer& peer, const MessageHead& head) noexcept;
   Receive* search_receives(Matcher& queue, Peer& peer, uint64_t tag) noexcept;
   Receive* claim(Receive* found, Peer& peer, const MessageHead& head) noexcept;
@@ -287,7 +286,10 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   Peer* known_peer(fi_addr_t index) const noexcept {
     return index < by_index_.size() ? by_index_[index] : nullptr;
   }
-  Matcher& matcher(bool tagged) noexcept { return matchers_[tagged ? 1 : 0]; }
+  // A branch, so that work on the matcher need not wait for a packet's flags to load.
+  Matcher& matcher(bool tagged) noexcept {
+    return __builtin_expect_with_probability(tagged, true, 0.999) != 0 ? matchers_[1] : matchers_[0];
+  }
 
   void watch(Peer& peer) noexcept {
     if (!peer.watched.is_linked()) [[unlikely]]

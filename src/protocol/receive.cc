@@ -26,14 +26,6 @@ ssize_t Protocol::receive(const ReceiveOperation& operation) noexcept { return s
   return result;
 }
 
-void Protocol::take_or_post(Matcher& queue, Receive& receive) noexcept {
-  if (Arrival* arrival = queue.find_arrival(selector_of(receive))) {
-    take_waiting(*arrival, receive);
-  } else {
-    post(queue, receive);
-  }
-}
-
 void Protocol::unpost(Matcher& queue, Receive& receive) noexcept {
   if (receive.peer != nullptr) --receive.peer->receives;
   queue.remove(receive);
@@ -51,18 +43,22 @@ void Protocol::revive_for_receive(Peer& peer) noexcept {
   serve_now();
 }
 
+// The cheap looks come first: a miss in the middle of a queue costs its whole length.
 bool Protocol::cancel(void* context) noexcept {
-  for (Matcher& queue : matchers_) {
-    if (Receive* receive = queue.find_by_context(context)) {
-      withdraw(*receive, {FI_ECANCELED, ""});
-      return true;
-    }
-    if (ParkedReceive* parked = queue.parked.find_to_cancel(context)) {
-      withdraw(queue, *parked, {FI_ECANCELED, ""});
-      return true;
-    }
-  }
-  return false;
+  constexpr Failure cancelled{FI_ECANCELED, ""};
+  const auto cancel_queued = [&](size_t depth) {
+    return std::ranges::any_of(matchers_, [&](Matcher& queue) {
+      Receive* receive = queue.find_by_context(context, depth);
+      if (receive != nullptr) withdraw(*receive, cancelled);
+      return receive != nullptr;
+    });
+  };
+  const auto cancel_parked = [&](Matcher& queue) {
+    ParkedReceive* parked = queue.parked.find_to_cancel(context);
+    if (parked != nullptr) withdraw(queue, *parked, cancelled);
+    return parked != nullptr;
+  };
+  return cancel_queued(1) || std::ranges::any_of(matchers_, cancel_parked) || cancel_queued(SIZE_MAX);
 }
 
 // Ends a receive that has not matched.

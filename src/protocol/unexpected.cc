@@ -115,7 +115,7 @@ void Protocol::release(Arrival& arrival) noexcept {
 
 ssize_t Protocol::peek(const ReceiveOperation& operation, const Peer* peer) noexcept {
   const bool tagged = (operation.flags & FI_TAGGED) != 0;
-  const Selector selector{peer, tagged ? operation.tag : 0, tagged ? operation.ignore : 0};
+  const Selector selector = selector_of(operation, peer);
   Matcher& queue = matcher(tagged);
   Arrival* arrival = queue.find_arrival(selector);
   if (arrival == nullptr) {

@@ -142,12 +142,16 @@ class DeepQueue : public testing::Test {
     receives_.erase(receive);
   }
 
+  fi_addr_t random_sender() { return 1 + network_.random() % 2; }
   size_t random_size() { return network_.chance(97) ? network_.random() % 40 : network_.random() % 100'000; }
   void post_any_kind(uint64_t tags) {
     constexpr std::array<uint64_t, 3> odd_masks{0, 3, ~uint64_t{0}};
-    post(network_.chance(20) ? FI_ADDR_UNSPEC : 1 + network_.random() % 2, network_.random() % tags,
-         network_.chance(98) ? protocol_bit : odd_masks[network_.random() % odd_masks.size()], random_size(),
-         network_.chance(95) ? 1 : 2);
+    const fi_addr_t source = network_.chance(20) ? FI_ADDR_UNSPEC : random_sender();
+    const uint64_t tag = network_.random() % tags;
+    const uint64_t ignore =
+        network_.chance(98) ? protocol_bit : odd_masks[network_.random() % odd_masks.size()];
+    const size_t bytes = random_size();
+    post(source, tag, ignore, bytes, network_.chance(95) ? 1 : 2);
   }
   // Tags from 0, from each sender in turn. One message out of order from each has them parked.
   void fill_and_park(uint64_t depth, size_t bytes = 8) {
@@ -178,8 +182,9 @@ TEST_F(DeepQueue, EachMessageFindsTheOldestReceiveOfEitherForm) {
       } else if (network_.chance(cancels)) {
         cancel(some);
       } else {
-        send(some->source != FI_ADDR_UNSPEC ? some->source : 1 + network_.random() % 2,
-             (network_.chance(90) ? some->tag : network_.random() % tags) | (round % 2 * protocol_bit),
+        const fi_addr_t source = some->source != FI_ADDR_UNSPEC ? some->source : random_sender();
+        const uint64_t tag = network_.chance(90) ? some->tag : network_.random() % tags;
+        send(source, tag | (round % 2 * protocol_bit),
              network_.chance(80) ? some->room.size() : random_size());
       }
       ASSERT_EQ(live(), receives_.size());
@@ -200,6 +205,67 @@ TEST_F(DeepQueue, ReceivesThatMatchInOrderAreNotParked) {
   EXPECT_FALSE(are_mostly_parked());
   send(1, 2);
   EXPECT_TRUE(are_mostly_parked());
+}
+
+TEST_F(DeepQueue, AnOddMaskAtEitherEndDoesNotPreventParking) {
+  post(2, 0, ~uint64_t{0});
+  for (uint64_t tag = 0; tag < 1000; ++tag) post(1, tag);
+  post(2, 0, ~uint64_t{0});
+  send(1, 500);
+  EXPECT_TRUE(are_mostly_parked());
+}
+
+TEST_F(DeepQueue, UntaggedReceivesKeepTheirOrderAroundAMultiReceiveBuffer) {
+  const auto post_untagged = [&](fi_addr_t source, Data& room, uint64_t flags = 0) {
+    const iovec piece{room.data(), room.size()};
+    ASSERT_EQ(
+        receiver().receive({{&piece, 1}, room.size(), source, FI_MSG | FI_COMPLETION | flags, 0, 0, &room}),
+        0);
+  };
+  const auto taker_of = [&](Data message) {
+    const iovec piece{message.data(), message.size()};
+    EXPECT_EQ(nodes_[1]->engine->send({{&piece, 1}, message.size(), 0, FI_MSG}), 0);
+    run_until([&] { return !done().empty(); });
+    const Completion last = std::exchange(done(), {}).back().completion;
+    EXPECT_EQ(last.flags, FI_RECV | FI_MSG);
+    EXPECT_EQ(std::memcmp(last.buffer, message.data(), message.size()), 0);
+    return last.context;
+  };
+  Data for_silent_peer(8);
+  Data whole(300);
+  Data directed(200);
+  Data any(200);
+  for (size_t count = 0; count < Matcher::min_parking_depth; ++count) post_untagged(2, for_silent_peer);
+  post_untagged(FI_ADDR_UNSPEC, whole, FI_MULTI_RECV);
+  post_untagged(1, directed);
+  post_untagged(FI_ADDR_UNSPEC, any);
+  const uint64_t bytes_for_each = receiver().stats().request_pool.in_use_bytes.get() / live();
+
+  EXPECT_EQ(taker_of(Data(200, 1)), &whole);
+  EXPECT_EQ(receiver().stats().request_pool.in_use_bytes.get(),
+            (live() - 3) * bytes_for_each + 3 * sizeof(ParkedReceive));
+  EXPECT_EQ(taker_of(Data(200, 2)), &directed);  // it does not fit the rest of the buffer
+  EXPECT_EQ(taker_of(Data(200, 3)), &any);
+}
+
+TEST_F(DeepQueue, ParkedReceivesKeepARemovedPeerAliveUntilTheyAreCancelled) {
+  fill_and_park(1000);
+  nodes_[0]->addresses.remove(2);
+  receiver().address_removed(2);
+  run_until([polls = 0]() mutable { return ++polls > 100; });
+  EXPECT_EQ(receiver().stats().peers.get(), 2U);
+  EXPECT_EQ(live(), 1000U);
+  while (!receives_.empty()) ASSERT_NO_FATAL_FAILURE(cancel(receives_.begin()));
+  EXPECT_TRUE(receiver().census().empty());
+}
+
+TEST_F(DeepQueue, ATableThatCannotGrowLosesNothing) {
+  fill_and_park(1000);
+  const uint64_t mapped = receiver().stats().request_pool.mapped_bytes.get();
+  out_of_pages = true;
+  for (uint64_t tag = 2000; tag < 3200; ++tag) ASSERT_NO_FATAL_FAILURE(post(1, tag));
+  EXPECT_LE(receiver().stats().request_pool.mapped_bytes.get(), mapped);
+  while (!receives_.empty()) ASSERT_NO_FATAL_FAILURE(send(receives_.back().source, receives_.back().tag));
 }
 
 TEST_F(DeepQueue, TheCensusListsParkedReceives) {

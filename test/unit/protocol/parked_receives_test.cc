@@ -120,7 +120,12 @@ TEST_F(ParkedTest, ATrimThatWouldOverflowAGroupLosesNothing) {
   const uint64_t mapped = memory_.mapped_bytes.get();
   table_.trim();
   EXPECT_EQ(memory_.mapped_bytes.get(), mapped);
-  for (const uint64_t tag : kept) EXPECT_EQ(take(peers_.data(), tag), tag + 1);
+  while (!kept.empty()) {
+    EXPECT_EQ(take(peers_.data(), kept.back()), kept.back() + 1);
+    kept.pop_back();
+    table_.trim();
+    EXPECT_TRUE(kept.size() > 8 || memory_.mapped_bytes.get() < mapped) << "it never tried again";
+  }
 }
 
 TEST_F(ParkedTest, CancelsFindEachReceiveOnceAndNoneThatHasMatched) {
@@ -140,7 +145,7 @@ TEST_F(ParkedTest, CancelsFindEachReceiveOnceAndNoneThatHasMatched) {
 
   // The index holds new receives off for a while only, and those that come then can be cancelled.
   size_t refused = 0;
-  while (!park(nullptr, 5000, 0, &refused)) ASSERT_LT(++refused, 3 * contexts.size());
+  while (!park(nullptr, 5000, 0, &refused)) ASSERT_LT(++refused, table_.capacity());
   EXPECT_NE(refused, 0U);
   EXPECT_NE(table_.find_to_cancel(&refused), nullptr);
 }
