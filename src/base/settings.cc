@@ -135,7 +135,8 @@ constexpr std::array knobs{
           "packets; every process of a job must agree"},
          read_word<&Settings::mr_keys, mr_keys_words>},
     Knob{{"unexpected_max", "a size up to 1T, such as 65536, 64K, 64MiB or 1.5G", "64M",
-          "Each endpoint's budget for messages that arrive before their receives"},
+          "Each endpoint's budget for messages that arrive before their receives, of which 32G at most is "
+          "used"},
          read_number<&Settings::unexpected_max_bytes, parse_bytes, 0, uint64_t{1} << 40>},
     Knob{{"unexpected_strict", "yes or no", "no",
           "Never exceed the budget for unexpected messages, even to end a deadlock"},

@@ -74,8 +74,7 @@ void* SlabHeap::allocate(size_t bytes) noexcept {
 }
 
 void SlabHeap::release(void* block) noexcept {
-  Slab& slab = *reinterpret_cast<Slab*>(static_cast<std::byte*>(block) -
-                                        reinterpret_cast<uintptr_t>(block) % slab_bytes);
+  Slab& slab = slab_of(block);
   stats_.in_use_bytes.sub(slab.block_bytes);
   const bool may_be_full = slab.free == nullptr;
   slab.free = new (block) FreeBlock{slab.free};
@@ -92,6 +91,19 @@ void SlabHeap::release(void* block) noexcept {
   spare_.push_front(slab);
 }
 
+SlabHeap::Slab* SlabHeap::map_slab() noexcept {
+  while (first_gap_ < numbered_.size() && numbered_[first_gap_] != nullptr) ++first_gap_;
+  if (first_gap_ == max_slabs) return nullptr;
+  try {
+    if (first_gap_ == numbered_.size()) numbered_.push_back(nullptr);
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+  std::byte* memory = map_aligned(slab_bytes);
+  if (memory == nullptr) return nullptr;
+  return numbered_[first_gap_] = new (memory) Slab{.number = static_cast<uint32_t>(first_gap_)};
+}
+
 SlabHeap::Slab* SlabHeap::add_slab(size_t size_class, size_t block_bytes) noexcept {
   Slab* slab = nullptr;
   if (spare_count_ != 0) {
@@ -99,9 +111,8 @@ SlabHeap::Slab* SlabHeap::add_slab(size_t size_class, size_t block_bytes) noexce
     spare_.pop_front();
     --spare_count_;
   } else {
-    std::byte* memory = map_aligned(slab_bytes);
-    if (memory == nullptr) return nullptr;
-    slab = new (memory) Slab;
+    slab = map_slab();
+    if (slab == nullptr) return nullptr;
   }
   slab->free = nullptr;
   slab->size_class = size_class;
@@ -113,6 +124,8 @@ SlabHeap::Slab* SlabHeap::add_slab(size_t size_class, size_t block_bytes) noexce
 
 void SlabHeap::unmap(Slab& slab) noexcept {
   stats_.mapped_bytes.sub(slab.touched_bytes);
+  numbered_[slab.number] = nullptr;
+  first_gap_ = std::min<size_t>(first_gap_, slab.number);
   unmap_pages(&slab, slab_bytes);
 }
 

@@ -12,21 +12,12 @@
 
 #include "base/list.h"
 #include "base/pages.h"
+#include "protocol/arrival_queue.h"
 #include "protocol/parked_receives.h"
 #include "protocol/requests.h"
+#include "protocol/selector.h"
 
 namespace pinion {
-
-// Which messages a receive takes.
-struct Selector {
-  const Peer* peer;  // null for any
-  uint64_t tag;
-  uint64_t ignore;
-
-  [[nodiscard]] bool takes(const Peer* from, uint64_t message_tag) const noexcept {
-    return ((tag ^ message_tag) & ~ignore) == 0 && (peer == nullptr || peer == from);
-  }
-};
 
 inline Selector selector_of(const Receive& receive) noexcept {
   return {receive.peer, receive.tag, receive.ignore};
@@ -37,7 +28,7 @@ class Matcher {
   // A shallower queue and its index stay in the processor's cache.
   static constexpr size_t min_parking_depth = 512;
 
-  explicit Matcher(PoolStats& memory) noexcept : parked(memory) {}
+  Matcher(PoolStats& memory, const SlabHeap& heap) noexcept : parked(memory), arrivals(heap) {}
 
   uint64_t take_sequence() noexcept { return next_sequence_++; }
   void post(Receive& receive) noexcept {
@@ -82,68 +73,34 @@ class Matcher {
     parking_depth_ = std::max(min_parking_depth, 2 * posted_count_);
   }
 
-  void add(Arrival& arrival) noexcept {
-    arrived_.push_back(arrival);
-    ++arrived_count_;
-  }
-  void remove(Arrival& arrival) noexcept;
-  [[nodiscard]] bool has_arrivals() const noexcept { return arrived_count_ != 0; }
-  // The oldest message that the selector takes.
-  [[nodiscard]] Arrival* find_arrival(const Selector& selector) noexcept {
-    if (!has_arrivals()) return nullptr;
-    Arrival& oldest = arrived_.front();
-    return selector.takes(oldest.peer, oldest.tag) ? &oldest : search_arrivals(selector);
-  }
-
   // Gives back the memory of indexes that have outgrown their queues.
   void trim() noexcept;
 
   ParkedReceives parked;
+  ArrivalQueue arrivals;
 
  private:
-  template <class T, ListHook T::*Hook>
-  class Index {
-   public:
-    using Chain = List<T, Hook>;
+  using Chain = List<Receive, &Receive::chain>;
+  using Chains = std::vector<Chain, PageAllocator<Chain>>;
 
-    // Makes room for `count` entries, emptying the index if it has to grow. False if it has no room at all.
-    bool fit(size_t count) noexcept;
-    void clear() noexcept { Chains().swap(chains_); }
-    [[nodiscard]] bool holds(size_t count) const noexcept { return count <= chains_.size(); }
-    [[nodiscard]] bool too_big_for(size_t count) const noexcept;
-    Chain& chain(uint64_t hash) noexcept { return chains_[hash >> shift_]; }
-
-   private:
-    using Chains = std::vector<Chain, PageAllocator<Chain>>;
-    Chains chains_;
-    unsigned shift_ = 0;
-  };
-
+  Chain& chain(const Peer* peer, uint64_t tag) noexcept { return chains_[hash_(peer, tag) >> shift_]; }
   [[nodiscard]] uint64_t usual_ignore() const noexcept;
   bool index_receives() noexcept;
-  void forget_receive_index() noexcept;
-  Arrival* search_arrivals(const Selector& selector) noexcept;
-  template <ListHook Arrival::*Hook>
-  Arrival* search_index(Index<Arrival, Hook>& index, const Selector& selector) noexcept;
-  bool make_hashable(uint64_t ignore) noexcept;
-  [[nodiscard]] uint64_t hash(const Peer* peer, uint64_t tag) const noexcept;
+  void grow_index() noexcept;
+  void forget_index() noexcept;
 
   RequestQueue posted_;
-  List<Arrival, &Arrival::queue> arrived_;
   uint64_t next_sequence_ = 0;
   size_t posted_count_ = 0;
-  size_t arrived_count_ = 0;
   size_t parking_depth_ = min_parking_depth;  // higher while many receives cannot be parked
 
-  // Both MPIs ignore a few protocol bits even in an exact receive, so those bits stay out of the hash.
-  uint64_t unhashed_bits_ = 0;
-  Index<Receive, &Receive::chain> receives_;
+  MatchHash hash_;
+  Chains chains_;
+  unsigned shift_ = 0;
   // Which keys the index has been given. A needless look would fetch some other receive from memory.
   bool indexed_by_source_ = false;
   bool indexed_by_tag_ = false;
-  List<Receive, &Receive::chain> wildcards_;
-  Index<Arrival, &Arrival::by_tag> arrivals_by_tag_;
-  Index<Arrival, &Arrival::by_source> arrivals_by_source_;
+  Chain wildcards_;
 };
 
 }  // namespace pinion

@@ -11,11 +11,11 @@ ssize_t Protocol::post_multi_receive(const ReceiveOperation& operation, Peer* pe
   Matcher& queue = matcher((whole.flags & FI_TAGGED) != 0);
   post(queue, whole);
   while (whole.queue.is_linked()) {
-    Arrival* arrival = queue.find_arrival(selector_of(whole));
+    Arrival* arrival = queue.arrivals.find(selector_of(whole));
     if (arrival == nullptr) break;
     Receive* part = carve(whole, head_of(*arrival).length);
     if (part == nullptr) break;
-    queue.remove(*arrival);
+    queue.arrivals.remove(*arrival);
     take(*arrival, *part);
   }
   --whole.live_parts;

@@ -131,7 +131,7 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
                                                              Peer* peer) noexcept {
   Matcher& queue = matcher((operation.flags & FI_TAGGED) != 0);
   // First, so that the request is filled in while a long-waiting message is fetched from memory.
-  Arrival* arrival = queue.has_arrivals() ? queue.find_arrival(selector_of(operation, peer)) : nullptr;
+  Arrival* arrival = queue.arrivals.empty() ? nullptr : queue.arrivals.find(selector_of(operation, peer));
   if (arrival == nullptr && !queue.parked.empty()) [[unlikely]] {
     if (park(queue, operation, peer)) return 0;
   }

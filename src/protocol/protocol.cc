@@ -17,6 +17,11 @@ Stat& live(EndpointStats& stats, RequestKind kind) noexcept {
   return stats.live_requests[static_cast<size_t>(kind)];
 }
 
+// Senders must be held back before the heap is full. The rest is for loans and partly filled slabs.
+size_t budget_of(const Settings& settings) noexcept {
+  return std::min(settings.unexpected_max_bytes, SlabHeap::max_bytes / 2);
+}
+
 }  // namespace
 
 std::unique_ptr<Engine> Engine::create(LinkSet links, const Settings& settings, const AddressTable& addresses,
@@ -39,11 +44,11 @@ Protocol::Protocol(LinkSet links, const Settings& settings, const AddressTable& 
       atomics_(live(*stats_, RequestKind::atomic), stats_->request_pool),
       sources_(live(*stats_, RequestKind::source), stats_->request_pool),
       sinks_(live(*stats_, RequestKind::sink), stats_->request_pool),
-      matchers_{Matcher(stats_->request_pool), Matcher(stats_->request_pool)},
-      ledger_(settings.unexpected_max_bytes, settings.unexpected_strict, *this),
+      matchers_{Matcher(stats_->request_pool, heap_), Matcher(stats_->request_pool, heap_)},
+      ledger_(budget_of(settings), settings.unexpected_strict, *this),
       links_(std::move(links.links)) {
   stats_->address = links.name;
-  stats_->unexpected_budget_bytes.set(settings.unexpected_max_bytes);
+  stats_->unexpected_budget_bytes.set(budget_of(settings));
   stats_->strict.set(ledger_.is_strict() ? 1 : 0);
   stats_->polled_ns.set(now_ns_);
   for (const auto& link : links_) {

@@ -7,6 +7,7 @@
 
 #include "base/list.h"
 #include "base/pool.h"
+#include "base/slab_heap.h"
 #include "base/trace.h"
 #include "core/completion_queue.h"
 #include "core/region_table.h"
@@ -186,9 +187,17 @@ struct Sink : Transfer {
 struct Arrival {
   enum class Form : uint8_t { whole, assembling, announced, cut_off };
 
-  ListHook queue;
-  ListHook by_tag;
-  ListHook by_source;
+  // By name, so that a message of one word fits one cache line.
+  struct Links {
+    BlockName older = no_block;
+    BlockName newer = no_block;
+
+    [[nodiscard]] bool is_linked() const noexcept { return newer != no_block; }
+  };
+
+  Links queue;
+  Links by_tag;
+  Links by_source;
   Peer* peer;
   uint64_t tag;
   uint64_t data;
@@ -210,6 +219,7 @@ inline bool is_valid(const wire::Stream& stream) noexcept {
   return stream.source != 0 && stream.length <= max_message_bytes && stream.first.length <= stream.length;
 }
 
+static_assert(sizeof(Arrival) + sizeof(uint64_t) == 64);
 static_assert(sizeof(Arrival) + 16 < wire::message_cost(0));
 static_assert(sizeof(Arrival) + sizeof(Announcement) < wire::announce_cost);
 

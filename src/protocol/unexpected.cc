@@ -40,7 +40,7 @@ Arrival* Protocol::store(Peer& peer, const MessageHead& head, size_t stored_byte
                                        .stored_bytes = static_cast<uint32_t>(stored_bytes),
                                        .flags = head.flags,
                                        .form = form};
-  matcher((head.flags & wire::flag::tagged) != 0).add(*arrival);
+  matcher((head.flags & wire::flag::tagged) != 0).arrivals.add(*arrival);
   const size_t cost = cost_of(*arrival);
   CreditLedger::hold(peer, cost);
   peer.peak_held = std::max(peer.peak_held, peer.held);
@@ -52,7 +52,7 @@ Arrival* Protocol::store(Peer& peer, const MessageHead& head, size_t stored_byte
 }
 
 [[gnu::flatten]] void Protocol::take_waiting(Arrival& arrival, Receive& receive) noexcept {
-  matcher((arrival.flags & wire::flag::tagged) != 0).remove(arrival);
+  matcher((arrival.flags & wire::flag::tagged) != 0).arrivals.remove(arrival);
   if (arrival.form == Arrival::Form::whole && receive.buffers.has_run_of(arrival.stored_bytes)) [[likely]] {
     // It is over in one step, so the receive need remember nothing of the message.
     std::byte* buffer = receive.buffers.start();
@@ -117,11 +117,11 @@ ssize_t Protocol::peek(const ReceiveOperation& operation, const Peer* peer) noex
   const bool tagged = (operation.flags & FI_TAGGED) != 0;
   const Selector selector = selector_of(operation, peer);
   Matcher& queue = matcher(tagged);
-  Arrival* arrival = queue.find_arrival(selector);
+  Arrival* arrival = queue.arrivals.find(selector);
   if (arrival == nullptr) {
     // A loop of peeks always finds an entry to read, so its reads of the queue may never poll.
     progress();
-    arrival = queue.find_arrival(selector);
+    arrival = queue.arrivals.find(selector);
   }
   if (arrival == nullptr) {
     const Completion miss{
@@ -138,7 +138,7 @@ ssize_t Protocol::peek(const ReceiveOperation& operation, const Peer* peer) noex
     }
   }
   report_peek(operation, *arrival);
-  if ((operation.flags & (FI_CLAIM | FI_DISCARD)) != 0) queue.remove(*arrival);
+  if ((operation.flags & (FI_CLAIM | FI_DISCARD)) != 0) queue.arrivals.remove(*arrival);
   if ((operation.flags & FI_DISCARD) != 0) discard(*arrival);
   serve_now();
   return 0;

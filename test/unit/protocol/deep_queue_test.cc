@@ -310,6 +310,18 @@ TEST_F(DeepQueue, WithNoMemoryForTheTableReceivesStillMatch) {
   }
 }
 
+TEST_F(DeepQueue, WithNoMemoryForAnIndexWaitingMessagesStillMatch) {
+  for (uint64_t tag = 0; tag < 600; ++tag) {
+    send(1, tag);
+    if (tag == 100) post(1, tag);  // makes the index by source, too small for what follows
+  }
+  out_of_pages = true;
+  while (!messages_.empty()) {
+    ASSERT_NO_FATAL_FAILURE(post(messages_.size() % 2 == 0 ? 1 : FI_ADDR_UNSPEC, messages_.back().tag));
+  }
+  EXPECT_EQ(receiver().stats().unexpected_messages.get(), 0U);
+}
+
 TEST_F(DeepQueue, WithNoMemoryToUnparkTheSenderIsLostAndTheReceiveWaitsOn) {
   fill_and_park(1000);
   post(FI_ADDR_UNSPEC, 5000);

@@ -229,6 +229,13 @@ TEST_F(EngineTest, RemovingAnAddressLosesNoMessageThatCrossesIt) {
   }
 }
 
+TEST_F(EngineTest, ABudgetThatTheHeapCouldNotHoldIsCut) {
+  Settings settings;
+  settings.unexpected_max_bytes = size_t{1} << 40;
+  open(1, settings);
+  EXPECT_EQ(a_->engine->stats().unexpected_budget_bytes.get(), size_t{32} << 30);
+}
+
 TEST_F(EngineTest, ARemovedPeerIsFreed) {
   connect();
   a_->addresses.remove(1);

@@ -25,9 +25,10 @@ TEST(Matcher, AgreesWithAScanOfBothQueues) {
     std::mt19937 random(seed);
     std::array<Peer, 3> peers;
     std::list<Receive> receives;
-    std::list<Arrival> arrivals;
+    std::list<Arrival*> arrivals;
     PoolStats memory;
-    Matcher matcher(memory);
+    SlabHeap heap(memory);
+    Matcher matcher(memory, heap);
     const unsigned tags = 1U << seed % 12;
     for (unsigned round = 0; round < 3000; ++round) {
       Peer* peer = &peers[random() % peers.size()];
@@ -38,7 +39,9 @@ TEST(Matcher, AgreesWithAScanOfBothQueues) {
         Receive* found = matcher.find_queued(peer, tag);
         ASSERT_EQ(found, expected == receives.end() ? nullptr : &*expected) << "seed " << seed;
         if (found == nullptr) {
-          matcher.add(arrivals.emplace_back(Arrival{.peer = peer, .tag = tag}));
+          // Of many sizes, so that they lie in many slabs.
+          void* block = heap.allocate(sizeof(Arrival) + round % 200);
+          matcher.arrivals.add(*arrivals.emplace_back(new (block) Arrival{.peer = peer, .tag = tag}));
         } else {
           matcher.remove(*found);
           receives.erase(expected);
@@ -48,9 +51,9 @@ TEST(Matcher, AgreesWithAScanOfBothQueues) {
       const Selector selector{random() % 2 == 0 ? peer : nullptr, tag,
                               masks[random() % 50 == 0 ? random() % masks.size() : 0]};
       const auto expected = std::ranges::find_if(
-          arrivals, [&](const Arrival& each) { return selector.takes(each.peer, each.tag); });
-      Arrival* found = matcher.find_arrival(selector);
-      ASSERT_EQ(found, expected == arrivals.end() ? nullptr : &*expected) << "seed " << seed;
+          arrivals, [&](const Arrival* each) { return selector.takes(each->peer, each->tag); });
+      Arrival* found = matcher.arrivals.find(selector);
+      ASSERT_EQ(found, expected == arrivals.end() ? nullptr : *expected) << "seed " << seed;
       if (found == nullptr) {
         Receive& receive = receives.emplace_back();
         receive.peer = selector.peer != nullptr ? peer : nullptr;
@@ -58,10 +61,42 @@ TEST(Matcher, AgreesWithAScanOfBothQueues) {
         receive.ignore = selector.ignore;
         matcher.post(receive);
       } else {
-        matcher.remove(*found);
+        matcher.arrivals.remove(*found);
+        heap.release(found);
         arrivals.erase(expected);
       }
     }
+  }
+}
+
+TEST(ArrivalQueue, KeepsItsOrderWhileItsIndexesGrowAndAreFreed) {
+  PoolStats memory;
+  SlabHeap heap(memory);
+  ArrivalQueue queue(heap);
+  std::array<Peer, 2> peers;
+  constexpr uint64_t tags = 20000;
+  // The second burst reuses the numbers of slabs that the first gave back.
+  for (int burst = 0; burst < 2; ++burst) {
+    for (uint64_t index = 0; index < 3 * tags; ++index) {
+      queue.add(*new (heap.allocate(200))
+                    Arrival{.peer = &peers[index % 3 / 2], .tag = index / 3, .data = index});
+      if (index % 3 == 2) {
+        ASSERT_EQ(queue.find({nullptr, index / 3, 0})->data, index - 2);
+      }
+    }
+    for (uint64_t tag = tags; tag-- > 0;) {
+      const std::array<std::pair<const Peer*, uint64_t>, 3> steps{
+          {{&peers[1], 2}, {nullptr, 0}, {peers.data(), 1}}};
+      for (const auto& [from, offset] : steps) {
+        Arrival* found = queue.find({from, tag, 0});
+        ASSERT_NE(found, nullptr);
+        ASSERT_EQ(found->data, 3 * tag + offset);
+        queue.remove(*found);
+        heap.release(found);
+      }
+      ASSERT_EQ(queue.find({nullptr, tag, 0}), nullptr);
+    }
+    EXPECT_TRUE(queue.empty());
   }
 }
 
