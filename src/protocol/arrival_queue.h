@@ -16,6 +16,8 @@ class ArrivalQueue {
  public:
   // Every arrival is a block of this heap.
   explicit ArrivalQueue(const SlabHeap& heap) noexcept : heap_(heap) {}
+  ArrivalQueue(const ArrivalQueue&) = delete;
+  ArrivalQueue& operator=(const ArrivalQueue&) = delete;
 
   [[nodiscard]] bool empty() const noexcept { return count_ == 0; }
   // An arrival joins once at most.

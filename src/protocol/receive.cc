@@ -43,7 +43,7 @@ void Protocol::revive_for_receive(Peer& peer) noexcept {
   serve_now();
 }
 
-// The cheap looks come first: a miss in the middle of a queue costs its whole length.
+// The queues are searched ever deeper from their ends, so that a long one does not slow cancels in the other.
 bool Protocol::cancel(void* context) noexcept {
   constexpr Failure cancelled{FI_ECANCELED, ""};
   const auto cancel_queued = [&](size_t depth) {
@@ -58,7 +58,12 @@ bool Protocol::cancel(void* context) noexcept {
     if (parked != nullptr) withdraw(queue, *parked, cancelled);
     return parked != nullptr;
   };
-  return cancel_queued(1) || std::ranges::any_of(matchers_, cancel_parked) || cancel_queued(SIZE_MAX);
+  if (cancel_queued(1) || std::ranges::any_of(matchers_, cancel_parked)) return true;
+  for (size_t depth = 1; depth < receives_.live();) {
+    depth *= 8;
+    if (cancel_queued(depth)) return true;
+  }
+  return false;
 }
 
 // Ends a receive that has not matched.
