@@ -178,7 +178,7 @@ class Machine:
     def take_turns(self, cases: Sequence[Case], subjects: dict[str, Subject]) -> Iterator[Sample]:
         """A hypervisor that moves the CPUs apart changes every time severalfold, so that turn is redone."""
         names = list(subjects)
-        turns, spare_turns = 0, self.repeats
+        turns, spare_turns = 0, 4 * self.repeats
         while turns < self.repeats:
             first = turns % len(names)
             distances = [self.line_ns()]
