@@ -8,6 +8,7 @@
 #include <new>
 #include <vector>
 
+#include "base/gaps.h"
 #include "base/pages.h"
 #include "base/stats.h"
 
@@ -130,13 +131,7 @@ class Pool {
   using Chunk = std::array<Slot, chunk_slots>;
 
   [[gnu::noinline]] bool grow() noexcept {
-    while (first_gap_ < chunks_.size() && chunks_[first_gap_] != nullptr) ++first_gap_;
-    if ((first_gap_ + 1) * chunk_slots > size_t{1} << pool_slot_bits) return false;
-    try {
-      if (first_gap_ == chunks_.size()) chunks_.push_back(nullptr);
-    } catch (const std::bad_alloc&) {
-      return false;
-    }
+    if (!find_gap(chunks_, first_gap_, (size_t{1} << pool_slot_bits) / chunk_slots)) return false;
     auto* chunk = static_cast<Chunk*>(map_pages(chunk_bytes));
     if (chunk == nullptr) return false;
     chunks_[first_gap_] = chunk;
@@ -144,8 +139,7 @@ class Pool {
     for (Slot& slot : *chunk) slot.index = index++;
     add_free_slots(*chunk);
     capacity_ += chunk_slots;
-    memory_.mapped_bytes.add(chunk_bytes);
-    memory_.peak_bytes.raise_to(memory_.mapped_bytes.get());
+    memory_.add_mapped(chunk_bytes);
     return true;
   }
 

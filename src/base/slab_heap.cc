@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "base/gaps.h"
 #include "base/pages.h"
 
 namespace pinion {
@@ -59,8 +60,7 @@ void* SlabHeap::allocate(size_t bytes) noexcept {
     unpoison(block, size.bytes);
     slab->carved_bytes += size.bytes;
     if (slab->carved_bytes > slab->touched_bytes) {
-      stats_.mapped_bytes.add(slab->carved_bytes - slab->touched_bytes);
-      stats_.peak_bytes.raise_to(stats_.mapped_bytes.get());
+      stats_.add_mapped(slab->carved_bytes - slab->touched_bytes);
       slab->touched_bytes = slab->carved_bytes;
     }
   }
@@ -92,13 +92,7 @@ void SlabHeap::release(void* block) noexcept {
 }
 
 SlabHeap::Slab* SlabHeap::map_slab() noexcept {
-  while (first_gap_ < numbered_.size() && numbered_[first_gap_] != nullptr) ++first_gap_;
-  if (first_gap_ == max_slabs) return nullptr;
-  try {
-    if (first_gap_ == numbered_.size()) numbered_.push_back(nullptr);
-  } catch (const std::bad_alloc&) {
-    return nullptr;
-  }
+  if (!find_gap(numbered_, first_gap_, max_slabs)) return nullptr;
   std::byte* memory = map_aligned(slab_bytes);
   if (memory == nullptr) return nullptr;
   return numbered_[first_gap_] = new (memory) Slab{.number = static_cast<uint32_t>(first_gap_)};

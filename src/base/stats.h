@@ -62,6 +62,11 @@ struct PoolStats {
   Stat in_use_bytes;
   Stat mapped_bytes;  // in use and pooled together
   Stat peak_bytes;    // of mapped_bytes
+
+  void add_mapped(uint64_t bytes) noexcept {
+    mapped_bytes.add(bytes);
+    peak_bytes.raise_to(mapped_bytes.get());
+  }
 };
 
 enum class LinkKind : uint8_t { self, local, verbs };

@@ -32,8 +32,7 @@ bool ParkedReceives::resize(size_t capacity) noexcept {
   table.slots = static_cast<ParkedReceive*>(map_pages(table.bytes()));
   if (table.slots == nullptr) return false;
   table.marks = reinterpret_cast<Mark*>(table.slots + capacity);
-  memory_.mapped_bytes.add(table.bytes());
-  memory_.peak_bytes.raise_to(memory_.mapped_bytes.get());
+  memory_.add_mapped(table.bytes());
 
   bool fits = true;
   for_each([&](const ParkedReceive& receive) {

@@ -44,9 +44,4 @@ Receive* Protocol::unpark(Matcher& queue, ParkedReceive& parked, Peer& sender) n
   return receive;
 }
 
-void Protocol::withdraw(Matcher& queue, ParkedReceive& parked, Failure failure) noexcept {
-  report_withdrawal({parked.context, parked.flags, 0, parked.buffer, 0, parked.tag}, parked.peer, failure);
-  unpost(queue, parked);
-}
-
 }  // namespace pinion

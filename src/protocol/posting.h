@@ -74,7 +74,7 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
 
 [[gnu::always_inline]] inline Receive* Protocol::new_receive(const ReceiveOperation& operation,
                                                              Peer* peer) noexcept {
-  if (receives_.counted() >= max_posted_receives) [[unlikely]]
+  if (is_at_receive_limit()) [[unlikely]]
     return nullptr;
   Receive* receive =
       new_request(receives_, RequestKind::receive, RequestState::posted, peer, operation.length);
@@ -108,8 +108,7 @@ inline void count_message(Peer& peer, size_t length, size_t cost) noexcept {
 // False if the receive must be a request instead.
 [[gnu::always_inline]] inline bool Protocol::park(Matcher& queue, const ReceiveOperation& operation,
                                                   Peer* peer) noexcept {
-  if (!may_park(operation.buffers.size(), operation.length, operation.flags) ||
-      receives_.counted() >= max_posted_receives) {
+  if (!may_park(operation.buffers.size(), operation.length, operation.flags) || is_at_receive_limit()) {
     return false;
   }
   const Selector selector = selector_of(operation, peer);

@@ -166,8 +166,11 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   bool on_segment(Peer& peer, const wire::Prefix& header, Bytes payload) noexcept;
   bool on_announce(Peer& peer, const wire::Announce& header) noexcept;
   ssize_t receive_unusually(const ReceiveOperation& operation) noexcept;
+  [[nodiscard]] bool is_at_receive_limit() const noexcept {
+    return receives_.counted() >= max_posted_receives;
+  }
   [[nodiscard]] ssize_t refuse_receive() const noexcept {
-    return receives_.counted() >= max_posted_receives ? -FI_EAGAIN : -FI_ENOMEM;
+    return is_at_receive_limit() ? -FI_EAGAIN : -FI_ENOMEM;
   }
   Receive* find_receive(Peer& peer, const MessageHead& head) noexcept;
   Receive* search_receives(Matcher& queue, Peer& peer, uint64_t tag) noexcept;
@@ -179,18 +182,17 @@ class Protocol final : public Engine, private LinkListener, private CreditListen
   static void place(Receive& receive, size_t offset, Bytes bytes) noexcept;
   void report_failure(const Completion& completion, const Peer* peer, Failure failure,
                       size_t overflow_bytes = 0) const noexcept;
-  void report_withdrawal(Completion completion, const Peer* peer, Failure failure) const noexcept;
   void finish_unusually(Receive& receive, Completion completion, Failure failure) noexcept;
   void finish(Receive& receive, Failure failure) noexcept;
   void fail(Receive& receive, const Completion& completion, Failure failure,
             size_t overflow_bytes = 0) noexcept;
   void withdraw(Receive& receive, Failure failure) noexcept;
+  void withdraw(Matcher& queue, ParkedReceive& parked, Failure failure) noexcept;
   void revive_for_receive(Peer& peer) noexcept;
 
   // parking.cc: receives of a deep queue, to and from their compact form.
   void park_queued(Matcher& queue) noexcept;
   Receive* unpark(Matcher& queue, ParkedReceive& parked, Peer& sender) noexcept;
-  void withdraw(Matcher& queue, ParkedReceive& parked, Failure failure) noexcept;
 
   // unexpected.cc: messages that came first; peek, claim and discard.
   Arrival* store(Peer& peer, const MessageHead& head, size_t stored_bytes, Arrival::Form form) noexcept;

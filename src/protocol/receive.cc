@@ -10,6 +10,14 @@ bool may_arrive(const Peer& peer, size_t cost) noexcept {
   return peer.assembly.length == 0 && cost <= peer.at_peer();
 }
 
+// `receive` is a request, or parked.
+template <class Waiting>
+Completion withdrawal_of(const Waiting& receive, void* buffer) noexcept {
+  const uint64_t flags = FI_RECV | (receive.flags & (FI_MSG | FI_TAGGED | FI_MULTI_RECV));
+  const fi_addr_t source = receive.peer != nullptr ? receive.peer->index : FI_ADDR_NOTAVAIL;
+  return {receive.context, flags, 0, buffer, 0, receive.tag, source};
+}
+
 }  // namespace
 
 ssize_t Protocol::receive(const ReceiveOperation& operation) noexcept { return start(operation); }
@@ -74,17 +82,12 @@ void Protocol::withdraw(Receive& receive, Failure failure) noexcept {
     receive.peer = nullptr;
     return;
   }
-  report_withdrawal({receive.context, receive.flags, 0, receive.buffers.start(), 0, receive.tag},
-                    receive.peer, failure);
-  step(receive, RequestState::failed);
-  receives_.release(receive);
+  fail(receive, withdrawal_of(receive, receive.buffers.start()), failure);
 }
 
-// `completion` comes with the flags that the receive was posted with.
-void Protocol::report_withdrawal(Completion completion, const Peer* peer, Failure failure) const noexcept {
-  completion.flags = FI_RECV | (completion.flags & (FI_MSG | FI_TAGGED | FI_MULTI_RECV));
-  completion.source = peer != nullptr ? peer->index : FI_ADDR_NOTAVAIL;
-  report_failure(completion, peer, failure);
+void Protocol::withdraw(Matcher& queue, ParkedReceive& parked, Failure failure) noexcept {
+  report_failure(withdrawal_of(parked, parked.buffer), parked.peer, failure);
+  unpost(queue, parked);
 }
 
 void Protocol::report_failure(const Completion& completion, const Peer* peer, Failure failure,
