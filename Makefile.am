@@ -44,14 +44,14 @@ include src/core/Makefile.include
 include src/device/Makefile.include
 include src/link/Makefile.include
 include src/link/verbs/Makefile.include
-include src/protocol/Makefile.include
+include src/engine/Makefile.include
 include prov/Makefile.include
 include src/tools/Makefile.include
 include test/unit/base/Makefile.include
 include test/unit/memory/Makefile.include
 include test/unit/link/Makefile.include
 include test/unit/device/Makefile.include
-include test/unit/protocol/Makefile.include
+include test/unit/engine/Makefile.include
 include test/unit/core/Makefile.include
 include test/tools/Makefile.include
 include test/api/Makefile.include

@@ -2,7 +2,7 @@ AC_PREREQ([2.69])
 AC_INIT([pinion], [0.1.0])
 AC_CONFIG_AUX_DIR([aux])
 AC_CONFIG_MACRO_DIR([m4])
-AC_CONFIG_SRCDIR([src/base/log.h])
+AC_CONFIG_SRCDIR([src/observe/log.h])
 AM_INIT_AUTOMAKE([foreign subdir-objects tar-pax -Wall -Wno-portability])
 AM_SILENT_RULES([yes])
 

@@ -7,7 +7,7 @@
 #include <sstream>
 #include <string>
 
-#include "base/settings.h"
+#include "config/settings.h"
 
 namespace pinion {
 namespace {
@@ -51,7 +51,7 @@ bool is_current(const Page& page, bool write) {
   for (const SettingDescription& setting : setting_descriptions()) wanted += page.entry(setting);
   wanted += text.substr(end);
   if (wanted == text || (write && (std::ofstream(path) << wanted).flush())) return true;
-  std::cerr << path << " differs from the table in src/base/settings.cc: run `make update-docs`\n";
+  std::cerr << path << " differs from the table in src/config/settings.cc: run `make update-docs`\n";
   return false;
 }
 

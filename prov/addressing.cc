@@ -7,9 +7,9 @@
 #include <cstring>
 #include <string_view>
 
-#include "base/system.h"
-#include "base/trace.h"
-#include "prov/object.h"
+#include "base/os/system.h"
+#include "observe/trace.h"
+#include "prov/objects/object.h"
 
 namespace pinion {
 namespace {

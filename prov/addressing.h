@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/address.h"
-#include "base/settings.h"
+#include "config/settings.h"
 #include "link/open_links.h"
 #include "link/verbs/verbs_domain.h"
 

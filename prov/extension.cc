@@ -5,7 +5,7 @@
 #include <cstring>
 #include <string>
 
-#include "prov/endpoint.h"
+#include "prov/objects/endpoint.h"
 
 namespace pinion {
 namespace {

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "core/region_key.h"
-#include "protocol/operations.h"
+#include "engine/operations.h"
 #include "prov/addressing.h"
-#include "prov/domain.h"
-#include "prov/fabric.h"
-#include "prov/object.h"
+#include "prov/objects/domain.h"
+#include "prov/objects/fabric.h"
+#include "prov/objects/object.h"
 #include "prov/offer.h"
 
 namespace pinion {

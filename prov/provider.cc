@@ -4,9 +4,9 @@
 
 #include <cstring>
 
-#include "base/settings.h"
-#include "prov/fabric.h"
+#include "config/settings.h"
 #include "prov/getinfo.h"
+#include "prov/objects/fabric.h"
 #include "prov/offer.h"
 
 namespace pinion {

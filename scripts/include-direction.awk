@@ -1,6 +1,6 @@
 # Fails when a file includes a header of a layer above its own, or reaches around a seam.
 BEGIN {
-  split("include base memory core device link protocol prov", layers)
+  split("include base memory core device link engine prov", layers)
   for (rank in layers) rank_of[layers[rank]] = rank + 0
 }
 
@@ -28,7 +28,7 @@ FNR == 1 {
     refuse("is not part of the provider")
   } else if (included in rank_of && rank_of[included] > rank_of[layer]) {
     refuse("is in a layer above " layer)
-  } else if (layer ~ /^(base|memory|core|protocol)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
+  } else if (layer ~ /^(base|memory|core|engine)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
     refuse("is about verbs, which " layer " does not know")
   }
 }

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 
 namespace pinion {
 namespace {

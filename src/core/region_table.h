@@ -10,7 +10,7 @@
 
 #include "core/counter.h"
 #include "core/region_key.h"
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
 
 namespace pinion {
 

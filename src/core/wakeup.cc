@@ -4,8 +4,8 @@
 
 #include <cerrno>
 
-#include "base/cancel_state.h"
 #include "base/error.h"
+#include "base/os/cancel_state.h"
 
 namespace pinion {
 

@@ -1,8 +1,8 @@
 // How one thread wakes others that sleep in poll.
 #pragma once
 
-#include "base/file_descriptor.h"
-#include "base/list.h"
+#include "base/containers/list.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion {
 

@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/system.h"
+#include "observe/log.h"
 
 namespace pinion {
 namespace {

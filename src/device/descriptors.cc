@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 
 namespace pinion {
 namespace {

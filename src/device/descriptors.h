@@ -1,8 +1,8 @@
 // What is done to the descriptors of libibverbs and librdmacm.
 #pragma once
 
-#include "base/file_descriptor.h"
-#include "base/list.h"
+#include "base/containers/list.h"
+#include "base/os/file_descriptor.h"
 #include "core/wakeup.h"
 
 namespace pinion {

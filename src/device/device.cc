@@ -6,12 +6,12 @@
 #include <array>
 #include <cstdlib>
 
-#include "base/cancel_state.h"
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/cancel_state.h"
+#include "base/os/system.h"
 #include "device/ports.h"
 #include "memory/range.h"
+#include "observe/log.h"
 
 namespace pinion {
 namespace {

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "base/control_thread.h"
+#include "base/os/control_thread.h"
 #include "device/descriptors.h"
 #include "device/handles.h"
-#include "memory/registrar.h"
+#include "memory/cache/registrar.h"
 
 namespace pinion {
 

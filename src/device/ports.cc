@@ -7,8 +7,8 @@
 #include <span>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/system.h"
+#include "observe/log.h"
 
 namespace pinion {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "base/address.h"
 #include "base/prefetch.h"
-#include "base/stats.h"
+#include "observe/stats.h"
 
 namespace pinion {
 

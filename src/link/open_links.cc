@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "link/local/greeting.h"
 #include "link/local/local_link.h"
 #include "link/self/self_link.h"

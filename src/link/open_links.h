@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/address.h"
-#include "base/settings.h"
+#include "config/settings.h"
 #include "link/link.h"
 
 namespace pinion {

@@ -8,7 +8,7 @@
 #include <cstring>
 #include <utility>
 
-#include "base/cancel_state.h"
+#include "base/os/cancel_state.h"
 
 namespace pinion {
 namespace {

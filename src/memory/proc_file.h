@@ -7,7 +7,7 @@
 #include <optional>
 #include <string_view>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion {
 

@@ -1,7 +1,7 @@
 // Causes and cures that more than one command gives.
 #pragma once
 
-#include "base/stats.h"
+#include "observe/stats.h"
 #include "tools/finding.h"
 
 namespace pinion {

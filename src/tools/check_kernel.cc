@@ -7,7 +7,7 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "tools/doctor_report.h"
 #include "tools/files.h"
 #include "tools/probe.h"

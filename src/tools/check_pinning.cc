@@ -11,7 +11,7 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "tools/advice.h"
 #include "tools/doctor_report.h"
 #include "tools/files.h"

@@ -7,9 +7,9 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/settings_text.h"
-#include "base/system.h"
+#include "base/os/system.h"
+#include "config/settings_text.h"
+#include "observe/log.h"
 #include "tools/doctor_report.h"
 #include "tools/files.h"
 #include "tools/probe.h"

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "base/system.h"
+#include "base/os/system.h"
 #include "tools/commands.h"
 #include "tools/doctor_report.h"
 #include "tools/files.h"

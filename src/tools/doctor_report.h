@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/address.h"
-#include "base/settings.h"
+#include "config/settings.h"
 #include "tools/finding.h"
 
 namespace pinion {

@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <set>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion {
 

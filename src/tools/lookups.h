@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "base/stats.h"
+#include "observe/stats.h"
 
 namespace pinion {
 

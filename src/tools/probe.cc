@@ -11,7 +11,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "tools/files.h"
 #include "tools/text.h"
 

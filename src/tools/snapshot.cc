@@ -8,9 +8,9 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "base/file_descriptor.h"
-#include "base/stats_fields.h"
-#include "base/system.h"
+#include "base/os/file_descriptor.h"
+#include "base/os/system.h"
+#include "observe/stats_fields.h"
 #include "tools/files.h"
 #include "tools/text.h"
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "base/stats_segment.h"
+#include "observe/stats_segment.h"
 
 namespace pinion {
 

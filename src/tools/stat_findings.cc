@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "base/stats_fields.h"
-#include "base/system.h"
+#include "base/os/system.h"
+#include "observe/stats_fields.h"
 #include "tools/advice.h"
 #include "tools/lookups.h"
 #include "tools/stat_report.h"

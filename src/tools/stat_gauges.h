@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "base/stats_fields.h"
+#include "observe/stats_fields.h"
 
 namespace pinion {
 

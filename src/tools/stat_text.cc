@@ -1,7 +1,7 @@
 // The report of `pinion stat` for people.
 #include <fmt/core.h>
 
-#include "base/stats_fields.h"
+#include "observe/stats_fields.h"
 #include "tools/stat_report.h"
 
 namespace pinion {

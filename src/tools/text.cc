@@ -10,7 +10,7 @@
 #include <tuple>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "tools/files.h"
 
 namespace pinion {

@@ -10,8 +10,8 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "base/file_descriptor.h"
-#include "base/system.h"
+#include "base/os/file_descriptor.h"
+#include "base/os/system.h"
 #include "tools/files.h"
 
 namespace pinion {

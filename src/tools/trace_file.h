@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "base/stats.h"
-#include "base/trace_format.h"
+#include "observe/stats.h"
+#include "observe/trace_format.h"
 
 namespace pinion {
 

@@ -8,8 +8,8 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "base/file_descriptor.h"
-#include "base/system.h"
+#include "base/os/file_descriptor.h"
+#include "base/os/system.h"
 #include "tools/files.h"
 #include "tools/json.h"
 #include "tools/trace_file.h"

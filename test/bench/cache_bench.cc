@@ -15,8 +15,8 @@ extern "C" {
 #include <ucs/memory/rcache.h>
 }
 
-#include "memory/monitor.h"
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
+#include "memory/monitor/monitor.h"
 
 namespace pinion {
 namespace {

@@ -13,7 +13,7 @@
 #include <functional>
 #include <string>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion::bench {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "protocol/engine.h"
+#include "engine/engine.h"
 
 namespace pinion {
 namespace {

@@ -10,10 +10,10 @@ objects = $(patsubst $(TOP)/%.cc,%.o,$(wildcard $(1:%=$(TOP)/%.cc)))
 fuzzers: packets handshakes ring
 .PHONY: fuzzers
 
-packets: $(call objects,test/fuzz/packets src/protocol/* src/core/* \
-  src/base/address src/base/log src/base/slab_heap src/base/stats* src/base/trace)
+packets: $(call objects,test/fuzz/packets src/engine/* src/core/* \
+  src/base/address src/observe/log src/base/containers/slab_heap src/observe/stats* src/observe/trace)
 handshakes: $(call objects,test/fuzz/handshakes src/link/verbs/handshake src/link/local/greeting \
-  src/link/local/shared_memory src/base/address src/base/log src/base/system)
+  src/link/local/shared_memory src/base/address src/observe/log src/base/os/system)
 handshakes: LDLIBS = $(shell pkg-config --libs libfabric)
 ring: test/fuzz/ring.o
 

@@ -4,10 +4,10 @@
 
 #include <list>
 
-#include "base/log.h"
-#include "base/system.h"
-#include "protocol/engine.h"
-#include "protocol/wire.h"
+#include "base/os/system.h"
+#include "engine/engine.h"
+#include "engine/wire.h"
+#include "observe/log.h"
 #include "test/fuzz/scripted_link.h"
 
 namespace pinion {

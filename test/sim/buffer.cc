@@ -7,7 +7,7 @@
 #include <cstring>
 #include <new>
 
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
 
 namespace pinion::sim {
 namespace {

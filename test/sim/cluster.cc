@@ -6,8 +6,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "base/log.h"
-#include "protocol/wire.h"
+#include "engine/wire.h"
+#include "observe/log.h"
 
 namespace pinion::sim {
 namespace {

@@ -2,8 +2,8 @@
 #include <rdma/rdma_cma.h>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "link/verbs/handshake.h"
+#include "observe/log.h"
 #include "test/sim/cluster.h"
 #include "test/sim/isolated.h"
 

@@ -5,9 +5,9 @@
 #include <optional>
 #include <unordered_map>
 
-#include "base/list.h"
+#include "base/containers/list.h"
+#include "engine/engine.h"
 #include "link/verbs/verbs_domain.h"
-#include "protocol/engine.h"
 #include "test/sim/buffer.h"
 #include "test/sim/fake/world.h"
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "api/harness/job.h"
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion::test {
 

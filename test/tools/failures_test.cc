@@ -4,13 +4,13 @@
 #include <sys/mman.h>
 
 #include "api/harness/rank.h"
-#include "base/trace.h"
 #include "command.h"
-#include "memory/registration_cache.h"
-#include "protocol/engine.h"
-#include "protocol/peer.h"
+#include "engine/engine.h"
+#include "engine/peer.h"
+#include "memory/cache/registration_cache.h"
+#include "observe/trace.h"
 #include "unit/base/scratch.h"
-#include "unit/protocol/memory_link.h"
+#include "unit/engine/memory_link.h"
 
 namespace pinion::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "api/harness/rank.h"
-#include "base/stats_segment.h"
 #include "command.h"
+#include "observe/stats_segment.h"
 #include "tools/files.h"
 
 namespace pinion::test {

@@ -4,9 +4,9 @@
 #include <cstring>
 #include <random>
 
-#include "base/stats.h"
-#include "base/trace_format.h"
 #include "command.h"
+#include "observe/stats.h"
+#include "observe/trace_format.h"
 #include "tools/json.h"
 #include "tools/trace_report.h"
 #include "unit/base/scratch.h"

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "link/local/bell.h"
 #include "link/local/exposure_table.h"
+#include "observe/log.h"
 
 namespace pinion::local {
 namespace {

@@ -10,9 +10,9 @@
 #include <bit>
 #include <cerrno>
 
-#include "base/cancel_state.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/cancel_state.h"
+#include "base/os/system.h"
+#include "observe/log.h"
 
 namespace pinion::local {
 namespace {

@@ -11,8 +11,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/control_thread.h"
-#include "base/list.h"
+#include "base/containers/list.h"
+#include "base/os/control_thread.h"
 #include "link/local/greeting.h"
 #include "link/local/layout.h"
 #include "link/local/peer_process.h"

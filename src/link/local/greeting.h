@@ -8,7 +8,7 @@
 #include <span>
 
 #include "base/address.h"
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 #include "link/link.h"
 
 namespace pinion::local {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "base/cancel_state.h"
+#include "base/os/cancel_state.h"
 #include "link/local/bell.h"
 
 namespace pinion::local {

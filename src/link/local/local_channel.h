@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "base/list.h"
+#include "base/containers/list.h"
 #include "link/link.h"
 #include "link/local/bulk_copy.h"
 #include "link/local/connector.h"

@@ -5,9 +5,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/log.h"
 #include "link/local/bell.h"
 #include "link/local/local_channel.h"
+#include "observe/log.h"
 
 namespace pinion::local {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 #include "link/link.h"
 
 namespace pinion {

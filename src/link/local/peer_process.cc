@@ -13,8 +13,8 @@
 #include <string>
 #include <string_view>
 
-#include "base/cancel_state.h"
-#include "base/system.h"
+#include "base/os/cancel_state.h"
+#include "base/os/system.h"
 #include "link/local/shared_memory.h"
 
 namespace pinion::local {

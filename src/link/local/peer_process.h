@@ -7,7 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion::local {
 

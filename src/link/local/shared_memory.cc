@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <string>
 
-#include "base/system.h"
+#include "base/os/system.h"
 
 namespace pinion::local {
 namespace {

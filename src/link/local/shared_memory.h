@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "base/error.h"
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion::local {
 

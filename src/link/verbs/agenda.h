@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "base/list.h"
+#include "base/containers/list.h"
 #include "device/descriptors.h"
 
 namespace pinion::verbs {

@@ -5,9 +5,9 @@
 #include <bit>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/pages.h"
-#include "base/system.h"
+#include "base/os/pages.h"
+#include "base/os/system.h"
+#include "observe/log.h"
 
 namespace pinion::verbs {
 

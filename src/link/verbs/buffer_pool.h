@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
 
 namespace pinion::verbs {
 

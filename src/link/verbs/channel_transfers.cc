@@ -1,9 +1,9 @@
 // Bulk data: rendezvous reads and application RMA.
 #include <algorithm>
 
+#include "base/containers/pieces.h"
 #include "base/error.h"
-#include "base/pieces.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "link/verbs/channel.h"
 
 namespace pinion::verbs {

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "base/address.h"
-#include "base/list.h"
+#include "base/containers/list.h"
 #include "device/cm.h"
 #include "device/device.h"
 #include "link/verbs/handshake.h"

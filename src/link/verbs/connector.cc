@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "base/cancel_state.h"
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/cancel_state.h"
+#include "base/os/system.h"
+#include "observe/log.h"
 
 namespace pinion::verbs {
 namespace {

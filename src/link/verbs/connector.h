@@ -8,11 +8,11 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/control_thread.h"
-#include "base/settings.h"
+#include "base/os/control_thread.h"
+#include "config/settings.h"
 #include "core/wakeup.h"
 #include "link/verbs/connection.h"
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
 
 namespace pinion::verbs {
 

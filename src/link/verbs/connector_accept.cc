@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "link/verbs/connector.h"
+#include "observe/log.h"
 
 namespace pinion::verbs {
 namespace {

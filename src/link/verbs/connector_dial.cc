@@ -1,11 +1,11 @@
 // The side that asks: resolution, request, and retries.
 #include <algorithm>
 
-#include "base/cancel_state.h"
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/cancel_state.h"
+#include "base/os/system.h"
 #include "link/verbs/connector.h"
+#include "observe/log.h"
 
 namespace pinion::verbs {
 namespace {

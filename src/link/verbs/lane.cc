@@ -1,8 +1,8 @@
 #include "link/verbs/lane.h"
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/system.h"
+#include "observe/log.h"
 
 namespace pinion::verbs {
 namespace {

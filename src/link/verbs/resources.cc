@@ -3,8 +3,8 @@
 #include <bit>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/system.h"
+#include "observe/log.h"
 
 namespace pinion::verbs {
 namespace {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "base/address.h"
-#include "base/settings.h"
+#include "config/settings.h"
 #include "link/link.h"
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
 
 namespace pinion {
 

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 
 namespace pinion::sim {
 

@@ -1,5 +1,5 @@
 // Replaces base/system.cc, and hides the machine that the simulator runs on.
-#include "base/system.h"
+#include "base/os/system.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>

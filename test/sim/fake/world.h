@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "base/address.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "test/sim/fake/profile.h"
 
 namespace pinion::sim {

@@ -1,4 +1,4 @@
-#include "base/log.h"
+#include "observe/log.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "base/system.h"
+#include "base/os/system.h"
 #include "in_child.h"
 
 namespace pinion::test {

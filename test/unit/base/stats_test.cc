@@ -1,4 +1,4 @@
-#include "base/stats.h"
+#include "observe/stats.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
@@ -9,11 +9,11 @@
 #include <optional>
 #include <thread>
 
-#include "base/file_descriptor.h"
-#include "base/stats_fields.h"
-#include "base/stats_segment.h"
-#include "base/system.h"
+#include "base/os/file_descriptor.h"
+#include "base/os/system.h"
 #include "in_child.h"
+#include "observe/stats_fields.h"
+#include "observe/stats_segment.h"
 
 namespace pinion::test {
 namespace {

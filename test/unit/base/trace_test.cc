@@ -1,4 +1,4 @@
-#include "base/trace.h"
+#include "observe/trace.h"
 
 #include <gtest/gtest.h>
 #include <sched.h>
@@ -11,10 +11,10 @@
 #include <vector>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
-#include "base/trace_format.h"
+#include "base/os/system.h"
 #include "in_child.h"
+#include "observe/log.h"
+#include "observe/trace_format.h"
 #include "scratch.h"
 
 namespace pinion::test {

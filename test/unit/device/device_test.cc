@@ -4,11 +4,11 @@
 #include <sys/wait.h>
 
 #include "base/error.h"
-#include "base/log.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "device/cm.h"
 #include "device/ports.h"
 #include "mock_verbs.h"
+#include "observe/log.h"
 
 namespace pinion::test {
 namespace {

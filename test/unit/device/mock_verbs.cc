@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "base/system.h"
+#include "base/os/system.h"
 
 namespace pinion::test {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 #include "device/handles.h"
 
 namespace pinion::test {

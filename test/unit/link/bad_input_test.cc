@@ -4,11 +4,11 @@
 
 #include <cstring>
 
-#include "base/log.h"
 #include "link/local/bell.h"
 #include "link/local/greeting.h"
 #include "link/local/ring.h"
 #include "link/local/shared_memory.h"
+#include "observe/log.h"
 #include "test/unit/link/link_fixture.h"
 
 namespace pinion::test {

@@ -1,4 +1,4 @@
-#include "base/control_thread.h"
+#include "base/os/control_thread.h"
 
 #include <sys/eventfd.h>
 
@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "base/error.h"
-#include "base/system.h"
+#include "base/os/system.h"
 #include "test/unit/link/link_fixture.h"
 
 namespace pinion::test {

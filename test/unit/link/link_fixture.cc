@@ -13,7 +13,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "base/system.h"
+#include "base/os/system.h"
 
 namespace pinion::test {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
 #include "link/open_links.h"
 
 namespace pinion::test {

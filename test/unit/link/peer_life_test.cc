@@ -6,7 +6,7 @@
 
 #include <csignal>
 
-#include "base/system.h"
+#include "base/os/system.h"
 #include "test/unit/link/link_fixture.h"
 
 namespace pinion::test {

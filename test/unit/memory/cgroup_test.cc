@@ -1,5 +1,5 @@
 // Reading a job's memory limit, from files laid out as the kernel's are.
-#include "memory/cgroup.h"
+#include "memory/budget/cgroup.h"
 
 #include <gtest/gtest.h>
 

@@ -13,8 +13,8 @@
 
 #include "api/memory_privileges.h"
 #include "base/error.h"
-#include "memory/code_guard.h"
-#include "memory/syscall_patch.h"
+#include "memory/monitor/code_guard.h"
+#include "memory/monitor/syscall_patch.h"
 #include "unit/memory/replacements.h"
 
 namespace pinion::test {

@@ -1,10 +1,10 @@
 // What happens when pinning fails, and what the user is told.
 #include <rdma/fi_errno.h>
 
-#include "base/log.h"
-#include "base/system.h"
-#include "memory/free_ram.h"
+#include "base/os/system.h"
+#include "memory/budget/free_ram.h"
 #include "memory/mappings.h"
+#include "observe/log.h"
 #include "unit/memory/books.h"
 
 namespace pinion::test {

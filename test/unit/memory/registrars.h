@@ -8,9 +8,9 @@
 #include <span>
 #include <vector>
 
-#include "base/file_descriptor.h"
+#include "base/os/file_descriptor.h"
+#include "memory/cache/registrar.h"
 #include "memory/range.h"
-#include "memory/registrar.h"
 
 struct io_uring;
 

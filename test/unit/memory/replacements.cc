@@ -5,7 +5,7 @@
 #include <sys/syscall.h>
 
 #include "memory/mappings.h"
-#include "memory/syscall_patch.h"
+#include "memory/monitor/syscall_patch.h"
 
 namespace pinion::test {
 namespace {

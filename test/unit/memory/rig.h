@@ -10,7 +10,7 @@
 #include "api/harness/bytes.h"
 #include "api/harness/job.h"
 #include "api/harness/process.h"
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
 #include "unit/memory/registrars.h"
 
 namespace pinion::test {

@@ -9,7 +9,7 @@
 #include <semaphore>
 #include <thread>
 
-#include "memory/unmap_log.h"
+#include "memory/monitor/unmap_log.h"
 #include "unit/memory/monitors.h"
 #include "unit/memory/replacements.h"
 

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-#include "memory/registration_cache.h"
+#include "memory/cache/registration_cache.h"
 #include "unit/memory/registrars.h"
 
 // The only thing that the cache needs of libfabric, whose static library would bring every provider along.

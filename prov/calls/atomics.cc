@@ -1,0 +1,232 @@
+// The calls of fi_atomic(3).
+#include "engine/atomic_ops.h"
+#include "engine/posting.h"
+#include "prov/calls/call_buffers.h"
+#include "prov/objects/endpoint.h"
+
+namespace pinion {
+namespace {
+
+struct Elements {
+  const fi_ioc* pieces = nullptr;
+  size_t count = 0;
+};
+
+struct AtomicCall {
+  AtomicForm form;
+  Elements operands;
+  Elements compares;
+  Elements results;
+  fi_addr_t peer;
+  uint64_t address;
+  uint64_t key;
+  fi_datatype datatype;
+  fi_op op;
+  void* context;
+  uint64_t data = 0;
+  size_t target_count = SIZE_MAX;
+};
+
+// Elements, measured in bytes as the engine wants them.
+class ByteVector {
+ public:
+  ByteVector(Elements elements, size_t element_bytes) noexcept {
+    if (elements.count > max_iov_count || (elements.pieces == nullptr && elements.count != 0)) return;
+    for (const fi_ioc& piece : std::span(elements.pieces, elements.count)) {
+      if (piece.addr == nullptr && piece.count != 0) return;
+      // Enough to be refused as too long, and too little to overflow.
+      const size_t bytes = std::min(piece.count, max_atomic_bytes + 1) * element_bytes;
+      pieces_[count_++] = {piece.addr, bytes};
+      length += bytes;
+    }
+    valid = true;
+  }
+  [[nodiscard]] std::span<const iovec> pieces() const noexcept { return {pieces_.data(), count_}; }
+
+  size_t length = 0;
+  bool valid = false;
+
+ private:
+  std::array<iovec, max_iov_count> pieces_;
+  size_t count_ = 0;
+};
+
+ssize_t post_atomic(Endpoint& ep, const AtomicCall& call, uint64_t flags) {
+  if (!atomic_supported(call.datatype, call.op, call.form)) return -FI_EOPNOTSUPP;
+  const size_t element_bytes = atomic_element_bytes(call.datatype);
+  const bool reads_only = call.op == FI_ATOMIC_READ;
+  const bool fetches = call.form != AtomicForm::base;
+  const ByteVector operands(reads_only ? Elements{} : call.operands, element_bytes);
+  const ByteVector compares(call.compares, element_bytes);
+  const ByteVector results(call.results, element_bytes);
+  const size_t length = reads_only ? results.length : operands.length;
+  if (!operands.valid || !compares.valid || !results.valid) return -FI_EINVAL;
+  if (length > ((flags & FI_INJECT) != 0 && !reads_only ? max_inject_bytes : max_atomic_bytes))
+    return -FI_EMSGSIZE;
+  if ((fetches && results.length != length) ||
+      (call.form == AtomicForm::compare && compares.length != length) ||
+      call.target_count < length / element_bytes) {
+    return -FI_EINVAL;
+  }
+  if (reads_only) flags &= ~FI_INJECT;
+  return ep.post(AtomicOperation{operands.pieces(), compares.pieces(), results.pieces(), length,
+                                 ep.destination(call.peer), flags | (fetches ? FI_READ : FI_WRITE),
+                                 call.address, call.key, call.datatype, call.op, call.data, call.context});
+}
+
+ssize_t post_message(Endpoint& ep, AtomicForm form, const fi_msg_atomic* message, Elements compares,
+                     Elements results, uint64_t flags) {
+  if (message == nullptr || message->rma_iov == nullptr || message->rma_iov_count != 1) return -FI_EINVAL;
+  if ((flags & unsupported_call_flags) != 0) return -FI_EBADFLAGS;
+  const fi_rma_ioc& target = *message->rma_iov;
+  return post_atomic(ep,
+                     {form,
+                      {message->msg_iov, message->iov_count},
+                      compares,
+                      results,
+                      message->addr,
+                      target.addr,
+                      target.key,
+                      message->datatype,
+                      message->op,
+                      message->context,
+                      message->data,
+                      target.count},
+                     ep.transmit_flags(flags & transmit_call_flags));
+}
+
+fi_ioc elements_at(const void* buffer, size_t count) noexcept { return {const_cast<void*>(buffer), count}; }
+
+ssize_t update_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptors*/, size_t count,
+                      fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype, fi_op op,
+                      void* context) {
+  return post_atomic(ep,
+                     {AtomicForm::base, {operands, count}, {}, {}, peer, address, key, datatype, op, context},
+                     ep.transmit_flags());
+}
+
+ssize_t update(Endpoint& ep, const void* buffer, size_t count, void* /*descriptor*/, fi_addr_t peer,
+               uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
+  const fi_ioc operands = elements_at(buffer, count);
+  return update_pieces(ep, &operands, nullptr, 1, peer, address, key, datatype, op, context);
+}
+
+ssize_t update_message(Endpoint& ep, const fi_msg_atomic* message, uint64_t flags) {
+  return post_message(ep, AtomicForm::base, message, {}, {}, flags);
+}
+
+ssize_t inject(Endpoint& ep, const void* buffer, size_t count, fi_addr_t peer, uint64_t address, uint64_t key,
+               fi_datatype datatype, fi_op op) {
+  const fi_ioc operands = elements_at(buffer, count);
+  return post_atomic(ep,
+                     {AtomicForm::base, {&operands, 1}, {}, {}, peer, address, key, datatype, op, nullptr},
+                     (ep.transmit_flags() & completion_levels) | FI_INJECT);
+}
+
+ssize_t fetch_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptors*/, size_t count,
+                     fi_ioc* results, void** /*descriptors*/, size_t result_count, fi_addr_t peer,
+                     uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
+  return post_atomic(ep,
+                     {AtomicForm::fetch,
+                      {operands, count},
+                      {},
+                      {results, result_count},
+                      peer,
+                      address,
+                      key,
+                      datatype,
+                      op,
+                      context},
+                     ep.transmit_flags());
+}
+
+ssize_t fetch(Endpoint& ep, const void* buffer, size_t count, void* /*descriptor*/, void* result,
+              void* /*descriptor*/, fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype,
+              fi_op op, void* context) {
+  const fi_ioc operands = elements_at(buffer, count);
+  fi_ioc results = elements_at(result, count);
+  return fetch_pieces(ep, &operands, nullptr, 1, &results, nullptr, 1, peer, address, key, datatype, op,
+                      context);
+}
+
+ssize_t fetch_message(Endpoint& ep, const fi_msg_atomic* message, fi_ioc* results, void** /*descriptors*/,
+                      size_t result_count, uint64_t flags) {
+  return post_message(ep, AtomicForm::fetch, message, {}, {results, result_count}, flags);
+}
+
+ssize_t compare_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptors*/, size_t count,
+                       const fi_ioc* compares, void** /*descriptors*/, size_t compare_count, fi_ioc* results,
+                       void** /*descriptors*/, size_t result_count, fi_addr_t peer, uint64_t address,
+                       uint64_t key, fi_datatype datatype, fi_op op, void* context) {
+  return post_atomic(ep,
+                     {AtomicForm::compare,
+                      {operands, count},
+                      {compares, compare_count},
+                      {results, result_count},
+                      peer,
+                      address,
+                      key,
+                      datatype,
+                      op,
+                      context},
+                     ep.transmit_flags());
+}
+
+ssize_t compare(Endpoint& ep, const void* buffer, size_t count, void* /*descriptor*/, const void* compared,
+                void* /*descriptor*/, void* result, void* /*descriptor*/, fi_addr_t peer, uint64_t address,
+                uint64_t key, fi_datatype datatype, fi_op op, void* context) {
+  const fi_ioc operands = elements_at(buffer, count);
+  const fi_ioc compares = elements_at(compared, count);
+  fi_ioc results = elements_at(result, count);
+  return compare_pieces(ep, &operands, nullptr, 1, &compares, nullptr, 1, &results, nullptr, 1, peer, address,
+                        key, datatype, op, context);
+}
+
+ssize_t compare_message(Endpoint& ep, const fi_msg_atomic* message, const fi_ioc* compares,
+                        void** /*descriptors*/, size_t compare_count, fi_ioc* results, void** /*descriptors*/,
+                        size_t result_count, uint64_t flags) {
+  return post_message(ep, AtomicForm::compare, message, {compares, compare_count}, {results, result_count},
+                      flags);
+}
+
+int count_limit(AtomicForm form, fi_datatype datatype, fi_op op, size_t* count) noexcept {
+  if (!atomic_supported(datatype, op, form)) return -FI_EOPNOTSUPP;
+  if (count != nullptr) *count = max_atomic_bytes / atomic_element_bytes(datatype);
+  return 0;
+}
+
+template <AtomicForm Form>
+int valid(fid_ep* /*ep*/, fi_datatype datatype, fi_op op, size_t* count) noexcept {
+  return count_limit(Form, datatype, op, count);
+}
+
+}  // namespace
+
+int query_atomic(Domain& /*domain*/, fi_datatype datatype, fi_op op, fi_atomic_attr* attributes,
+                 uint64_t flags) {
+  if ((flags & FI_TAGGED) != 0) return -FI_EOPNOTSUPP;
+  if (flags != 0 && flags != FI_FETCH_ATOMIC && flags != FI_COMPARE_ATOMIC) return -FI_EBADFLAGS;
+  AtomicForm form = AtomicForm::base;
+  if (flags != 0) form = flags == FI_FETCH_ATOMIC ? AtomicForm::fetch : AtomicForm::compare;
+  size_t count = 0;
+  if (const int error = count_limit(form, datatype, op, &count)) return error;
+  if (attributes != nullptr) *attributes = {.count = count, .size = atomic_element_bytes(datatype)};
+  return 0;
+}
+
+fi_ops_atomic atomic_ops{.size = sizeof(fi_ops_atomic),
+                         .write = FastShim<&update>::call,
+                         .writev = FastShim<&update_pieces>::call,
+                         .writemsg = FastShim<&update_message>::call,
+                         .inject = FastShim<&inject>::call,
+                         .readwrite = FastShim<&fetch>::call,
+                         .readwritev = FastShim<&fetch_pieces>::call,
+                         .readwritemsg = FastShim<&fetch_message>::call,
+                         .compwrite = FastShim<&compare>::call,
+                         .compwritev = FastShim<&compare_pieces>::call,
+                         .compwritemsg = FastShim<&compare_message>::call,
+                         .writevalid = valid<AtomicForm::base>,
+                         .readwritevalid = valid<AtomicForm::fetch>,
+                         .compwritevalid = valid<AtomicForm::compare>};
+
+}  // namespace pinion

@@ -1,0 +1,51 @@
+// An FI_EP_MSG endpoint: an ordinary endpoint with a handshake, and a single peer at index 0.
+#pragma once
+
+#include "prov/cm/handshake.h"
+#include "prov/cm/passive_endpoint.h"
+#include "prov/objects/endpoint.h"
+
+namespace pinion {
+
+class ConnectedEndpoint final : public Endpoint, private Handshake {
+ public:
+  ConnectedEndpoint(Domain& domain, const fi_info& info, void* context);
+
+  int control(int command, void* argument) override;
+
+ private:
+  enum class State : uint8_t {
+    idle,
+    requesting,   // a client that waits for the listener
+    handed_over,  // a client that waits for the server
+    accepting,    // a server that waits for the client
+    connected,
+    ended,
+  };
+
+  int connect(const void* address, const void* data, size_t length);
+  int accept(const void* data, size_t length);
+  int shutdown(uint64_t flags);
+  int get_peer(void* address, size_t* length);
+  int rename(void* address, size_t length);
+
+  void enable_with_events();
+  ProgressSource& start_engine(Bindings bindings) override;
+  void release() override;
+  void begin(State state, const Address& peer, const Notice& notice);
+  void handle(const Address& from, const Notice& notice) override;
+  void handle_loss(const Address& peer, int error, const std::string& reason) override;
+  [[nodiscard]] bool is_peer(const Address& address) const noexcept;
+  void establish(const std::string& data);
+  void end();
+  void fail(int error, int provider_error, const std::string& data);
+
+  State state_ = State::idle;
+  uint64_t token_ = 0;
+  Address peer_name_;  // as fi_getpeer gives it
+  std::string accept_data_;
+  bool attached_ = false;
+  std::shared_ptr<ConnectionRequest> request_;
+};
+
+}  // namespace pinion

@@ -1,0 +1,100 @@
+#include "prov/cm/handshake.h"
+
+#include <endian.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "prov/objects/object.h"
+#include "prov/offer.h"
+
+namespace pinion {
+namespace {
+
+// On the wire: the type, the little-endian token, and the data.
+constexpr size_t header_bytes = 1 + sizeof(uint64_t);
+static_assert(header_bytes + max_connection_data_bytes <= max_notice_bytes);
+
+std::string encode(const Notice& notice) {
+  std::string bytes(header_bytes, static_cast<char>(notice.type));
+  const uint64_t token = htole64(notice.token);
+  std::memcpy(&bytes[1], &token, sizeof token);
+  return bytes + notice.data;
+}
+
+std::optional<Notice> decode(const std::string& bytes) {
+  if (bytes.size() < header_bytes || bytes.size() > header_bytes + max_connection_data_bytes)
+    return std::nullopt;
+  uint64_t token = 0;
+  std::memcpy(&token, &bytes[1], sizeof token);
+  return Notice{static_cast<Notice::Type>(bytes[0]), le64toh(token), bytes.substr(header_bytes)};
+}
+
+}  // namespace
+
+std::string connection_data(const void* data, size_t length) {
+  if (length == 0) return "";
+  require(data != nullptr, FI_EINVAL, "connection data has a length but no address");
+  return {static_cast<const char*>(data), std::min(length, max_connection_data_bytes)};
+}
+
+bool Handshake::progress() noexcept {
+  const bool moved = engine_->progress();
+  if (inbox_.empty()) [[likely]]
+    return moved;
+  for (; !inbox_.empty(); inbox_.pop_front()) {
+    shielded([&] {
+      deliver(inbox_.front());
+      return 0;
+    });
+  }
+  return true;
+}
+
+void Handshake::deliver(const Arrival& arrival) {
+  if (arrival.loss) {
+    handle_loss(arrival.peer, *arrival.loss, arrival.bytes);
+  } else if (const auto notice = decode(arrival.bytes)) {
+    handle(arrival.peer, *notice);
+  } else {
+    PINION_WARN("ignoring a malformed connection notice from {}", arrival.peer.text());
+  }
+}
+
+void Handshake::talk_to(const std::optional<Address>& peer) {
+  if (peers_.remove(0)) engine_->address_removed(0);
+  if (peer) engine_->address_inserted(peers_.insert(*peer));
+}
+
+void Handshake::send(const Notice& notice, fi_addr_t peer) {
+  const std::string bytes = encode(notice);
+  const ssize_t result = engine_->send_notice(peer, std::as_bytes(std::span(bytes)));
+  require(result == 0, static_cast<int>(-result), "cannot send a connection notice");
+}
+
+void Handshake::tell(const Address& client, const Notice& notice) noexcept {
+  fi_addr_t index = FI_ADDR_NOTAVAIL;
+  shielded([&] {
+    index = peers_.insert(client);
+    engine_->address_inserted(index);
+    send(notice, index);
+    return 0;
+  });
+  if (peers_.remove(index)) engine_->address_removed(index);
+}
+
+void Handshake::on_notice(const Address& from, std::span<const std::byte> notice) noexcept {
+  shielded([&] {
+    inbox_.push_back({from, std::nullopt, {reinterpret_cast<const char*>(notice.data()), notice.size()}});
+    return 0;
+  });
+}
+
+void Handshake::on_peer_gone(const Address& peer, int error, std::string_view reason) noexcept {
+  shielded([&] {
+    inbox_.push_back({peer, error, std::string(reason)});
+    return 0;
+  });
+}
+
+}  // namespace pinion

@@ -1,0 +1,312 @@
+#include "prov/objects/endpoint.h"
+
+#include <rdma/fi_collective.h>
+
+#include <cstring>
+
+namespace pinion {
+namespace {
+
+// Options of API 1.21, which the headers of this build may not know.
+enum NewerOption : uint8_t {
+  max_msg_size = 12,
+  max_tagged_size,
+  max_rma_size,
+  max_atomic_size,
+  inject_msg_size,
+  inject_tagged_size,
+  inject_rma_size,
+  inject_atomic_size,
+};
+
+std::optional<size_t> limit_named(int option) noexcept {
+  if (option >= max_msg_size && option <= max_rma_size) return max_message_bytes;
+  if (option == max_atomic_size) return max_atomic_bytes;
+  if (option >= inject_msg_size && option <= inject_atomic_size) return max_inject_bytes;
+  return std::nullopt;
+}
+
+fi_ops_collective no_collectives{.size = offsetof(fi_ops_collective, msg) + sizeof(void*),
+                                 .barrier = unsupported,
+                                 .broadcast = unsupported,
+                                 .alltoall = unsupported,
+                                 .allreduce = unsupported,
+                                 .allgather = unsupported,
+                                 .reduce_scatter = unsupported,
+                                 .reduce = unsupported,
+                                 .scatter = unsupported,
+                                 .gather = unsupported,
+                                 .msg = unsupported};
+
+// Capabilities without a modifier stand for all of theirs.
+uint64_t directions_of(uint64_t caps) noexcept {
+  if ((caps & (message_caps | memory_caps)) == 0) caps |= message_caps;
+  if ((caps & message_caps) != 0 && (caps & message_modifiers) == 0) caps |= message_modifiers;
+  if ((caps & memory_caps) != 0 && (caps & memory_modifiers) == 0) caps |= memory_modifiers;
+  return caps;
+}
+
+}  // namespace
+
+int give_option(size_t option, void* value, size_t* length) noexcept {
+  if (length == nullptr) return -FI_EINVAL;
+  if (std::exchange(*length, sizeof option) < sizeof option) return -FI_ETOOSMALL;
+  if (value == nullptr) return -FI_EINVAL;
+  std::memcpy(value, &option, sizeof option);
+  return 0;
+}
+
+Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_type type)
+    : FidObject(context),
+      lock_(domain.lock),
+      destination_mask_(type == FI_EP_RDM ? ~fi_addr_t{0} : 0),
+      any_source_(type == FI_EP_RDM && (info.caps & FI_DIRECTED_RECV) != 0 ? 0 : FI_ADDR_UNSPEC),
+      domain_(domain) {
+  static fi_ops_ep endpoint_ops{.size = sizeof(fi_ops_ep),
+                                .cancel = Shim<&Endpoint::cancel>::call,
+                                .getopt = Shim<&Endpoint::get_option>::call,
+                                .setopt = Shim<&Endpoint::set_option>::call,
+                                .tx_ctx = unsupported,
+                                .rx_ctx = unsupported,
+                                .rx_size_left = unsupported,
+                                .tx_size_left = unsupported};
+  require((info.caps & ~all_caps) == 0, FI_EINVAL, "the endpoint asks for capabilities that are not offered");
+  if (info.ep_attr != nullptr) {
+    require(info.ep_attr->type == type || info.ep_attr->type == FI_EP_UNSPEC, FI_EINVAL,
+            "endpoints are FI_EP_RDM or FI_EP_MSG");
+    require(info.ep_attr->tx_ctx_cnt <= 1 && info.ep_attr->rx_ctx_cnt <= 1, FI_EINVAL,
+            "shared and multiple contexts are not offered");
+  }
+  if (info.tx_attr != nullptr) transmit_.defaults = info.tx_attr->op_flags & transmit_op_flags;
+  if (info.rx_attr != nullptr) receive_.defaults = info.rx_attr->op_flags & receive_op_flags;
+  transmit_.capable = (directions_of(info.caps) & (FI_SEND | FI_READ | FI_WRITE)) != 0;
+  receive_.capable = (directions_of(info.caps) & FI_RECV) != 0;
+  ops = &endpoint_ops;
+  msg = &message_ops;
+  tagged = &tagged_ops;
+  rma = &rma_ops;
+  atomic = &atomic_ops;
+  collective = &no_collectives;
+}
+
+Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
+    : Endpoint(domain, info, context, FI_EP_RDM) {
+  static fi_ops_cm cm_ops{.size = sizeof(fi_ops_cm),
+                          .setname = Shim<&Endpoint::set_name>::call,
+                          .getname = Shim<&Endpoint::get_name>::call,
+                          .getpeer = unsupported,
+                          .connect = unsupported,
+                          .listen = unsupported,
+                          .accept = unsupported,
+                          .reject = unsupported,
+                          .shutdown = unsupported,
+                          .join = unsupported};
+  cm = &cm_ops;
+  open_links(source_of(info));
+}
+
+void Endpoint::open_links(const Address& wanted) {
+  const Guard guard(lock_);
+  require(!engine_, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
+  if (links_ && links_->name == wanted) return;
+  // The old port is given up first only if it is in the way, so that a failure loses nothing otherwise.
+  if (links_ && links_->name.port == wanted.port) links_.reset();
+  links_ = domain_->site.open_links(wanted);
+  name_ = links_->name;
+}
+
+int Endpoint::set_name(void* address, size_t length) {
+  const auto wanted = Address::from_sockaddr(address, length);
+  if (!wanted) return -FI_EINVAL;
+  open_links(*wanted);
+  return 0;
+}
+
+int Endpoint::get_name(void* address, size_t* length) { return copy_address(name_, address, length); }
+
+int Endpoint::bind(struct fid* other, uint64_t flags) {
+  const Guard guard(lock_);
+  require(!engine_, FI_EOPBADSTATE, "nothing can be bound to an enabled endpoint");
+  if (Cq* queue = Cq::from(other)) {
+    bind_queue(*queue, flags);
+  } else if (Cntr* counter = Cntr::from(other)) {
+    bind_counter(*counter, flags);
+  } else if (Av* addresses = Av::from(other)) {
+    require(addresses->domain.get() == domain_.get(), FI_EDOMAIN, "the address vector is another domain's");
+    require(!addresses_, FI_EINVAL, "the endpoint has an address vector already");
+    addresses_ = Use(*addresses);
+  } else {
+    Eq* events = Eq::from(other);
+    require(events != nullptr, FI_EINVAL, "that object cannot be bound to an endpoint");
+    require(!events_, FI_EINVAL, "the endpoint has an event queue already");
+    events_ = Use(*events);
+  }
+  return 0;
+}
+
+void Endpoint::bind_queue(Cq& queue, uint64_t flags) {
+  require(&queue.domain() == domain_.get(), FI_EDOMAIN, "the completion queue is another domain's");
+  const bool transmits = (flags & FI_TRANSMIT) != 0;
+  const bool receives = (flags & FI_RECV) != 0;
+  require((transmits || receives) && (flags & ~(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)) == 0,
+          FI_EBADFLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both");
+  require(!(transmits && transmit_.queue) && !(receives && receive_.queue), FI_EINVAL,
+          "the endpoint has a completion queue for that direction already");
+  for (Direction* direction : {transmits ? &transmit_ : nullptr, receives ? &receive_ : nullptr}) {
+    if (direction == nullptr) continue;
+    direction->queue = Use(queue);
+    direction->forced = (flags & FI_SELECTIVE_COMPLETION) != 0 ? 0 : FI_COMPLETION;
+  }
+}
+
+void Endpoint::bind_counter(Cntr& counter, uint64_t flags) {
+  require(&counter.domain() == domain_.get(), FI_EDOMAIN, "the counter is another domain's");
+  require((flags & ~(message_modifiers | memory_modifiers)) == 0, FI_EBADFLAGS,
+          "unknown flags for a counter");
+  for (size_t i = 0; i < counters_.size(); ++i) {
+    require((flags & counter_roles[i].flag) == 0 || !counters_[i], FI_EINVAL,
+            "the endpoint has a counter for those operations already");
+  }
+  for (size_t i = 0; i < counters_.size(); ++i) {
+    if ((flags & counter_roles[i].flag) != 0) counters_[i] = Use(counter);
+  }
+}
+
+Bindings Endpoint::bindings() const {
+  Bindings bound;
+  if (transmit_.queue) bound.transmit_queue = &transmit_.queue->queue;
+  if (receive_.queue) bound.receive_queue = &receive_.queue->queue;
+  for (size_t i = 0; i < counters_.size(); ++i) {
+    if (counters_[i]) bound.*counter_roles[i].binding = &counters_[i]->counter;
+  }
+  const bool counts_transmits = bound.sends != nullptr || bound.writes != nullptr || bound.reads != nullptr;
+  require(!transmit_.capable || transmit_.queue || counts_transmits, FI_ENOCQ,
+          "the endpoint needs a completion queue for FI_TRANSMIT");
+  require(!receive_.capable || receive_.queue || bound.receives != nullptr, FI_ENOCQ,
+          "the endpoint needs a completion queue for FI_RECV");
+  return bound;
+}
+
+std::vector<Waitable*> Endpoint::waitables() const {
+  std::vector<Waitable*> all{transmit_.queue.get(), receive_.queue.get()};
+  for (const Use<Cntr>& counter : counters_) all.push_back(counter.get());
+  std::erase(all, nullptr);
+  return all;
+}
+
+ProgressSource& Endpoint::create_engine(const AddressTable& addresses, const Bindings& bindings) {
+  if (!links_) throw Refusal(FI_EOPBADSTATE, "the endpoint has lost its port: call fi_setname");
+  LinkSet links = std::move(*links_);
+  links_.reset();
+  engine_ = Engine::create(std::move(links), domain_->settings, addresses, domain_->regions, bindings);
+  return *engine_;
+}
+
+ProgressSource& Endpoint::start_engine(Bindings bindings) {
+  require(static_cast<bool>(addresses_), FI_ENOAV, "the endpoint needs an address vector");
+  addresses_->engines.reserve(addresses_->engines.size() + 1);
+  ProgressSource& source = create_engine(addresses_->table, bindings);
+  addresses_->engines.push_back(engine_.get());
+  allow_transmit();
+  return source;
+}
+
+void Endpoint::allow_transmit() noexcept {
+  refuse_transmit(FI_EOPNOTSUPP);
+  if (transmit_.capable) transmit_.engine = engine_.get();
+}
+
+void Endpoint::enable() {
+  const Guard guard(lock_);
+  if (engine_) return;
+  const std::vector<Waitable*> drivers = waitables();
+  source_ = &start_engine(bindings());
+  try {
+    for (Waitable* driver : drivers) driver->attach(*source_);
+    domain_->attach(*engine_, *source_);
+  } catch (...) {
+    stop_engine();
+    throw;
+  }
+  engine_->set_min_multi_receive(min_multi_receive_bytes_);
+  for (Direction* direction : {&transmit_, &receive_})
+    direction->flags = direction->defaults | direction->forced;
+  receive_.refusal = -FI_EOPNOTSUPP;
+  if (receive_.capable) receive_.engine = engine_.get();
+  guard.wake_sleepers();
+}
+
+void Endpoint::stop_engine() {
+  refuse_transmit(FI_EOPBADSTATE);
+  for (Waitable* driver : waitables()) driver->detach(*source_);
+  domain_->detach(*engine_, *source_);
+  if (addresses_) std::erase(addresses_->engines, engine_.get());
+  if (domain_->settings.stats) print_summary(engine_->stats());
+  engine_.reset();
+}
+
+void Endpoint::release() {
+  const Guard guard(lock_);
+  if (engine_) stop_engine();
+  links_.reset();
+  guard.wake_sleepers();
+}
+
+int Endpoint::control(int command, void* argument) {
+  if (command == FI_GETOPSFLAG || command == FI_SETOPSFLAG) {
+    return change_flags(command, static_cast<uint64_t*>(argument));
+  }
+  if (command != FI_ENABLE) return -FI_ENOSYS;
+  enable();
+  return 0;
+}
+
+int Endpoint::change_flags(int command, uint64_t* flags) {
+  constexpr uint64_t sides = FI_TRANSMIT | FI_RECV;
+  if (flags == nullptr || !std::has_single_bit(*flags & sides)) return -FI_EINVAL;
+  const bool transmits = (*flags & FI_TRANSMIT) != 0;
+  Direction& direction = transmits ? transmit_ : receive_;
+  const Guard guard(lock_);
+  if (command == FI_GETOPSFLAG) {
+    *flags = direction.defaults;
+    return 0;
+  }
+  if ((*flags & ~(sides | (transmits ? transmit_op_flags : receive_op_flags))) != 0) return -FI_EBADFLAGS;
+  direction.defaults = *flags & ~sides;
+  direction.flags = direction.defaults | direction.forced;
+  return 0;
+}
+
+// By fi_endpoint(3), success says only that the request was made: an operation that has begun goes on.
+ssize_t Endpoint::cancel(void* context) {
+  const Guard guard(lock_);
+  if (!engine_) return -FI_EOPBADSTATE;
+  engine_->cancel(context);
+  guard.wake_sleepers();
+  return 0;
+}
+
+int Endpoint::get_option(int level, int name, void* value, size_t* length) {
+  if (level != FI_OPT_ENDPOINT) return -FI_ENOPROTOOPT;
+  if (name == FI_OPT_CM_DATA_SIZE) return give_option(max_connection_data_bytes, value, length);
+  if (const auto limit = limit_named(name)) return give_option(*limit, value, length);
+  if (name != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
+  const Guard guard(lock_);
+  return give_option(min_multi_receive_bytes_, value, length);
+}
+
+int Endpoint::set_option(int level, int name, const void* value, size_t length) {
+  const auto limit = limit_named(name);
+  if (level != FI_OPT_ENDPOINT || (!limit && name != FI_OPT_MIN_MULTI_RECV)) return -FI_ENOPROTOOPT;
+  size_t bytes = 0;
+  if (value == nullptr || length != sizeof bytes) return -FI_EINVAL;
+  std::memcpy(&bytes, value, sizeof bytes);
+  // A lower limit is the application's promise, from which there is nothing to gain here.
+  if (limit) return bytes <= *limit ? 0 : -FI_EINVAL;
+  const Guard guard(lock_);
+  min_multi_receive_bytes_ = bytes;
+  if (engine_) engine_->set_min_multi_receive(bytes);
+  return 0;
+}
+
+}  // namespace pinion

@@ -1,0 +1,126 @@
+// An FI_EP_RDM endpoint, and the base of an FI_EP_MSG one. The calls that move data are in the other
+// endpoint_*.cc files.
+#pragma once
+
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
+#include <rdma/fi_tagged.h>
+
+#include <array>
+#include <bit>
+#include <memory>
+#include <optional>
+
+#include "engine/engine.h"
+#include "prov/objects/av.h"
+#include "prov/objects/cntr.h"
+#include "prov/objects/cq.h"
+#include "prov/objects/domain.h"
+#include "prov/offer.h"
+
+namespace pinion {
+
+class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
+ public:
+  Endpoint(Domain& domain, const fi_info& info, void* context);
+
+  int bind(struct fid* other, uint64_t flags) override;
+  int control(int command, void* argument) override;
+
+  [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
+  // Null until the endpoint is enabled.
+  [[nodiscard]] Engine* engine() const noexcept { return engine_.get(); }
+
+  // The flags of an operation whose call has none, and of one whose call has.
+  [[nodiscard]] uint64_t transmit_flags() const noexcept { return transmit_.flags; }
+  [[nodiscard]] uint64_t receive_flags() const noexcept { return receive_.flags; }
+  [[nodiscard]] uint64_t transmit_flags(uint64_t given) const noexcept { return given | transmit_.forced; }
+  [[nodiscard]] uint64_t receive_flags(uint64_t given) const noexcept { return given | receive_.forced; }
+  // What the engine calls the peer that the application names.
+  [[nodiscard]] fi_addr_t destination(fi_addr_t given) const noexcept { return given & destination_mask_; }
+  [[nodiscard]] fi_addr_t source(fi_addr_t given) const noexcept { return given | any_source_; }
+
+  // The caller includes protocol/posting.h.
+  template <class Operation>
+  [[gnu::always_inline]] ssize_t post(const Operation& operation) {
+    const Direction& direction = std::is_same_v<Operation, ReceiveOperation> ? receive_ : transmit_;
+    const Guard guard(lock_);
+    if (direction.engine == nullptr) [[unlikely]]
+      return direction.refusal;
+    return post_to(*direction.engine, operation);
+  }
+
+ protected:
+  // The first step of construction; open_links is the last.
+  Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_type type);
+  void open_links(const Address& wanted);
+  void enable();
+  void release() override;
+  // Under the lock: makes the engine, and returns what drives it.
+  virtual ProgressSource& start_engine(Bindings bindings);
+  ProgressSource& create_engine(const AddressTable& addresses, const Bindings& bindings);
+  void allow_transmit() noexcept;
+  void refuse_transmit(int code) noexcept { transmit_.engine = nullptr, transmit_.refusal = -code; }
+  int set_name(void* address, size_t length);
+  int get_name(void* address, size_t* length);
+
+  DomainLock& lock_;
+  Address name_;  // as fi_getname gives it
+  Use<Eq> events_;
+
+ private:
+  struct Direction {
+    Engine* engine = nullptr;         // null while operations are refused
+    uint64_t flags = 0;               // the defaults with `forced`
+    uint64_t forced = FI_COMPLETION;  // 0 under FI_SELECTIVE_COMPLETION
+    uint64_t defaults = 0;
+    int refusal = -FI_EOPBADSTATE;
+    bool capable = true;
+    Use<Cq> queue;
+  };
+  struct CounterRole {
+    uint64_t flag;
+    Counter* Bindings::*binding;
+  };
+  static constexpr std::array<CounterRole, 6> counter_roles{{{FI_SEND, &Bindings::sends},
+                                                             {FI_RECV, &Bindings::receives},
+                                                             {FI_WRITE, &Bindings::writes},
+                                                             {FI_READ, &Bindings::reads},
+                                                             {FI_REMOTE_WRITE, &Bindings::remote_writes},
+                                                             {FI_REMOTE_READ, &Bindings::remote_reads}}};
+
+  void bind_queue(Cq& queue, uint64_t flags);
+  void bind_counter(Cntr& counter, uint64_t flags);
+  [[nodiscard]] Bindings bindings() const;
+  [[nodiscard]] std::vector<Waitable*> waitables() const;
+  void stop_engine();
+  int change_flags(int command, uint64_t* flags);
+  ssize_t cancel(void* context);
+  int get_option(int level, int name, void* value, size_t* length);
+  int set_option(int level, int name, const void* value, size_t length);
+
+  Direction transmit_;
+  Direction receive_;
+  fi_addr_t destination_mask_;
+  fi_addr_t any_source_;
+  ProgressSource* source_ = nullptr;
+  Use<Domain> domain_;
+  Use<Av> addresses_;
+  std::array<Use<Cntr>, counter_roles.size()> counters_;
+  size_t min_multi_receive_bytes_ = default_min_multi_receive_bytes;
+  std::optional<LinkSet> links_;  // until the engine takes them
+  std::unique_ptr<Engine> engine_;
+};
+
+extern fi_ops_msg message_ops;
+extern fi_ops_tagged tagged_ops;
+extern fi_ops_rma rma_ops;
+extern fi_ops_atomic atomic_ops;
+
+int query_atomic(Domain& domain, fi_datatype datatype, fi_op op, fi_atomic_attr* attributes, uint64_t flags);
+// Answers fi_getopt with a size_t.
+int give_option(size_t option, void* value, size_t* length) noexcept;
+
+}  // namespace pinion

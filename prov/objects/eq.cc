@@ -1,0 +1,178 @@
+#include "prov/objects/eq.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "prov/objects/error_data.h"
+
+namespace pinion {
+namespace {
+
+// How often a reader looks when it cannot sleep on everything itself.
+constexpr std::chrono::milliseconds second_look{10};
+
+std::string bytes_of(const void* data, size_t length) { return {static_cast<const char*>(data), length}; }
+
+Deadline sooner(const Deadline& deadline, Deadline::Clock::duration limit) noexcept {
+  const Deadline other(limit);
+  return deadline.end() && deadline.end() < other.end() ? deadline : other;
+}
+
+}  // namespace
+
+Eq::Eq(Fabric& fabric, const fi_eq_attr& attributes, void* context)
+    : FidObject(context),
+      fabric_(fabric),
+      writable_((attributes.flags & FI_WRITE) != 0),
+      wait_object_(attributes.wait_obj) {
+  static fi_ops_eq table{.size = sizeof(fi_ops_eq),
+                         .read = Shim<&Eq::read>::call,
+                         .readerr = Shim<&Eq::read_error>::call,
+                         .write = Shim<&Eq::write>::call,
+                         .sread = BlockingShim<&Eq::wait>::call,
+                         .strerror = describe_error};
+  require((attributes.flags & ~(FI_WRITE | FI_AFFINITY)) == 0, FI_EBADFLAGS, "unknown event queue flags");
+  ops = &table;
+  wait_object_.add(bell_.fd());
+}
+
+void Eq::attach(ProgressSource& source, DomainLock& lock) {
+  const Guard guard(sources_lock_);
+  const Guard source_guard(lock);
+  wait_object_.add(source);
+  sources_.push_back({&source, &lock, {&bell_}});
+  bell_.ring();
+}
+
+void Eq::detach(ProgressSource& source) {
+  const Guard guard(sources_lock_);
+  const auto entry = std::ranges::find(sources_, &source, &Source::source);
+  if (entry == sources_.end()) return;
+  const Guard source_guard(*entry->lock);
+  wait_object_.remove(source);
+  sources_.erase(entry);
+  bell_.ring();  // a sleeper would hold the source's descriptor open
+}
+
+void Eq::enqueue(Event event) {
+  const std::lock_guard guard(events_mutex_);
+  events_.push_back(std::move(event));
+  bell_.ring();
+}
+
+void Eq::push(uint32_t type, const fi_eq_entry& entry) {
+  enqueue({type, entry.fid, bytes_of(&entry, sizeof entry), sizeof entry});
+}
+
+void Eq::push_connection(uint32_t type, struct fid& subject, InfoPtr info, std::string_view data) {
+  const std::array<const void*, 2> entry{&subject, info.get()};
+  static_assert(sizeof entry == sizeof(fi_eq_cm_entry));
+  enqueue({type, &subject, bytes_of(&entry, sizeof entry).append(data), sizeof entry, std::move(info)});
+}
+
+void Eq::push_error(const fi_eq_err_entry& entry, std::string_view data) {
+  enqueue({.subject = entry.fid, .bytes = std::string(data), .error = entry});
+}
+
+void Eq::forget(const struct fid& subject) {
+  const std::lock_guard guard(events_mutex_);
+  events_.remove_if([&](const Event& event) { return event.subject == &subject; });
+}
+
+void Eq::progress() {
+  const Guard guard(sources_lock_);
+  for (const Source& entry : sources_) {
+    const Guard source_guard(*entry.lock);
+    entry.source->progress();
+  }
+}
+
+bool Eq::empty() {
+  const std::lock_guard guard(events_mutex_);
+  return events_.empty();
+}
+
+ssize_t Eq::read(uint32_t* type, void* buffer, size_t length, uint64_t flags) {
+  if ((flags & ~FI_PEEK) != 0) return -FI_EBADFLAGS;
+  progress();
+  const std::lock_guard guard(events_mutex_);
+  if (events_.empty()) return -FI_EAGAIN;
+  Event& event = events_.front();
+  if (event.error) return -FI_EAVAIL;
+  if (type == nullptr || buffer == nullptr) return -FI_EINVAL;
+  if (length < event.least_bytes) return -FI_ETOOSMALL;
+  length = std::min(length, event.bytes.size());
+  *type = event.type;
+  std::memcpy(buffer, event.bytes.data(), length);
+  if ((flags & FI_PEEK) == 0) {
+    std::ignore = event.info.release();
+    events_.pop_front();
+  }
+  return static_cast<ssize_t>(length);
+}
+
+ssize_t Eq::read_error(fi_eq_err_entry* entry, uint64_t flags) {
+  if (entry == nullptr) return -FI_EINVAL;
+  const std::lock_guard guard(events_mutex_);
+  if (events_.empty()) return -FI_EAGAIN;
+  const Event& event = events_.front();
+  if (!event.error) return -FI_EAGAIN;
+  std::memcpy(entry, &*event.error, offsetof(fi_eq_err_entry, err_data));
+  hand_over_error_data(*fabric_, event.bytes, entry->prov_errno != rejected_by_peer, lent_error_, *entry);
+  if ((flags & FI_PEEK) == 0) events_.pop_front();
+  return sizeof *entry;
+}
+
+ssize_t Eq::write(uint32_t type, const void* buffer, size_t length, uint64_t /*flags*/) {
+  require(writable_, FI_EINVAL, "the event queue was not opened with FI_WRITE");
+  if (buffer == nullptr) return -FI_EINVAL;
+  enqueue({type, nullptr, bytes_of(buffer, length), length});
+  return static_cast<ssize_t>(length);
+}
+
+int Eq::try_wait() {
+  if (!wait_object_.has_descriptor()) return -FI_EINVAL;
+  progress();
+  const Guard guard(sources_lock_);
+  bell_.clear();
+  for (Source& entry : sources_) {
+    const Guard source_guard(*entry.lock);
+    if (!arm(*entry.source, *entry.lock, entry.request)) return -FI_EAGAIN;
+  }
+  return empty() ? 0 : -FI_EAGAIN;
+}
+
+void Eq::sleep(const Deadline& deadline, int cancel_state) {
+  // The bell serves one sleeper, and any event will do for any reader.
+  const std::unique_lock sole(sleep_mutex_, std::try_to_lock);
+  if (!sole) return sleep_on({}, sooner(deadline, second_look), cancel_state);
+  std::vector<pollfd> descriptors{{.fd = bell_.fd(), .events = POLLIN}};
+  bool all_armed = true;
+  {
+    const Guard guard(sources_lock_);
+    bell_.clear();
+    for (Source& entry : sources_) {
+      const Guard source_guard(*entry.lock);
+      // Where another thread polls, it will push the events, and arming would slow each of its messages.
+      if (entry.lock->is_being_polled(entry.seen_polls)) {
+        all_armed = false;
+        continue;
+      }
+      descriptors.push_back({.fd = entry.source->wait_fd(), .events = POLLIN});
+      if (!arm(*entry.source, *entry.lock, entry.request)) return;
+    }
+  }
+  if (empty()) sleep_on(descriptors, all_armed ? deadline : sooner(deadline, background_nap), cancel_state);
+}
+
+ssize_t Eq::wait(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags) {
+  if (!wait_object_.can_block()) return -FI_ENOSYS;
+  const Uncancellable held_off;
+  for (const Deadline deadline(timeout_ms);; sleep(deadline, held_off.before())) {
+    const ssize_t result = read(type, buffer, length, flags);
+    if (result != -FI_EAGAIN || deadline.passed()) return result;
+  }
+}
+
+}  // namespace pinion

@@ -1,0 +1,72 @@
+// The event queue. Reading it drives the endpoints whose connections it reports on.
+#pragma once
+
+#include <rdma/fi_eq.h>
+
+#include <list>
+#include <mutex>
+#include <string>
+
+#include "prov/getinfo.h"
+#include "prov/objects/fabric.h"
+#include "prov/wait/sleeping.h"
+
+namespace pinion {
+
+// Locks are taken in this order: sources_lock_, a domain's, events_mutex_.
+class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
+ public:
+  Eq(Fabric& fabric, const fi_eq_attr& attributes, void* context);
+
+  int control(int command, void* argument) override { return wait_object_.control(command, argument); }
+  int try_wait();
+
+  // Both without `lock`, which guards the source.
+  void attach(ProgressSource& source, DomainLock& lock);
+  void detach(ProgressSource& source);
+
+  void push(uint32_t type, const fi_eq_entry& entry);
+  void push_connection(uint32_t type, struct fid& subject, InfoPtr info, std::string_view data);
+  // `data` is a text, unless `entry.prov_errno` is rejected_by_peer.
+  void push_error(const fi_eq_err_entry& entry, std::string_view data);
+  // Drops the events of an object that is closing.
+  void forget(const struct fid& subject);
+
+ private:
+  struct Event {
+    uint32_t type = 0;
+    const struct fid* subject = nullptr;
+    std::string bytes;       // the entry, or the data of an error
+    size_t least_bytes = 0;  // a reader with less room than the whole loses only what follows these
+    InfoPtr info;            // passes to the reader
+    std::optional<fi_eq_err_entry> error;
+  };
+  struct Source {
+    ProgressSource* source;
+    DomainLock* lock;
+    WakeRequest request;
+    uint64_t seen_polls = 0;
+  };
+
+  ssize_t read(uint32_t* type, void* buffer, size_t length, uint64_t flags);
+  ssize_t read_error(fi_eq_err_entry* entry, uint64_t flags);
+  ssize_t write(uint32_t type, const void* buffer, size_t length, uint64_t flags);
+  ssize_t wait(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags);
+  void enqueue(Event event);
+  void progress();
+  bool empty();
+  void sleep(const Deadline& deadline, int cancel_state);
+
+  Use<Fabric> fabric_;
+  bool writable_;
+  WaitObject wait_object_;
+  Bell bell_;
+  std::mutex sleep_mutex_;
+  DomainLock sources_lock_{DomainLock::Policy::mutex};
+  std::list<Source> sources_;
+  std::mutex events_mutex_;
+  std::list<Event> events_;
+  std::string lent_error_;
+};
+
+}  // namespace pinion

@@ -1,0 +1,149 @@
+#include "prov/objects/mr.h"
+
+#include <bit>
+
+#include "engine/engine.h"
+#include "memory/mappings.h"
+#include "prov/objects/endpoint.h"
+
+namespace pinion {
+namespace {
+
+Access access_of(uint64_t flags) noexcept {
+  Access access = Access::local_read;
+  if ((flags & (FI_RECV | FI_READ | FI_REMOTE_WRITE)) != 0) access = access | Access::local_write;
+  if ((flags & FI_REMOTE_READ) != 0) access = access | Access::remote_read;
+  if ((flags & FI_REMOTE_WRITE) != 0) access = access | Access::remote_write;
+  return access;
+}
+
+bool is_remote(Access access) noexcept {
+  return allows(access, Access::remote_read) || allows(access, Access::remote_write);
+}
+
+[[noreturn]] void refuse_range(int code, const iovec& range, const char* reason) {
+  std::array<char, 160> text{};
+  fmt::format_to_n(text.data(), text.size() - 1, "cannot register {} bytes at {}: {}", range.iov_len,
+                   range.iov_base, reason);
+  throw Error(code, text.data());
+}
+
+// What pinning would have found out. Without it, a peer's access to a bad region would crash this process.
+void check_unpinned(const iovec& range, Access access) {
+  const auto address = reinterpret_cast<uintptr_t>(range.iov_base);
+  const Range pages = Range{address, address + range.iov_len}.whole_pages();
+  if (!is_mapped(pages)) refuse_range(FI_EFAULT, range, "part of the range is not mapped");
+  const bool writes = allows(access, Access::remote_write);
+  if (is_remote(access) && !is_accessible(pages, writes)) {
+    refuse_range(FI_EFAULT, range,
+                 writes ? "part of the range is not writable" : "part of the range is not readable");
+  }
+}
+
+// Empty if the region must do without.
+Pin pin_range(Domain& domain, const iovec& range, Access access) {
+  Pin pin;
+  if (range.iov_len == 0) return pin;
+  const auto address = reinterpret_cast<uintptr_t>(range.iov_base);
+  if (address == 0) refuse_range(FI_EINVAL, range, "the address is null");
+  if (range.iov_len > max_message_bytes || address + range.iov_len < address) {
+    refuse_range(FI_EINVAL, range, "no address space is that large");
+  }
+  // No adapter knows the application's keys.
+  const bool by_packets = is_remote(access) && domain.regions.has_application_keys();
+  RegistrationCache* cache = by_packets ? nullptr : domain.site.cache();
+  if (cache != nullptr) {
+    const bool exact = is_remote(access) && domain.settings.mr_close == MrClose::revoke;
+    const int result = exact ? cache->register_exact(range.iov_base, range.iov_len, access, pin)
+                             : cache->acquire(range.iov_base, range.iov_len, access, pin);
+    if (result == 0) return pin;
+    if (result != -FI_ENOMEM) throw Refusal(-result, "the range cannot be registered");
+  }
+  check_unpinned(range, access);
+  if (cache != nullptr && is_remote(access)) {
+    PINION_WARN(
+        "a region of {} bytes could not be pinned: RMA to it goes as packets, and needs this process to poll",
+        range.iov_len);
+  }
+  return pin;
+}
+
+int register_vector(Domain& domain, const iovec* ranges, size_t count, uint64_t access, uint64_t offset,
+                    uint64_t requested_key, uint64_t flags, fid_mr** opened, void* context) {
+  require(opened != nullptr && count <= 1 && (ranges != nullptr || count == 0), FI_EINVAL,
+          "a memory region is one range");
+  require(offset == 0, FI_EINVAL, "the offset of a memory region must be 0");
+  *opened = new Mr(domain, count == 0 ? iovec{} : *ranges, access, requested_key, flags, context);
+  return 0;
+}
+
+int register_buffer(Domain& domain, const void* buffer, size_t length, uint64_t access, uint64_t offset,
+                    uint64_t requested_key, uint64_t flags, fid_mr** opened, void* context) {
+  const iovec range{const_cast<void*>(buffer), length};
+  return register_vector(domain, &range, 1, access, offset, requested_key, flags, opened, context);
+}
+
+// `iface` is not read: fi_mr(3) says to ignore it without FI_HMEM, and callers leave it unset.
+int register_attributes(Domain& domain, const fi_mr_attr* attributes, uint64_t flags, fid_mr** opened) {
+  if (attributes == nullptr) return -FI_EINVAL;
+  return register_vector(domain, attributes->mr_iov, attributes->iov_count, attributes->access,
+                         attributes->offset, attributes->requested_key, flags, opened, attributes->context);
+}
+
+}  // namespace
+
+fi_ops_mr registration_ops{.size = sizeof(fi_ops_mr),
+                           .reg = Shim<&register_buffer>::call,
+                           .regv = Shim<&register_vector>::call,
+                           .regattr = Shim<&register_attributes>::call};
+
+Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_key, uint64_t flags,
+       void* context)
+    : FidObject(context), domain_(domain) {
+  require((flags & ~(FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY)) == 0, FI_EBADFLAGS,
+          "unknown memory region flags");
+  const Access rights = access_of(access);
+  const bool counted = domain.counts_remote_access || (flags & FI_RMA_EVENT) != 0;
+  const Guard guard(domain.lock);
+  region_ = &domain.regions.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, rights,
+                                   pin_range(domain, range, rights), counted);
+  key = region_->key;
+  mem_desc = std::bit_cast<void*>(key);
+  if (!domain.regions.has_application_keys()) return;
+  key = requested_key;
+  try {
+    require(!is_remote(rights) || domain.regions.publish(*region_, key), FI_ENOKEY, "that key is in use");
+  } catch (...) {
+    domain.regions.remove(*region_);
+    throw;
+  }
+}
+
+int Mr::bind(struct fid* other, uint64_t flags) {
+  // A region serves every endpoint of its domain already.
+  if (const Endpoint* endpoint = Endpoint::from(other))
+    return &endpoint->domain() == domain_.get() ? 0 : -FI_EDOMAIN;
+  Cntr* counter = Cntr::from(other);
+  require(counter != nullptr && !counter_, FI_EINVAL, "a memory region takes one counter");
+  require(&counter->domain() == domain_.get(), FI_EDOMAIN, "the counter belongs to another domain");
+  require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS, "the counter of a memory region counts FI_REMOTE_WRITE");
+  require(RegionKey::decode(region_->key).counted, FI_EOPNOTSUPP,
+          "counting remote writes needs FI_RMA_EVENT");
+  const Guard guard(domain_->lock);
+  domain_->add_driver(*counter);
+  counter_ = Use(*counter);
+  region_->counter = &counter->counter;
+  guard.wake_sleepers();
+  return 0;
+}
+
+int Mr::control(int command, void* /*argument*/) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
+
+void Mr::release() {
+  const Guard guard(domain_->lock);
+  for (Engine* engine : domain_->engines()) engine->region_closing(*region_);
+  domain_->regions.remove(*region_);
+  guard.wake_sleepers();
+}
+
+}  // namespace pinion

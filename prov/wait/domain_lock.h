@@ -1,0 +1,97 @@
+// The one lock of a domain, and the threads that sleep on what it guards.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <utility>
+
+#include "base/containers/list.h"
+#include "core/wakeup.h"
+#include "prov/wait/idle_yield.h"
+
+namespace pinion {
+
+class DomainLock {
+ public:
+  enum class Policy : uint8_t {
+    none,       // the application serialises its calls
+    biased,     // plain stores for the thread that made the lock, until a second one comes
+    mutex,      // from then on
+    inherited,  // in a forked child, where every use fails
+  };
+
+  explicit DomainLock(Policy policy);
+  DomainLock(const DomainLock&) = delete;
+  DomainLock& operator=(const DomainLock&) = delete;
+  ~DomainLock();
+
+  // For a domain that threads may enter whatever its threading model. Call it without the lock.
+  void require_locking() noexcept;
+
+  // Those asleep on any endpoint of the domain. They must look again when another thread posts.
+  WakeList sleepers;
+  // Rises while the application polls, which tells background threads to keep out of its way.
+  uint64_t polls = 0;
+  // Equal to `polls` if the last to poll has since gone to sleep, and so is in nobody's way.
+  uint64_t polls_at_sleep = 0;
+  IdleYield idle;
+
+  // Whether a thread has polled since the caller's last look, which `seen_polls` remembers, and is awake.
+  [[nodiscard]] bool is_being_polled(uint64_t& seen_polls) const noexcept {
+    return std::exchange(seen_polls, polls) != polls && polls != polls_at_sleep;
+  }
+
+ private:
+  friend class Guard;
+
+  // Returns the policy by which it locked. Throws Error in a forked child.
+  Policy enter() {
+    const Policy policy = policy_.load(std::memory_order_relaxed);
+    if (policy == Policy::none) return policy;
+    if (owner_.load(std::memory_order_relaxed) == __builtin_thread_pointer()) {
+      owner_inside_.store(true, std::memory_order_relaxed);
+      std::atomic_signal_fence(std::memory_order_seq_cst);  // end_bias() supplies the CPU's barrier
+      if (policy_.load(std::memory_order_relaxed) == Policy::biased) [[likely]]
+        return Policy::biased;
+      owner_inside_.store(false, std::memory_order_release);
+    }
+    enter_mutex();
+    return Policy::mutex;
+  }
+  void leave(Policy held) noexcept {
+    if (held == Policy::biased) {
+      owner_inside_.store(false, std::memory_order_release);
+    } else if (held == Policy::mutex) {
+      mutex_.unlock();
+    }
+  }
+  void enter_mutex();
+  void end_bias() noexcept;
+
+  std::atomic<Policy> policy_;
+  std::atomic<bool> owner_inside_{false};
+  std::atomic<void*> owner_{nullptr};
+  std::mutex mutex_;
+  ListHook hook_;
+  struct Registry;
+};
+
+class Guard {
+ public:
+  explicit Guard(DomainLock& lock) : lock_(lock), held_(lock.enter()) {}
+  Guard(const Guard&) = delete;
+  Guard& operator=(const Guard&) = delete;
+  ~Guard() { lock_.leave(held_); }
+
+  // Call after giving an engine new work. Without a mutex, no other thread can be asleep.
+  void wake_sleepers() const noexcept {
+    if (held_ == DomainLock::Policy::mutex) lock_.sleepers.wake_all();
+  }
+
+ private:
+  DomainLock& lock_;
+  DomainLock::Policy held_;
+};
+
+}  // namespace pinion

@@ -1,0 +1,108 @@
+#include "prov/wait/sleeping.h"
+
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <string>
+#include <utility>
+
+#include "base/os/system.h"
+#include "prov/objects/object.h"
+
+namespace pinion {
+namespace {
+
+[[noreturn]] void fail_wait_object() {
+  const int code = errno;
+  throw Error(code, std::string("cannot make a wait object: ") + error_text(code));
+}
+
+}  // namespace
+
+Deadline::Deadline(int timeout_ms) noexcept {
+  if (timeout_ms >= 0) end_ = Clock::now() + std::chrono::milliseconds(timeout_ms);
+}
+
+void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline, int cancel_state) {
+  timespec left{};
+  const auto& end = deadline.end();
+  if (end) {
+    const int64_t left_ns =
+        std::max<int64_t>(0, std::chrono::nanoseconds(*end - Deadline::Clock::now()).count());
+    left = {.tv_sec = left_ns / int64_t{second_ns}, .tv_nsec = left_ns % int64_t{second_ns}};
+  }
+  const CancelState callers(cancel_state);
+  ppoll(descriptors.data(), descriptors.size(), end ? &left : nullptr, nullptr);
+}
+
+bool arm(ProgressSource& source, DomainLock& lock, WakeRequest& request) noexcept {
+  if (source.prepare_sleep()) {
+    lock.sleepers.add(request);
+    return true;
+  }
+  // The attempt may have drained and disarmed the descriptor on which others sleep.
+  lock.sleepers.wake_all();
+  return false;
+}
+
+bool Sleeper::arm(std::span<ProgressSource* const> sources, DomainLock& lock, WakeList* object) {
+  disarm();
+  bell_.clear();
+  descriptors_.clear();
+  also_watch(bell_.fd());
+  for (ProgressSource* source : sources) {
+    also_watch(source->wait_fd());
+    if (!pinion::arm(*source, lock, on_domain_)) return false;
+  }
+  lock.sleepers.add(on_domain_);
+  if (object != nullptr) object->add(on_object_);
+  return true;
+}
+
+void Sleeper::disarm() noexcept {
+  on_domain_.hook.unlink();
+  on_object_.hook.unlink();
+}
+
+WaitObject::WaitObject(fi_wait_obj kind) : kind_(kind) {
+  if (kind == FI_WAIT_NONE || kind == FI_WAIT_UNSPEC || kind == FI_WAIT_YIELD) return;
+  require(kind == FI_WAIT_FD || kind == FI_WAIT_POLLFD, FI_ENOSYS,
+          "wait sets and FI_WAIT_MUTEX_COND are not offered: use FI_WAIT_UNSPEC or FI_WAIT_FD");
+  epoll_.reset(epoll_create1(EPOLL_CLOEXEC));
+  if (!epoll_) fail_wait_object();
+}
+
+void WaitObject::add(int fd) const {
+  epoll_event event{.events = EPOLLIN};
+  if (epoll_ && fd >= 0 && epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) fail_wait_object();
+}
+
+void WaitObject::add(ProgressSource& source) const {
+  if (epoll_) add(source.wait_fd());
+}
+
+void WaitObject::remove(ProgressSource& source) const {
+  if (epoll_) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, source.wait_fd(), nullptr);
+}
+
+int WaitObject::control(int command, void* argument) const {
+  if (command != FI_GETWAIT && command != FI_GETWAITOBJ) return -FI_ENOSYS;
+  if (argument == nullptr) return -FI_EINVAL;
+  if (command == FI_GETWAITOBJ) {
+    *static_cast<fi_wait_obj*>(argument) = kind_;
+    return 0;
+  }
+  if (!epoll_) return -FI_ENODATA;
+  if (kind_ == FI_WAIT_FD) {
+    *static_cast<int*>(argument) = epoll_.get();
+    return 0;
+  }
+  auto& set = *static_cast<fi_wait_pollfd*>(argument);
+  set.change_index = 1;
+  if (std::exchange(set.nfds, 1) == 0) return -FI_ETOOSMALL;
+  set.fd[0] = {.fd = epoll_.get(), .events = POLLIN};
+  return 0;
+}
+
+}  // namespace pinion

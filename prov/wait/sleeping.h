@@ -1,0 +1,90 @@
+// The parts from which blocking calls are made.
+#pragma once
+
+#include <poll.h>
+#include <rdma/fi_eq.h>
+
+#include <chrono>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/os/cancel_state.h"
+#include "base/os/file_descriptor.h"
+#include "core/progress_source.h"
+#include "core/wakeup.h"
+#include "prov/wait/domain_lock.h"
+
+namespace pinion {
+
+// On the precise clock, since a timeout must not end early.
+class Deadline {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // A negative timeout never ends.
+  explicit Deadline(int timeout_ms) noexcept;
+  explicit Deadline(Clock::duration timeout) noexcept : end_(Clock::now() + timeout) {}
+
+  [[nodiscard]] bool passed() const noexcept { return end_ && Clock::now() >= *end_; }
+  [[nodiscard]] const std::optional<Clock::time_point>& end() const noexcept { return end_; }
+
+ private:
+  std::optional<Clock::time_point> end_;
+};
+
+// A reply often comes sooner than a sleep and a wake-up take.
+inline constexpr std::chrono::microseconds spin_before_sleep{30};
+// How long a background thread stays away from a domain that the application is polling.
+inline constexpr std::chrono::milliseconds background_nap{1};
+
+// Returns when one of them is readable, at the deadline, or on a signal. With PTHREAD_CANCEL_ENABLE as
+// `cancel_state`, it may unwind instead.
+void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline, int cancel_state);
+
+// Under `lock`: makes the source's descriptor, or else the bell of `request`, announce the source's next
+// work. False if it has work now.
+[[nodiscard]] bool arm(ProgressSource& source, DomainLock& lock, WakeRequest& request) noexcept;
+
+// One thread's means to sleep. Each has its own bell, so that none can swallow another's wake-up.
+class Sleeper {
+ public:
+  // Under the lock. `object` is null, or the list of what is awaited. False if there is work now.
+  [[nodiscard]] bool arm(std::span<ProgressSource* const> sources, DomainLock& lock, WakeList* object);
+  // Between arm and sleep.
+  void also_watch(int fd) { descriptors_.push_back({.fd = fd, .events = POLLIN}); }
+  // Without the lock.
+  void sleep(const Deadline& deadline, int cancel_state) { sleep_on(descriptors_, deadline, cancel_state); }
+  // Under the lock.
+  void disarm() noexcept;
+
+  [[nodiscard]] int fd() const noexcept { return bell_.fd(); }
+
+ private:
+  Bell bell_;
+  WakeRequest on_domain_{&bell_};
+  WakeRequest on_object_{&bell_};
+  std::vector<pollfd> descriptors_;
+};
+
+// The wait object that an application asked for: a single descriptor that stands for many.
+class WaitObject {
+ public:
+  // Throws Refusal for a kind that is not offered.
+  explicit WaitObject(fi_wait_obj kind);
+
+  [[nodiscard]] bool can_block() const noexcept { return kind_ != FI_WAIT_NONE; }
+  [[nodiscard]] bool has_descriptor() const noexcept { return static_cast<bool>(epoll_); }
+  // Both do nothing without a descriptor.
+  void add(int fd) const;
+  void add(ProgressSource& source) const;
+  void remove(ProgressSource& source) const;
+  // Serves FI_GETWAIT and FI_GETWAITOBJ.
+  [[nodiscard]] int control(int command, void* argument) const;
+
+ private:
+  fi_wait_obj kind_;
+  FileDescriptor epoll_;
+};
+
+}  // namespace pinion

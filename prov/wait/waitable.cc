@@ -1,0 +1,93 @@
+#include "prov/wait/waitable.h"
+
+#include <algorithm>
+
+#include "prov/objects/cntr.h"
+#include "prov/objects/cq.h"
+
+namespace pinion {
+
+Waitable::Waitable(Domain& domain, fi_wait_obj kind)
+    : lock_(domain.lock), wait_object_(kind), domain_(domain) {}
+
+void Waitable::open_wait_object(int signal_fd) {
+  signal_fd_ = signal_fd;
+  if (!wait_object_.has_descriptor()) return;
+  wait_object_.add(signal_fd);
+  wait_object_.add(application_.emplace().fd());
+  try_wait();
+}
+
+void Waitable::close_wait_object() {
+  const Guard guard(lock_);
+  application_.reset();
+  // That of a cancelled thread is still on the wake lists.
+  idle_sleepers_.clear();
+  sleepers_.clear();
+}
+
+void Waitable::attach(ProgressSource& source) {
+  if (std::ranges::find(sources_, &source) != sources_.end()) return;
+  sources_.push_back(&source);
+  wait_object_.add(source);
+}
+
+void Waitable::detach(ProgressSource& source) {
+  if (std::erase(sources_, &source) != 0) wait_object_.remove(source);
+}
+
+int Waitable::try_wait() {
+  if (!application_) return -FI_EINVAL;
+  const Guard guard(lock_);
+  progress();
+  return !take_news() && application_->arm(sources_, lock_, &sleepers()) ? 0 : -FI_EAGAIN;
+}
+
+bool Waitable::poll_news() {
+  const Guard guard(lock_);
+  progress();
+  return take_news();
+}
+
+Sleeper& Waitable::borrow_sleeper() {
+  if (idle_sleepers_.empty()) {
+    idle_sleepers_.reserve(sleepers_.size() + 1);
+    return *sleepers_.emplace_back(std::make_unique<Sleeper>());
+  }
+  Sleeper& sleeper = *idle_sleepers_.back();
+  idle_sleepers_.pop_back();
+  return sleeper;
+}
+
+bool Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
+  const Uncancellable held_off;
+  const Deadline deadline(timeout_ms);
+  std::optional<Deadline> spin;
+  Sleeper* sleeper = nullptr;
+  for (;;) {
+    {
+      const Guard guard(lock_);
+      if (sleeper != nullptr) {
+        sleeper->disarm();
+        idle_sleepers_.push_back(std::exchange(sleeper, nullptr));
+      }
+      const bool moved = progress();
+      if (done()) return true;
+      if (deadline.passed()) return false;
+      if (moved || !spin) spin.emplace(spin_before_sleep);
+      if (!spin->passed()) continue;
+      sleeper = &borrow_sleeper();
+      if (!sleeper->arm(sources_, lock_, &sleepers())) continue;
+      sleeper->also_watch(signal_fd_);
+      lock_.polls_at_sleep = lock_.polls;
+    }
+    sleeper->sleep(deadline, held_off.before());
+  }
+}
+
+Waitable* waitable_from(fid* handle) noexcept {
+  if (Cq* queue = Cq::from(handle)) return queue;
+  return Cntr::from(handle);
+}
+
+}  // namespace pinion

@@ -1,0 +1,182 @@
+#include "base/os/control_thread.h"
+
+#include <pthread.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <array>
+#include <cerrno>
+#include <condition_variable>
+#include <csignal>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "base/os/file_descriptor.h"
+#include "base/os/system.h"
+#include "observe/log.h"
+
+namespace pinion {
+namespace {
+
+constexpr uint64_t stop_id = 0;
+
+struct Watch {
+  int fd;
+  std::shared_ptr<std::function<void()>> handler;  // shared, so that it may destroy its own watch
+};
+
+// One life of the thread.
+struct Loop {
+  FileDescriptor epoll, stop;
+  pthread_t thread{};
+  std::unordered_map<uint64_t, Watch> watches;
+  uint64_t running_id = 0;
+  std::condition_variable handler_returned;
+};
+
+constinit std::mutex mutex;  // guards everything here; trivially destructible
+constinit Loop* current_loop = nullptr;
+constinit uint64_t last_id = 0;
+
+[[noreturn]] void throw_errno(int code, const char* step) {
+  throw Error(code, std::string("cannot ") + step + " for connection events: " + error_text(code));
+}
+
+void add_to_epoll(const Loop& loop, int fd, uint64_t id) {
+  epoll_event event{.events = EPOLLIN, .data = {.u64 = id}};
+  if (epoll_ctl(loop.epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw_errno(errno, "watch a descriptor");
+}
+
+void run_handler(Loop& loop, uint64_t id) {
+  std::unique_lock lock(mutex);
+  const auto found = loop.watches.find(id);
+  if (found == loop.watches.end() || !found->second.handler) return;
+  auto handler = found->second.handler;
+  loop.running_id = id;
+  lock.unlock();
+  try {
+    (*handler)();
+  } catch (const std::exception& error) {
+    PINION_WARN("a connection event could not be handled: {}", error.what());
+    pause_briefly();  // the descriptor is probably still readable
+  }
+  handler.reset();
+  lock.lock();
+  loop.running_id = 0;
+  loop.handler_returned.notify_all();
+}
+
+bool was_retired(const Loop& loop) {
+  const std::lock_guard lock(mutex);
+  return current_loop != &loop;
+}
+
+void* run_loop(void* argument) {
+  const std::unique_ptr<Loop> loop(static_cast<Loop*>(argument));
+  pthread_setname_np(pthread_self(), "pinion-control");
+  std::array<epoll_event, 32> events{};
+  while (!was_retired(*loop)) {
+    const int count = epoll_wait(loop->epoll.get(), events.data(), events.size(), -1);
+    if (count < 0 && errno != EINTR) pause_briefly();
+    for (int i = 0; i < count; ++i) run_handler(*loop, events[i].data.u64);
+  }
+  return nullptr;
+}
+
+// A child has no control thread. It must leave the epoll set alone, which it shares with its parent.
+void forget_loop_in_child() {
+  if (Loop* loop = std::exchange(current_loop, nullptr)) {
+    loop->epoll.reset();
+    loop->stop.reset();
+  }
+  mutex.unlock();
+}
+
+std::unique_ptr<Loop> make_loop() {
+  auto loop = std::make_unique<Loop>();
+  loop->epoll.reset(epoll_create1(EPOLL_CLOEXEC));
+  if (!loop->epoll) throw_errno(errno, "create an epoll set");
+  loop->stop.reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!loop->stop) throw_errno(errno, "create an eventfd");
+  add_to_epoll(*loop, loop->stop.get(), stop_id);
+  return loop;
+}
+
+void start_thread(Loop& loop) {
+  sigset_t all{};
+  sigset_t before{};
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const int code = pthread_create(&loop.thread, nullptr, run_loop, &loop);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (code != 0) throw_errno(code, "start a thread");
+}
+
+void remove_watch(uint64_t id) noexcept {
+  std::shared_ptr<std::function<void()>> handler;  // its captures are destroyed outside the lock
+  std::unique_lock lock(mutex);
+  Loop* loop = current_loop;
+  if (loop == nullptr || !loop->watches.contains(id)) return;  // inherited through fork
+  const pthread_t thread = loop->thread;
+  Watch& watch = loop->watches.find(id)->second;
+  epoll_ctl(loop->epoll.get(), EPOLL_CTL_DEL, watch.fd, nullptr);
+  // The entry stays during the wait and keeps the loop alive.
+  handler = std::exchange(watch.handler, nullptr);
+  if (pthread_equal(thread, pthread_self()) == 0) {
+    loop->handler_returned.wait(lock, [&] { return loop->running_id != id; });
+  }
+  loop->watches.erase(id);
+  if (!loop->watches.empty()) return;
+
+  current_loop = nullptr;
+  eventfd_write(loop->stop.get(), 1);
+  const bool in_handler = loop->running_id != 0;
+  lock.unlock();
+  // Joined where that cannot deadlock, because the plugin may be unloaded next.
+  if (in_handler) {
+    pthread_detach(thread);
+  } else {
+    pthread_join(thread, nullptr);
+  }
+}
+
+}  // namespace
+
+ControlWatch::ControlWatch(int fd, std::function<void()> handler) {
+  [[maybe_unused]] static const int fork_handlers =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, forget_loop_in_child);
+  const Watch watch{fd, std::make_shared<std::function<void()>>(std::move(handler))};
+
+  const std::lock_guard lock(mutex);
+  std::unique_ptr<Loop> fresh = current_loop == nullptr ? make_loop() : nullptr;
+  Loop& loop = fresh ? *fresh : *current_loop;
+  const uint64_t id = ++last_id;
+  loop.watches.emplace(id, watch);
+  try {
+    add_to_epoll(loop, fd, id);
+  } catch (...) {
+    loop.watches.erase(id);
+    throw;
+  }
+  if (fresh) {
+    start_thread(*fresh);
+    current_loop = fresh.release();  // the thread owns it
+  }
+  id_ = id;
+}
+
+ControlWatch::ControlWatch(ControlWatch&& other) noexcept : id_(std::exchange(other.id_, 0)) {}
+
+ControlWatch& ControlWatch::operator=(ControlWatch&& other) noexcept {
+  const uint64_t previous = std::exchange(id_, std::exchange(other.id_, 0));
+  if (previous != 0) remove_watch(previous);
+  return *this;
+}
+
+ControlWatch::~ControlWatch() {
+  if (id_ != 0) remove_watch(id_);
+}
+
+}  // namespace pinion

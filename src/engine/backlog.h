@@ -1,0 +1,60 @@
+// Control packets that found no room on their channel, in order.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <vector>
+
+#include "engine/wire.h"
+
+namespace pinion {
+
+class Backlog {
+ public:
+  // Beyond what a peer that keeps to the protocol can make us queue.
+  static constexpr size_t max_bytes = size_t{8} << 20;
+
+  [[nodiscard]] bool empty() const noexcept { return bytes_.empty(); }
+
+  // False past the limit, or when memory runs out.
+  [[nodiscard]] bool push(wire::Bytes header, wire::Bytes payload) noexcept {
+    const auto size = static_cast<Size>(header.size() + payload.size());
+    const size_t start = bytes_.size();
+    if (start - head_ + size > max_bytes) return false;
+    try {
+      bytes_.resize(start + sizeof size + size);
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+    std::memcpy(&bytes_[start], &size, sizeof size);
+    std::ranges::copy(payload, std::ranges::copy(header, &bytes_[start + sizeof size]).out);
+    return true;
+  }
+
+  [[nodiscard]] wire::Bytes front() const noexcept {
+    Size size = 0;
+    std::memcpy(&size, &bytes_[head_], sizeof size);
+    return {&bytes_[head_ + sizeof size], size};
+  }
+
+  void pop() noexcept {
+    head_ += sizeof(Size) + front().size();
+    if (head_ == bytes_.size()) return clear();
+    if (head_ < bytes_.size() / 2) return;
+    bytes_.erase(bytes_.begin(), bytes_.begin() + static_cast<ptrdiff_t>(head_));
+    head_ = 0;
+  }
+
+  void clear() noexcept { *this = {}; }
+
+ private:
+  using Size = uint32_t;
+
+  std::vector<std::byte> bytes_;
+  size_t head_ = 0;
+};
+
+}  // namespace pinion

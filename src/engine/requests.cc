@@ -1,0 +1,19 @@
+#include "engine/requests.h"
+
+#include "observe/log.h"
+
+namespace pinion {
+
+void trace_request(const Request& request) noexcept {
+  const auto detail = static_cast<unsigned>(request.kind) << 8 | static_cast<unsigned>(request.state);
+  // The address tells apart the requests of different endpoints.
+  record_trace(TraceEvent::request, reinterpret_cast<uintptr_t>(&request), request.length,
+               static_cast<uint16_t>(detail));
+}
+
+void report_illegal_step(const Request& request, RequestState to) noexcept {
+  PINION_WARN("internal error, please report it: a {} request went from {} to {}", name_of(request.kind),
+              name_of(request.state), name_of(to));
+}
+
+}  // namespace pinion

@@ -1,0 +1,58 @@
+// The registrations of one protection domain. Calls on one cache and its pins are serialised by the
+// caller; different caches may be used from different threads at once.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "config/settings.h"
+#include "memory/cache/pin.h"
+#include "memory/cache/registrar.h"
+#include "observe/stats.h"
+
+namespace pinion {
+
+// Calls return 0, -FI_EINVAL or -FI_EFAULT for a bad range, or -FI_ENOMEM when pinning failed even after
+// evicting. The cache reports each cause of failure itself.
+class RegistrationCache {
+ public:
+  // Joins the process's monitor and budget. Throws Error if a monitor named in `settings` cannot start.
+  RegistrationCache(Registrar& registrar, const Settings& settings);
+  RegistrationCache(const RegistrationCache&) = delete;
+  RegistrationCache& operator=(const RegistrationCache&) = delete;
+  ~RegistrationCache();
+
+  // Pins the whole range. One that the cache has no room for is pinned outside it, if memlock allows.
+  [[nodiscard]] int acquire(const void* address, size_t length, Access access, Pin& pin) noexcept;
+  // Pins as long a prefix of the range as the budget makes sensible: see Pin::covered_from.
+  [[nodiscard]] int acquire_prefix(const void* address, size_t length, Access access, Pin& pin) noexcept;
+  // For a buffer that may wait long for its peer: succeeds, with a prefix, only on a hit or while pins in
+  // use are a small part of the budget. Reports nothing.
+  [[nodiscard]] bool acquire_if_cheap(const void* address, size_t length, Access access, Pin& pin) noexcept;
+  // Exactly this range and these rights, never shared, and deregistered with its last reference.
+  [[nodiscard]] int register_exact(const void* address, size_t length, Access access, Pin& pin) noexcept;
+  // As register_exact, for a link's own buffers: may use the room that the budget keeps for queues.
+  [[nodiscard]] int register_queue(const void* address, size_t length, Access access, Pin& pin) noexcept;
+  // How many bytes a new link may plan to pin for its buffers and queues.
+  [[nodiscard]] size_t queue_allowance() const noexcept;
+  // For memory that a driver pins itself (queue pairs, completion queues): evicts idle registrations to
+  // make room after a failure. Returns false, having reported why, if there was nothing to evict.
+  // This call and queue_allowance are safe on any thread.
+  [[nodiscard]] bool make_room(size_t wanted_bytes) noexcept;
+  // Drops every registration that is not in use.
+  void flush() noexcept;
+  // Releases registrations whose memory has been unmapped. Cheap when there are none.
+  void collect() noexcept;
+
+  [[nodiscard]] const CacheStats& stats() const noexcept;
+
+ private:
+  class Policy;
+  std::unique_ptr<Policy> policy_;
+};
+
+// The external monitor's input: the host program is about to unmap or replace this range.
+void report_unmap(const void* address, size_t length) noexcept;
+
+}  // namespace pinion

@@ -1,0 +1,111 @@
+// The host program reports unmaps: through report_unmap, or through the hooks of Open MPI or UCX.
+#include <dlfcn.h>
+#include <link.h>
+
+#include <string>
+
+#include "base/error.h"
+#include "memory/cache/registration_cache.h"
+#include "memory/monitor/code_guard.h"
+#include "observe/log.h"
+
+namespace pinion {
+namespace {
+
+class ReportedMonitor final : public Monitor {
+ public:
+  ReportedMonitor() noexcept : Monitor(MonitorChoice::external, false) {}
+};
+
+// Finds a function even in a library that was loaded privately, as Python loads MPI. The library then stays.
+template <class Function>
+Function* find_loaded(const char* library, const char* name) {
+  struct Search {
+    std::string_view library;
+    const char* path = nullptr;
+  } search{library};
+  dl_iterate_phdr(
+      [](dl_phdr_info* object, size_t, void* data) {
+        auto& wanted = *static_cast<Search*>(data);
+        const std::string_view path = object->dlpi_name;
+        if (path.substr(path.rfind('/') + 1).starts_with(wanted.library)) wanted.path = object->dlpi_name;
+        return wanted.path != nullptr ? 1 : 0;
+      },
+      &search);
+  void* handle = search.path != nullptr ? dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD) : RTLD_DEFAULT;
+  return reinterpret_cast<Function*>(dlsym(handle, name));
+}
+
+// Subscriptions are never cancelled: Open MPI's list is gone after MPI_Finalize, which a domain may outlive.
+// Subscribing twice is harmless there.
+bool subscribe_to_open_mpi(bool /*may_install*/) {
+  using Callback = void(void* address, size_t length, void* data, bool from_allocator);
+  auto* support_level = find_loaded<int()>("libopen-pal", "opal_mem_hooks_support_level");
+  auto* subscribe = find_loaded<int(Callback*, void*)>("libopen-pal", "opal_mem_hooks_register_release");
+  if (support_level == nullptr || subscribe == nullptr || support_level() == 0) return false;
+  keep_this_library_loaded();
+  subscribe([](void* address, size_t length, void*, bool) { report_unmap(address, length); }, nullptr);
+  return true;
+}
+
+// Unasked, UCX is not made to install hooks, which might overwrite somebody else's.
+bool subscribe_to_ucx(bool may_install) {
+  struct Unmapped {
+    void* address;
+    size_t length;
+  };
+  using Callback = void(int type, Unmapped* event, void* data);
+  constexpr int vm_unmapped = 1 << 17;
+  constexpr int no_install = 1 << 24;
+  constexpr int priority = 1000;
+  auto* subscribe = find_loaded<int(int, int, Callback*, void*)>("libucm.", "ucm_set_event_handler");
+  auto* unsubscribe = find_loaded<void(int, Callback*, void*)>("libucm.", "ucm_unset_event_handler");
+  if (subscribe == nullptr || unsubscribe == nullptr) return false;
+  keep_this_library_loaded();
+  Callback* callback = [](int, Unmapped* event, void*) { report_unmap(event->address, event->length); };
+  unsubscribe(vm_unmapped, callback, nullptr);
+  subscribe(vm_unmapped | (may_install ? 0 : no_install), priority, callback, nullptr);
+  return true;
+}
+
+struct HostLibrary {
+  const char* name;
+  bool (*subscribe)(bool may_install);  // false if the library is not in use
+};
+
+constexpr HostLibrary host_libraries[] = {{"Open MPI", subscribe_to_open_mpi}, {"UCX", subscribe_to_ucx}};
+
+}  // namespace
+
+void report_unmap(const void* address, size_t length) noexcept {
+  if (length != 0) publish_unmap({Range::of(address, length)});
+}
+
+bool listen_to_host_libraries() {
+  bool any = false;
+  for (const HostLibrary& library : host_libraries) any = library.subscribe(false) || any;
+  return any;
+}
+
+std::unique_ptr<Monitor> start_external_monitor(bool host_reports) {
+  std::string failures;
+  for (const HostLibrary& library : host_libraries) {
+    if (!library.subscribe(host_reports)) continue;
+    try {
+      auto monitor = std::make_unique<GuardedMonitor>(MonitorChoice::external, std::vector<const uint8_t*>{});
+      self_test(*monitor);
+      PINION_INFO("unmaps are reported by the hooks of {}", library.name);
+      return monitor;
+    } catch (const Error& error) {
+      failures += (failures.empty() ? "" : "; ") + std::string("with the hooks of ") + library.name + ", " +
+                  error.what();
+    }
+  }
+  if (!host_reports)
+    throw Error(FI_EOPNOTSUPP, failures.empty() ? "neither Open MPI nor UCX is in use" : failures);
+  if (!failures.empty())
+    PINION_WARN("the external monitor relies on the program's own calls of report_unmap: {}", failures);
+  return std::make_unique<ReportedMonitor>();
+}
+
+}  // namespace pinion
