@@ -9,7 +9,7 @@
 
 namespace pinion {
 
-Region* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin& failure) noexcept {
+PinnedRegion* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin& failure) noexcept {
   if (range.size() > limits_.max_region_bytes) {
     failure = explain(range, ENOMEM);
     return nullptr;
@@ -23,7 +23,7 @@ Region* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin& fail
   }
   for (size_t to_free = range.size(); charge(range, purpose, failure);
        to_free = std::min(2 * to_free, address_limit)) {
-    Region* region = nullptr;
+    PinnedRegion* region = nullptr;
     const int error = member_.store().create(range, access, purpose, region);
     if (error == 0) return region;
     failure = explain(range, error);

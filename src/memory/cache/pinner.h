@@ -15,7 +15,7 @@ class Pinner {
   [[nodiscard]] const RegistrarLimits& limits() const noexcept { return limits_; }
 
   // Returns a region that is in use and not cached, or null and why not.
-  [[nodiscard]] Region* pin(Range range, Access access, Purpose purpose, FailedPin& failure) noexcept;
+  [[nodiscard]] PinnedRegion* pin(Range range, Access access, Purpose purpose, FailedPin& failure) noexcept;
   // For a failure that nothing could work around. Returns the negative FI_E code.
   int report(const FailedPin& failure) noexcept;
   // See RegistrationCache. Any thread.

@@ -12,7 +12,9 @@
 namespace pinion {
 namespace {
 
-bool in_use(const Region& region) noexcept { return region.references.load(std::memory_order_acquire) != 0; }
+bool in_use(const PinnedRegion& region) noexcept {
+  return region.references.load(std::memory_order_acquire) != 0;
+}
 
 }  // namespace
 
@@ -29,7 +31,7 @@ void SpinLock::wait() const noexcept {
 }
 
 void deregister(Registration& registration) noexcept {
-  auto& region = static_cast<Region&>(registration);
+  auto& region = static_cast<PinnedRegion&>(registration);
   if (region.owner == nullptr) {
     delete &region;
   } else {
@@ -41,7 +43,7 @@ void deregister(Registration& registration) noexcept {
 // objects.
 RegionStore::~RegionStore() {
   displace(all_addresses);
-  uncached_.clear_and_dispose([this](Region* region) {
+  uncached_.clear_and_dispose([this](PinnedRegion* region) {
     unpin(*region);
     region->owner = nullptr;
   });
@@ -54,8 +56,8 @@ Range RegionStore::indexed_part(Range pages) noexcept {
   return {pages.start, std::max(pages.end - page, pages.start + page)};
 }
 
-int RegionStore::create(Range range, Access access, Purpose purpose, Region*& region) noexcept {
-  region = new (std::nothrow) Region;
+int RegionStore::create(Range range, Access access, Purpose purpose, PinnedRegion*& region) noexcept {
+  region = new (std::nothrow) PinnedRegion;
   const int error =
       region != nullptr ? registrar_.pin(range.address(), range.size(), access, region->keys) : ENOMEM;
   if (error != 0) {
@@ -82,7 +84,7 @@ int RegionStore::create(Range range, Access access, Purpose purpose, Region*& re
   return 0;
 }
 
-void RegionStore::cache(Region& region) noexcept {
+void RegionStore::cache(PinnedRegion& region) noexcept {
   const std::lock_guard lock(lock_);
   if (!index_.insert(indexed_part(region.range()), region)) return;
   region.cached = true;
@@ -91,7 +93,7 @@ void RegionStore::cache(Region& region) noexcept {
   stats_->regions.add();
 }
 
-void RegionStore::destroy(Region& region) noexcept {
+void RegionStore::destroy(PinnedRegion& region) noexcept {
   if (abandoned_) return;
   if (region.purpose == Purpose::transfer) {
     transfer_bytes_.sub_shared(region.range().size());
@@ -104,7 +106,8 @@ void RegionStore::destroy(Region& region) noexcept {
 Overlap RegionStore::survey(Range pages) noexcept {
   const std::lock_guard lock(lock_);
   Overlap overlap{.span = pages};
-  for (Range rest = indexed_part(pages); const auto* region = static_cast<Region*>(index_.first_in(rest));) {
+  for (Range rest = indexed_part(pages);
+       const auto* region = static_cast<PinnedRegion*>(index_.first_in(rest));) {
     overlap.any = true;
     overlap.in_one_region = overlap.in_one_region || region->range().contains(pages);
     overlap.span = overlap.span.joined(region->range());
@@ -117,7 +120,7 @@ Overlap RegionStore::survey(Range pages) noexcept {
 void RegionStore::displace(Range pages) noexcept {
   for (Range rest = indexed_part(pages);;) {
     std::unique_lock lock(lock_);
-    auto* region = static_cast<Region*>(index_.first_in(rest));
+    auto* region = static_cast<PinnedRegion*>(index_.first_in(rest));
     if (region == nullptr) return;
     rest.start = indexed_part(region->range()).end;
     uncache(*region, lock);
@@ -128,7 +131,7 @@ void RegionStore::invalidate(Range range) noexcept {
   const Range pages = range.whole_pages();
   for (Range rest{pages.start - std::min(pages.start, page_bytes()), pages.end};;) {
     std::unique_lock lock(lock_);
-    auto* region = static_cast<Region*>(index_.first_in(rest));
+    auto* region = static_cast<PinnedRegion*>(index_.first_in(rest));
     if (region == nullptr) return;
     rest.start = indexed_part(region->range()).end;
     if (!region->range().overlaps(pages)) continue;
@@ -145,7 +148,7 @@ size_t RegionStore::evict_one() noexcept {
   if (idle_bytes() == 0) return 0;
   std::unique_lock lock(lock_);
   for (uint64_t steps = 2 * stats_->regions.get(); steps > 0; --steps) {
-    Region& region = cached_.front();
+    PinnedRegion& region = cached_.front();
     if (std::exchange(region.reused, false) || in_use(region)) {
       cached_.splice(cached_.end(), cached_, cached_.begin());
       continue;
@@ -175,7 +178,7 @@ size_t RegionStore::idle_bytes() const noexcept {
   return held - std::min(held, busy_bytes.get());
 }
 
-void RegionStore::uncache(Region& region, std::unique_lock<SpinLock>& lock) noexcept {
+void RegionStore::uncache(PinnedRegion& region, std::unique_lock<SpinLock>& lock) noexcept {
   index_.erase(indexed_part(region.range()));
   stats_->regions.sub();
   region.hook.unlink();
@@ -187,7 +190,7 @@ void RegionStore::uncache(Region& region, std::unique_lock<SpinLock>& lock) noex
   delete &region;
 }
 
-void RegionStore::unpin(const Region& region) noexcept {
+void RegionStore::unpin(const PinnedRegion& region) noexcept {
   const Range range = region.range();
   registrar_.unpin(region.keys);
   budget_.refund(range.whole_pages().size(), region.purpose);

@@ -29,7 +29,7 @@ class SpinLock {
   std::atomic<bool> locked_{false};
 };
 
-struct Region : Registration {
+struct PinnedRegion : Registration {
   [[nodiscard]] Range range() const noexcept { return {start, end}; }
 
   Purpose purpose = Purpose::transfer;
@@ -52,11 +52,12 @@ class RegionStore : public RegistrationOwner {
   ~RegionStore();
 
   // Counts a reference to the cached region that holds `length` bytes at `address` with these rights.
-  [[nodiscard, gnu::always_inline]] Region* use(uintptr_t address, size_t length, Access access) noexcept {
+  [[nodiscard, gnu::always_inline]] PinnedRegion* use(uintptr_t address, size_t length,
+                                                      Access access) noexcept {
     const std::lock_guard lock(lock_);
-    auto* region = static_cast<Region*>(index_.find(address));
+    auto* region = static_cast<PinnedRegion*>(index_.find(address));
     if (!serves(region, address, length, access)) [[unlikely]] {
-      region = static_cast<Region*>(index_.find(address - page_bytes()));
+      region = static_cast<PinnedRegion*>(index_.find(address - page_bytes()));
       if (!serves(region, address, length, access)) return nullptr;
     }
     const uint32_t references = region->references.load(std::memory_order_relaxed);
@@ -68,11 +69,11 @@ class RegionStore : public RegistrationOwner {
 
   // Registers a range that the budget has been charged for, and refunds that on failure. Returns 0 or a
   // positive errno. The region is in use and not cached.
-  [[nodiscard]] int create(Range range, Access access, Purpose purpose, Region*& region) noexcept;
+  [[nodiscard]] int create(Range range, Access access, Purpose purpose, PinnedRegion*& region) noexcept;
   // Makes a region findable, if there is memory. Nothing may overlap it.
-  void cache(Region& region) noexcept;
+  void cache(PinnedRegion& region) noexcept;
   // For a region that is neither cached nor in use any more.
-  void destroy(Region& region) noexcept;
+  void destroy(PinnedRegion& region) noexcept;
 
   [[nodiscard]] Overlap survey(Range pages) noexcept;
   // These take regions out of the cache. One that is in use lives until its last reference goes.
@@ -93,17 +94,17 @@ class RegionStore : public RegistrationOwner {
   [[nodiscard]] bool abandoned() const noexcept { return abandoned_; }
 
  private:
-  using Regions = List<Region, &Region::hook>;
+  using Regions = List<PinnedRegion, &PinnedRegion::hook>;
 
-  static bool serves(const Region* region, uintptr_t address, size_t length, Access access) noexcept {
+  static bool serves(const PinnedRegion* region, uintptr_t address, size_t length, Access access) noexcept {
     return region != nullptr && address < region->end && length - 1 < region->end - address &&
            allows(region->access, access);
   }
   static Range indexed_part(Range pages) noexcept;
 
   // Gives up the lock to deregister a region that is not in use.
-  void uncache(Region& region, std::unique_lock<SpinLock>& lock) noexcept;
-  void unpin(const Region& region) noexcept;
+  void uncache(PinnedRegion& region, std::unique_lock<SpinLock>& lock) noexcept;
+  void unpin(const PinnedRegion& region) noexcept;
 
   SpinLock lock_;
   PageIndex index_;

@@ -83,7 +83,7 @@ class RegistrationCache::Policy {
   // Looks for a region that holds `least` of the `length` bytes.
   [[gnu::always_inline]] bool hit(uintptr_t address, size_t length, size_t least, Access access,
                                   Pin& pin) noexcept {
-    Region* region = store().use(address, least, access);
+    PinnedRegion* region = store().use(address, least, access);
     if (region == nullptr) return false;
     Pin found(region);
     length = std::min(length, region->end - address);
@@ -103,8 +103,8 @@ class RegistrationCache::Policy {
   int refuse(const void* address, size_t length) noexcept;
   [[nodiscard]] Range first_pages(const Request& request, size_t room) noexcept;
   [[nodiscard]] Plan plan(const Request& request, Range own, size_t room) noexcept;
-  [[nodiscard]] Region* carry_out(const Request& request, Plan& plan, Purpose purpose,
-                                  FailedPin& failure) noexcept;
+  [[nodiscard]] PinnedRegion* carry_out(const Request& request, Plan& plan, Purpose purpose,
+                                        FailedPin& failure) noexcept;
   [[nodiscard]] bool has_room_for_one_more() noexcept;
   // The most that one region may take and leave the cache useful to others.
   [[nodiscard]] size_t comfortable(size_t room) const noexcept {
@@ -154,7 +154,7 @@ int RegistrationCache::Policy::acquire_slowly(const void* address, size_t length
   Plan chosen = plan(request, own, purpose == Purpose::transfer ? room : 0);
   chosen.cacheable = chosen.cacheable && purpose == Purpose::transfer;
   FailedPin failure{};
-  Region* region = carry_out(request, chosen, purpose, failure);
+  PinnedRegion* region = carry_out(request, chosen, purpose, failure);
   if (region == nullptr && need == Need::cheap_prefix) return -FI_EAGAIN;
 
   store().stats().misses[static_cast<size_t>(chosen.reason)].add();
@@ -209,11 +209,11 @@ Plan RegistrationCache::Policy::plan(const Request& request, Range own, size_t r
   return result;
 }
 
-Region* RegistrationCache::Policy::carry_out(const Request& request, Plan& plan, Purpose purpose,
-                                             FailedPin& failure) noexcept {
+PinnedRegion* RegistrationCache::Policy::carry_out(const Request& request, Plan& plan, Purpose purpose,
+                                                   FailedPin& failure) noexcept {
   if (plan.cacheable) store().displace(plan.pages);
   plan.cacheable = plan.cacheable && has_room_for_one_more();
-  Region* region = pinner_.pin(plan.pages, plan.access, purpose, failure);
+  PinnedRegion* region = pinner_.pin(plan.pages, plan.access, purpose, failure);
   // The wider range or rights may be what failed: part of it can be read-only.
   if (region == nullptr && (plan.pages != plan.own || plan.access != request.access))
     region = pinner_.pin(plan.own, request.access, purpose, failure);
@@ -237,7 +237,7 @@ int RegistrationCache::Policy::register_exact(const void* address, size_t length
   if (!is_valid(address, length)) return refuse(address, length);
   collect();
   FailedPin failure{};
-  Region* region = pinner_.pin(Range::of(address, length), access, purpose, failure);
+  PinnedRegion* region = pinner_.pin(Range::of(address, length), access, purpose, failure);
   if (region == nullptr) return pinner_.report(failure);
   pin = Pin(region);
   return 0;
