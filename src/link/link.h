@@ -20,6 +20,8 @@ class Pin;
 
 // Covers the links' handshakes and the protocol's packets alike.
 inline constexpr uint16_t wire_version = 1;
+// The feature bits that both handshakes offer. None is defined yet; a peer's unknown bits are ignored.
+inline constexpr uint16_t offered_features = 0;
 // Every channel carries packets of at least this size, whatever the memlock limit.
 inline constexpr uint32_t min_packet_bytes = 1024 + 64;
 
@@ -31,6 +33,9 @@ struct ChannelLimits {
   uint32_t rendezvous_bytes = 16384;         // messages above this go by rendezvous; at most 128 KiB
   bool commit_reaches_peer = false;          // a committed packet no longer depends on this side
   bool direct_rma = false;                   // rma_read and rma_write work
+  bool needs_probes = false;                 // the peer's node can die silently, so waiting calls probe()
+  bool wakes_sleepers = true;                // a packet committed here makes its receiver's wait_fd readable
+  uint16_t features = 0;                     // the feature bits that both sides offered in the handshake
 };
 
 struct CommitOptions {
@@ -100,6 +105,10 @@ class Channel {
   virtual void probe() noexcept {}
   // Ends the connection once committed packets have left. Nothing more is reported but on_closed.
   virtual void close() noexcept = 0;
+  // Like close(), but on return nobody reads or writes application memory through this channel any more: our
+  // own transfers have stopped, and the peer's unfinished reads of our exposures fail. Committed packets get
+  // a short time to leave. It may follow close(), and does not call upward: on_closed follows from a poll.
+  virtual void abort() noexcept { close(); }
 
   LinkKind kind;
   Address peer_address;  // as dialled, or the peer's own name if it dialled us
@@ -141,6 +150,9 @@ class Link {
   virtual ~Link() = default;
 
   [[nodiscard]] virtual LinkKind kind() const noexcept = 0;
+  [[nodiscard]] virtual bool reaches_other_nodes() const noexcept { return false; }
+  // If not, the link need not be polled before its first connect().
+  [[nodiscard]] virtual bool accepts_connections() const noexcept { return true; }
   // Begins to accept connections. Both arguments outlive the link. Throws Error.
   virtual void start(LinkListener& listener, TrafficStats& stats) = 0;
   // Null if this link cannot reach the address at all. Otherwise on_opened or on_closed follows. Never
@@ -148,6 +160,8 @@ class Link {
   [[nodiscard]] virtual Channel* connect(const Address& address) = 0;
   // Returns whether anything happened. Its cost does not grow with idle peers.
   virtual bool poll() noexcept = 0;
+  // Sends every packet that CommitOptions::more has held back, without calling upward.
+  virtual void flush() noexcept {}
   // Runs deadlines and retries; what they decide is reported by the next poll. Called about ten times a
   // second while the endpoint is polled, and during sleep while needs_tick().
   virtual void tick(uint64_t now_ns) noexcept = 0;

@@ -23,6 +23,7 @@ class PortHolder final : public Link {
   explicit PortHolder(FileDescriptor socket) noexcept : socket_(std::move(socket)) {}
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::local; }
+  [[nodiscard]] bool accepts_connections() const noexcept override { return false; }
   void start(LinkListener& /*listener*/, TrafficStats& /*stats*/) override {}
   Channel* connect(const Address& /*address*/) override { return nullptr; }
   bool poll() noexcept override { return false; }

@@ -54,6 +54,7 @@ Address any_address(uint16_t port) noexcept { return Address{.port = port, .fami
 void adopt_greeting(Connection& connection, const Received& received) {
   connection.peer_slot = received.greeting.bell_slot;
   connection.peer_own_pid = received.greeting.pid;
+  connection.features = received.greeting.capabilities & offered_features;
   connection.peer_endpoint = map_shared<EndpointMemory>(received.endpoint_memory);
 }
 

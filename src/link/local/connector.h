@@ -32,6 +32,7 @@ struct Connection {
   bool dialled = false;
   Address peer_name;
   pid_t peer_own_pid = 0;
+  uint16_t features = 0;  // offered by both sides
   FileDescriptor socket;
   PeerProcess process;
   Mapped<ConnectionMemory> memory;

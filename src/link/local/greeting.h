@@ -28,9 +28,9 @@ struct Greeting {
   uint32_t magic = pinion_magic;
   uint16_t version = wire_version;
   Verdict verdict = Verdict::hello;
-  uint32_t capabilities = 0;  // none yet; unknown bits are ignored
-  uint32_t bell_slot = 0;     // what the other side rings
-  int32_t pid = 0;            // as the sender sees it
+  uint32_t capabilities = offered_features;
+  uint32_t bell_slot = 0;  // what the other side rings
+  int32_t pid = 0;         // as the sender sees it
   Address name;
 };
 static_assert(sizeof(Greeting) == 44 && std::has_unique_object_representations_v<Greeting>);

@@ -53,6 +53,7 @@ LocalChannel::~LocalChannel() {
 
 void LocalChannel::open(Connection& connection) noexcept {
   connection_ = &connection;
+  limits.features = connection.features;
   peer_requests_ = &connection.peer_side().requests;
   writer_ = RingWriter(connection.own_side().outgoing);
   reader_ = RingReader(connection.peer_side().outgoing, connection.peer_endpoint->pool);

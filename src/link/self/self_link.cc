@@ -16,7 +16,9 @@ constexpr ChannelLimits self_limits{.packet_bytes = 8192 + 64,
                                     .eager_bytes = 8192,
                                     .segment_bytes = 8192,
                                     .rendezvous_bytes = 16384,
-                                    .commit_reaches_peer = true};
+                                    .commit_reaches_peer = true,
+                                    .wakes_sleepers = false,
+                                    .features = offered_features};
 constexpr size_t max_exposures = 16384;
 
 // Packets, each behind a word that holds its size.
@@ -136,6 +138,7 @@ class SelfLink final : public Link {
   explicit SelfLink(const Address& name) noexcept : identity_(name.identity()) {}
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::self; }
+  [[nodiscard]] bool accepts_connections() const noexcept override { return false; }
   void start(LinkListener& listener, TrafficStats& /*stats*/) override { listener_ = &listener; }
 
   Channel* connect(const Address& address) override {

@@ -22,7 +22,9 @@ ChannelLimits limits_for(const Connection& connection, const Sizing& sizing) noe
           .eager_bytes = payload_bytes,
           .segment_bytes = payload_bytes,
           .rendezvous_bytes = std::max(min_rendezvous_bytes, segments_before_rendezvous * payload_bytes),
-          .direct_rma = connection.reads.issued != 0};
+          .direct_rma = connection.reads.issued != 0,
+          .needs_probes = true,
+          .features = static_cast<uint16_t>(connection.remote.capabilities & offered_features)};
 }
 
 void retire_if_refused(Lane& lane) noexcept {

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "base/address.h"
+#include "link/link.h"
 
 namespace pinion::verbs {
 
@@ -21,8 +22,8 @@ struct Hello {
   uint64_t word_address = 0;  // of a word that peers may read and write
   uint32_t word_key = 0;
   uint16_t packet_bytes = 0;  // the largest packet that the sender accepts
-  uint16_t capabilities = 0;  // none is defined; unknown ones are ignored
-  uint32_t serial = 0;        // of this attempt, rising within an incarnation
+  uint16_t capabilities = offered_features;
+  uint32_t serial = 0;  // of this attempt, rising within an incarnation
   // In a request for RMA: the sender's serial of the connection that it belongs to. In a request for
   // messages: the receiver's serial of a request that the sender has accepted and not seen confirmed, or 0.
   uint32_t related = 0;

@@ -20,6 +20,8 @@ class VerbsLink final : public Link {
   VerbsLink& operator=(const VerbsLink&) = delete;
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::verbs; }
+  [[nodiscard]] bool reaches_other_nodes() const noexcept override { return true; }
+  void flush() noexcept override { resources_->sends.submit_batch(); }
   void start(LinkListener& listener, TrafficStats& stats) override;
   [[nodiscard]] Channel* connect(const Address& address) override;
   bool poll() noexcept override;
