@@ -36,9 +36,12 @@ require-test-libraries:
 	@test -z '$(MISSING_FOR_TESTS)' || \
 	  { echo 'To build the tests, install $(MISSING_FOR_TESTS) and run configure again.' >&2; exit 1; }
 
-EXTRA_DIST += LICENSE README.md docs scripts debian test/as-tap test/isolate test/log-driver .clang-format .clang-tidy .shellcheckrc
+EXTRA_DIST += LICENSE README.md CHANGELOG.md docs scripts debian
+EXTRA_DIST += test/as-tap test/isolate test/log-driver .clang-format .clang-tidy .shellcheckrc
 
 include src/base/Makefile.include
+include src/observe/Makefile.include
+include src/config/Makefile.include
 include src/memory/Makefile.include
 include src/core/Makefile.include
 include src/device/Makefile.include

@@ -1,6 +1,6 @@
 # Fails when a file includes a header of a layer above its own, or reaches around a seam.
 BEGIN {
-  split("include base memory core device link engine prov", layers)
+  split("include base base/os base/containers observe config memory core device link engine prov", layers)
   for (rank in layers) rank_of[layers[rank]] = rank + 0
 }
 
@@ -9,26 +9,29 @@ function refuse(reason) {
   failed = 1
 }
 
-FNR == 1 {
-  split(FILENAME, parts, "/")
-  layer = parts[1] == "src" ? parts[2] : parts[1]
+# The top folder, or the one below it where that is a layer too. Empty for a file without a folder.
+function layer_of(path, parts) {
+  sub(/^src\//, "", path)
+  if (split(path, parts, "/") < 2) return ""
+  return (parts[1] "/" parts[2]) in rank_of ? parts[1] "/" parts[2] : parts[1]
 }
+
+FNR == 1 { layer = layer_of(FILENAME) }
 
 /^#include / {
   header = substr($2, 2, length($2) - 2)
-  included = header
-  sub(/^src\//, "", included)
-  if (!sub(/\/.*/, "", included)) next
+  included = layer_of(header)
+  if (included == "") next
 
   if (header ~ /\.\.\//) {
     refuse("must be named from the top of src/")
   } else if (layer == "tools") {
-    if (included in rank_of && included != "base") refuse("is private to the provider")
+    if (included in rank_of && rank_of[included] > rank_of["config"]) refuse("is private to the provider")
   } else if (included == "tools" || included == "test") {
     refuse("is not part of the provider")
   } else if (included in rank_of && rank_of[included] > rank_of[layer]) {
     refuse("is in a layer above " layer)
-  } else if (layer ~ /^(base|memory|core|engine)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
+  } else if (layer ~ /^(base.*|observe|config|memory|core|engine)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
     refuse("is about verbs, which " layer " does not know")
   }
 }

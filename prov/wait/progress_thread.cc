@@ -1,41 +1,19 @@
 #include "prov/wait/progress_thread.h"
 
-#include <pthread.h>
+#include <thread>
 
-#include <csignal>
-
+#include "base/os/thread.h"
 #include "prov/objects/object.h"
 
 namespace pinion {
-namespace {
-
-// A thread inherits this mask, and so never takes a signal that the host program waits for.
-class AllSignalsBlocked {
- public:
-  AllSignalsBlocked() noexcept {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before_);
-  }
-  ~AllSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
-
-}  // namespace
 
 ProgressThread::ProgressThread(DomainLock& lock, const std::vector<ProgressSource*>& sources)
-    : lock_(lock), sources_(sources) {
-  const AllSignalsBlocked blocked;
-  thread_ = std::thread([this] { run(); });
-  pthread_setname_np(thread_.native_handle(), "pinion-progress");
-}
+    : lock_(lock), sources_(sources), thread_(start_thread<&ProgressThread::run>("pinion-progress", *this)) {}
 
 ProgressThread::~ProgressThread() {
   stopping_ = true;
   stop_bell_.ring();
-  thread_.join();
+  pthread_join(thread_, nullptr);
 }
 
 ProgressThread::Next ProgressThread::step() {

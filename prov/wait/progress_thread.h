@@ -1,7 +1,8 @@
 // Drives a domain's endpoints while the application does not.
 #pragma once
 
-#include <thread>
+#include <pthread.h>
+
 #include <vector>
 
 #include "prov/wait/domain_lock.h"
@@ -28,7 +29,7 @@ class ProgressThread {
   std::atomic<bool> stopping_{false};
   uint64_t seen_polls_ = 0;
   Deadline spin_{0};
-  std::thread thread_;
+  pthread_t thread_;  // last, since it starts at once
 };
 
 }  // namespace pinion

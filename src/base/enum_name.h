@@ -1,3 +1,4 @@
+// The name of an enumerator, from a list in the order of their values.
 #pragma once
 
 #include <cstddef>

@@ -11,6 +11,7 @@
 namespace pinion {
 
 enum class LinkChoice : uint8_t { automatic, verbs, local };
+// Stored in PinStats::monitor, and named there by monitor_name().
 enum class MonitorChoice : uint8_t { automatic, userfaultfd, memhooks, external, none };
 enum class MrClose : uint8_t { revoke, lazy };
 enum class MrKeys : uint8_t { provider, application };

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "base/os/control_thread.h"
+#include "core/control_thread.h"
 #include "device/descriptors.h"
 #include "device/handles.h"
 #include "memory/cache/registrar.h"

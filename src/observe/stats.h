@@ -1,72 +1,59 @@
 // The counters of a process. They live in shared memory, where `pinion stat` reads them from outside.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
 #include "base/address.h"
+#include "base/stat.h"
 
 namespace pinion {
 
-// A counter that any thread or process may read. add, sub and set are for one writer at a time and cost a
-// plain store.
-class Stat {
- public:
-  [[nodiscard]] uint64_t get() const noexcept { return value_.load(std::memory_order_relaxed); }
-  void set(uint64_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
-  void add(uint64_t amount = 1) noexcept { set(get() + amount); }
-  void sub(uint64_t amount = 1) noexcept { set(get() - amount); }
-  void raise_to(uint64_t value) noexcept {
-    if (value > get()) set(value);
-  }
-  void add_shared(uint64_t amount = 1) noexcept { value_.fetch_add(amount, std::memory_order_relaxed); }
-  void sub_shared(uint64_t amount = 1) noexcept { value_.fetch_sub(amount, std::memory_order_relaxed); }
-
- private:
-  std::atomic<uint64_t> value_{0};
-};
-
+// Why the registration cache had no region for a buffer. Stored in trace files: never renumber.
 enum class MissReason : uint8_t {
-  first_use,
-  unmapped,
-  evicted,
-  more_rights,
-  larger_range,
-  unwatchable,
-  no_monitor
+  first_use,     // nothing is remembered of this memory
+  unmapped,      // it was cached until its pages were unmapped or replaced
+  evicted,       // it was cached until its region made room for another
+  more_rights,   // a region covers it, without the access that is needed
+  larger_range,  // a region covers only part of it
+  unwatchable,   // the monitor cannot watch this kind of memory
+  no_monitor     // caching is off
 };
 inline constexpr size_t miss_reason_count = 7;
 
-enum class PinFailure : uint8_t { none, memlock, adapter_keys, mappings, budget, bad_range, ram };
+// Why memory could not be pinned. Stored in trace files: never renumber.
+enum class PinFailure : uint8_t {
+  none,
+  memlock,       // ulimit -l
+  adapter_keys,  // the adapter has no room for another region
+  mappings,      // vm.max_map_count
+  budget,        // FI_PINION_CACHE_MAX_SIZE
+  bad_range,     // the buffer is not mapped, or not with the access that is needed
+  ram            // the node or the cgroup is out of memory
+};
 
 // One for each registration cache.
 struct CacheStats {
-  Stat hits;
-  Stat misses[miss_reason_count];
-  Stat registrations, evictions, invalidations, regions;
-  Stat chunked;  // times that only part of a buffer could be pinned
-  Stat failures;
+  Stat hits;                       // lookups served by a cached region
+  Stat misses[miss_reason_count];  // the other lookups, by MissReason
+  Stat registrations;              // of application memory with the adapter
+  Stat evictions;                  // regions deregistered to make room
+  Stat invalidations;              // regions dropped because their memory was unmapped
+  Stat regions;                    // cached now
+  Stat chunked;                    // times that only part of a buffer could be pinned
+  Stat failures;                   // times that nothing of a buffer could be pinned
 };
 
 // One for the process.
 struct PinStats {
-  Stat monitor;  // the MonitorChoice in use; `automatic` until one has started
-  Stat pinned_bytes, peak_bytes, queue_bytes, budget_bytes;
-  Stat memlock_bytes;  // the soft limit; all ones where none applies
-  Stat last_failure;   // a PinFailure
-  Stat last_wanted_bytes;
-};
-
-struct PoolStats {
-  Stat in_use_bytes;
-  Stat mapped_bytes;  // in use and pooled together
-  Stat peak_bytes;    // of mapped_bytes
-
-  void add_mapped(uint64_t bytes) noexcept {
-    mapped_bytes.add(bytes);
-    peak_bytes.raise_to(mapped_bytes.get());
-  }
+  Stat monitor;            // the MonitorChoice in use; `automatic` until one has started
+  Stat pinned_bytes;       // now: application memory and queue_bytes
+  Stat peak_bytes;         // of pinned_bytes
+  Stat queue_bytes;        // pinned for Pinion's own queues and buffers
+  Stat budget_bytes;       // how far pinned_bytes may rise
+  Stat memlock_bytes;      // the soft limit; all ones where none applies
+  Stat last_failure;       // a PinFailure
+  Stat last_wanted_bytes;  // the length that it failed to pin
 };
 
 enum class LinkKind : uint8_t { self, local, verbs };
@@ -74,41 +61,64 @@ inline constexpr size_t link_kind_count = 3;
 
 // Operations that this endpoint started, by the link that carried them.
 struct TrafficStats {
-  Stat messages, message_bytes, reads, writes, rma_bytes, atomics;
-  Stat zero_copy_bytes, copied_bytes;  // of bulk data that arrived here or went by direct RMA
-  Stat connections;
-  Stat work_requests, work_completions;  // of send queues; verbs only
+  Stat messages, message_bytes;  // sends, tagged or not, and their payload
+  Stat reads, writes;            // RMA operations
+  Stat rma_bytes;                // of both
+  Stat atomics;
+  // Bulk data that arrived here or went by direct RMA: straight between the two buffers, or in packets.
+  Stat zero_copy_bytes, copied_bytes;
+  Stat connections;                      // established, whichever side asked
+  Stat work_requests, work_completions;  // posted to send queues, and polled from them; verbs only
 };
 
+// A source and a sink are the sending and the receiving end of a bulk transfer. Stored in trace files: never
+// renumber.
 enum class RequestKind : uint8_t { receive, send, write, read, atomic, source, sink };
 inline constexpr size_t request_kind_count = 7;
 
 // What an operation is waiting for.
-enum class WaitReason : uint8_t { nothing, message, connection, credit, room, match, peer, adapter, fence };
+enum class WaitReason : uint8_t {
+  nothing,
+  message,     // a posted receive that nothing matches yet
+  connection,  // the peer has not accepted yet
+  credit,      // the peer's budget for unexpected messages is full
+  room,        // the queue to the peer is full
+  match,       // a large message is announced, and the peer has posted no receive for it
+  peer,        // the peer owes data or an acknowledgement
+  adapter,     // the adapter has not finished a transfer
+  fence        // it has FI_FENCE, and earlier operations are unfinished
+};
 
 // Refreshed a few times a second while the endpoint is polled, for the peers that hold the most
 // unexpected bytes or have kept an operation waiting longest.
 struct PeerStats {
   Address address;
-  Stat unexpected_bytes, unexpected_peak_bytes, granted_bytes;
-  Stat live_requests;
-  Stat waiting_for;       // a WaitReason, of the oldest request
-  Stat waiting_since_ns;  // on the clock of now_ns()
-  Stat starved;           // 1 while the peer waits for credit from us
+  Stat unexpected_bytes, unexpected_peak_bytes;  // the peer's part of the endpoint's
+  Stat granted_bytes;                            // its credit window: what it may leave unexpected here
+  Stat live_requests;                            // that name the peer, or serve one of its operations
+  Stat waiting_for;                              // a WaitReason, of the oldest request
+  Stat waiting_since_ns;                         // when that one was posted, on the clock of now_ns()
+  Stat starved;                                  // 1 while the peer waits for credit from us
 };
 
 struct EndpointStats {
   Address address;
-  TrafficStats traffic[link_kind_count];
-  Stat received_messages;
-  Stat unexpected_messages, unexpected_bytes, unexpected_peak_bytes, unexpected_budget_bytes;
-  Stat loaned_bytes, strict;
+  TrafficStats traffic[link_kind_count];  // by LinkKind
+  Stat received_messages;                 // matched to a receive
+  Stat unexpected_messages;               // held now, because no receive matches them
+  Stat unexpected_bytes;                  // what they cost in credit: payload and bookkeeping
+  Stat unexpected_peak_bytes;             // of unexpected_bytes
+  Stat unexpected_budget_bytes;           // FI_PINION_UNEXPECTED_MAX
+  Stat loaned_bytes;                      // credit granted beyond the budget, to end a deadlock
+  Stat strict;                            // 1 if there are no loans: FI_PINION_UNEXPECTED_STRICT
   PoolStats unexpected_pool, request_pool;
-  Stat live_requests[request_kind_count];
-  Stat orphaned_requests;  // live, yet in no queue and awaited by nobody: a leak
-  Stat peers, connected_peers, failed_peers;
-  Stat polled_ns;  // when the endpoint last ran its timers
-  Stat listed_peers;
+  Stat live_requests[request_kind_count];  // by RequestKind
+  Stat orphaned_requests;                  // live, yet in no queue and awaited by nobody: a leak
+  Stat peers;                              // that the endpoint keeps state for
+  Stat connected_peers;                    // with an open connection now
+  Stat failed_peers;                       // open connections that ended in a failure
+  Stat polled_ns;                          // when the endpoint last ran its timers
+  Stat listed_peers;                       // how many of `peer` are filled in
   PeerStats peer[8];
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/enum_name.h"
-#include "config/settings.h"
 
 namespace pinion {
 
@@ -42,8 +41,7 @@ uint64_t pooled_bytes(const PoolStats& pool) noexcept {
 }
 
 const char* monitor_name(const PinStats& pins) noexcept {
-  return enum_name(static_cast<MonitorChoice>(pins.monitor.get()),
-                   {"not_started", "userfaultfd", "memhooks", "external", "none"});
+  return enum_name(pins.monitor.get(), {"not_started", "userfaultfd", "memhooks", "external", "none"});
 }
 
 const char* name_of(MissReason reason) noexcept {

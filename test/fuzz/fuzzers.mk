@@ -6,11 +6,12 @@ CXXFLAGS = -std=c++20 -O1 -gline-tables-only -fno-sanitize-recover=all -Wall -We
 VPATH = $(TOP)
 
 objects = $(patsubst $(TOP)/%.cc,%.o,$(wildcard $(1:%=$(TOP)/%.cc)))
+core = $(filter-out %/control_thread.o,$(call objects,src/core/*))
 
 fuzzers: packets handshakes ring
 .PHONY: fuzzers
 
-packets: $(call objects,test/fuzz/packets src/engine/* src/core/* \
+packets: $(core) $(call objects,test/fuzz/packets src/engine/* \
   src/base/address src/observe/log src/base/containers/slab_heap src/observe/stats* src/observe/trace)
 handshakes: $(call objects,test/fuzz/handshakes src/link/verbs/handshake src/link/local/greeting \
   src/link/local/shared_memory src/base/address src/observe/log src/base/os/system)

@@ -10,7 +10,7 @@
 
 #include "base/containers/gaps.h"
 #include "base/os/pages.h"
-#include "observe/stats.h"
+#include "base/stat.h"
 
 namespace pinion {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/containers/list.h"
-#include "observe/stats.h"
+#include "base/stat.h"
 
 namespace pinion {
 

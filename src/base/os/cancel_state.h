@@ -1,5 +1,5 @@
-// pthread_cancel unwinds from calls such as write and close, and aborts the process at a noexcept function.
-// So only the sleep of a blocking call may be cancelled.
+// Guards against pthread_cancel, which unwinds from calls such as write and close, and aborts the process at
+// a noexcept function. Only the sleep of a blocking call may be cancelled.
 #pragma once
 
 #include <pthread.h>

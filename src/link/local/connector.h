@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/containers/list.h"
-#include "base/os/control_thread.h"
+#include "core/control_thread.h"
 #include "link/local/greeting.h"
 #include "link/local/layout.h"
 #include "link/local/peer_process.h"

@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/os/control_thread.h"
 #include "config/settings.h"
+#include "core/control_thread.h"
 #include "core/wakeup.h"
 #include "link/verbs/connection.h"
 #include "memory/cache/registration_cache.h"

@@ -11,11 +11,11 @@
 #include <sys/syscall.h>
 
 #include <cerrno>
-#include <csignal>
 #include <string>
 
 #include "base/error.h"
 #include "base/os/system.h"
+#include "base/os/thread.h"
 #include "memory/monitor/monitor.h"
 #include "observe/log.h"
 
@@ -87,20 +87,7 @@ class UserfaultfdMonitor final : public Monitor {
 UserfaultfdMonitor::UserfaultfdMonitor() : Monitor(MonitorChoice::userfaultfd, true) {
   if (!stop_) fail("eventfd", errno, "raise ulimit -n");
   check_probe();
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const int error = pthread_create(
-      &thread_, nullptr,
-      [](void* self) -> void* {
-        static_cast<UserfaultfdMonitor*>(self)->run();
-        return nullptr;
-      },
-      this);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error != 0) fail("pthread_create", error, "raise ulimit -u");
-  pthread_setname_np(thread_, "pinion-unmaps");
+  thread_ = start_thread<&UserfaultfdMonitor::run>("pinion-unmaps", *this);
 }
 
 UserfaultfdMonitor::~UserfaultfdMonitor() {

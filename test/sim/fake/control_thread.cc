@@ -1,5 +1,5 @@
 // Replaces base/control_thread.cc: handlers run between the world's steps, late and in a seeded order.
-#include "base/os/control_thread.h"
+#include "core/control_thread.h"
 
 #include <unordered_map>
 #include <utility>

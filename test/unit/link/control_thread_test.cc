@@ -1,4 +1,4 @@
-#include "base/os/control_thread.h"
+#include "core/control_thread.h"
 
 #include <sys/eventfd.h>
 

@@ -1,4 +1,4 @@
-#include "base/os/control_thread.h"
+#include "core/control_thread.h"
 
 #include <pthread.h>
 #include <sys/epoll.h>
@@ -7,7 +7,6 @@
 #include <array>
 #include <cerrno>
 #include <condition_variable>
-#include <csignal>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -15,6 +14,7 @@
 #include "base/error.h"
 #include "base/os/file_descriptor.h"
 #include "base/os/system.h"
+#include "base/os/thread.h"
 #include "observe/log.h"
 
 namespace pinion {
@@ -73,16 +73,14 @@ bool was_retired(const Loop& loop) {
   return current_loop != &loop;
 }
 
-void* run_loop(void* argument) {
-  const std::unique_ptr<Loop> loop(static_cast<Loop*>(argument));
-  pthread_setname_np(pthread_self(), "pinion-control");
+void run_loop(Loop& owned) {
+  const std::unique_ptr<Loop> loop(&owned);
   std::array<epoll_event, 32> events{};
   while (!was_retired(*loop)) {
     const int count = epoll_wait(loop->epoll.get(), events.data(), events.size(), -1);
     if (count < 0 && errno != EINTR) pause_briefly();
     for (int i = 0; i < count; ++i) run_handler(*loop, events[i].data.u64);
   }
-  return nullptr;
 }
 
 // A child has no control thread. It must leave the epoll set alone, which it shares with its parent.
@@ -102,16 +100,6 @@ std::unique_ptr<Loop> make_loop() {
   if (!loop->stop) throw_errno(errno, "create an eventfd");
   add_to_epoll(*loop, loop->stop.get(), stop_id);
   return loop;
-}
-
-void start_thread(Loop& loop) {
-  sigset_t all{};
-  sigset_t before{};
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const int code = pthread_create(&loop.thread, nullptr, run_loop, &loop);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (code != 0) throw_errno(code, "start a thread");
 }
 
 void remove_watch(uint64_t id) noexcept {
@@ -161,7 +149,7 @@ ControlWatch::ControlWatch(int fd, std::function<void()> handler) {
     throw;
   }
   if (fresh) {
-    start_thread(*fresh);
+    fresh->thread = start_thread<run_loop>("pinion-control", *fresh);
     current_loop = fresh.release();  // the thread owns it
   }
   id_ = id;
