@@ -3,11 +3,14 @@
 #include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <boost/container/static_vector.hpp>
 #include <cstring>
 #include <memory>
 #include <string_view>
+#include <tuple>
 
 namespace pinion {
 namespace {
@@ -30,7 +33,49 @@ std::vector<Interface> read_interfaces() {
   return found;
 }
 
+using DefaultAddresses = boost::container::static_vector<Address, 7>;
+
+constexpr Address localhost{.ip = {127, 0, 0, 1}, .family = AF_INET};
+
+bool has_adapter(const Interface& interface) {
+  return access(("/sys/class/net/" + interface.name + "/device/infiniband").c_str(), F_OK) == 0;
+}
+
+void add_defaults(const std::vector<Interface>& interfaces, DefaultAddresses& defaults) {
+  for (const uint16_t family : {AF_INET, AF_INET6}) {
+    for (const bool on_adapter : {false, true}) {
+      const auto first = std::ranges::find_if(interfaces, [&](const Interface& each) {
+        return each.address.family == family && (!on_adapter || has_adapter(each));
+      });
+      if (first == interfaces.end()) continue;
+      const Address ip{.ip = first->address.ip, .family = family};
+      if (std::ranges::find(defaults, ip) == defaults.end()) defaults.push_back(ip);
+    }
+  }
+}
+
+DefaultAddresses find_defaults() noexcept {
+  DefaultAddresses defaults{localhost,
+                            {.ip = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, .family = AF_INET6},
+                            {.ip = {127, 0, 1, 1}, .family = AF_INET}};  // Debian's for the host's own name
+  try {
+    add_defaults(read_interfaces(), defaults);
+  } catch (const std::bad_alloc&) {
+    return defaults;  // the others are then reached by their own address only
+  }
+  return defaults;
+}
+
 }  // namespace
+
+std::span<const Address> default_addresses() noexcept {
+  static const DefaultAddresses defaults = find_defaults();
+  return {defaults.data(), defaults.size()};
+}
+
+bool is_lower(const Address& a, const Address& b) noexcept {
+  return std::tie(a.family, a.ip, a.port) < std::tie(b.family, b.ip, b.port);
+}
 
 const std::vector<Interface>& node_interfaces() {
   // Never destroyed: libfabric calls into the provider after static destructors have run.
@@ -108,8 +153,11 @@ bool Address::is_on_this_node() const noexcept {
 }
 
 Address Address::identity() const noexcept {
-  if (is_on_this_node()) return {.ip = {127, 0, 0, 1}, .port = port, .family = AF_INET};
-  return {.ip = ip, .port = port, .family = family};
+  const bool is_default =
+      is_wildcard() ||
+      std::ranges::any_of(default_addresses(), [this](const Address& own) { return same_ip(own); });
+  const Address& host = is_default ? localhost : *this;
+  return {.ip = host.ip, .port = port, .family = host.family};
 }
 
 size_t AddressHash::operator()(const Address& address) const noexcept {

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -34,12 +35,20 @@ struct Address {
     return family == other.family && ip == other.ip;
   }
   [[nodiscard]] bool is_on_this_node() const noexcept;
-  // What tables of peers are keyed by. A port names one endpoint on its node whichever of the node's
-  // addresses is used, so all of this node's addresses have one identity.
+  // What tables of peers are keyed by. The default addresses of this node, with one port, have one identity.
+  // Every other address names an endpoint of its own.
   [[nodiscard]] Address identity() const noexcept;
 
   friend auto operator<=>(const Address&, const Address&) = default;
 };
+
+// The addresses that an endpoint may get when it asks for none, and those that mean "this host": loopback,
+// and the first address of each family on the node and on its RDMA adapters. An endpoint on one of them
+// answers to them all, so that a program can dial localhost. Read once, since identities must not change.
+std::span<const Address> default_addresses() noexcept;
+
+// An order on which all nodes agree: when two endpoints dial each other, the lower one's dial wins.
+bool is_lower(const Address& a, const Address& b) noexcept;
 
 struct AddressHash {
   size_t operator()(const Address& address) const noexcept;

@@ -1,10 +1,11 @@
+// Chooses a port that every link can hold.
 #include "link/open_links.h"
 
 #include <optional>
 
 #include "base/error.h"
 #include "base/os/system.h"
-#include "link/local/greeting.h"
+#include "link/local/handshake.h"
 #include "link/local/local_link.h"
 #include "link/self/self_link.h"
 #include "link/verbs/verbs_domain.h"
@@ -40,7 +41,7 @@ class PortHolder final : public Link {
 std::optional<LinkSet> try_open(Address name, VerbsDomain* verbs, LinkChoice choice) {
   std::unique_ptr<Link> verbs_link = verbs != nullptr ? verbs->open_link(name) : nullptr;
   if (name.port == 0) name.port = random_port();
-  FileDescriptor socket = local::bind_port(name.port);
+  FileDescriptor socket = local::bind_name(name);
   if (!socket) return std::nullopt;
 
   LinkSet set{.name = name};
@@ -61,7 +62,7 @@ LinkSet open_links(Address name, VerbsDomain* verbs, const Settings& settings) {
   for (int attempt = 0; attempt < max_port_attempts; ++attempt) {
     if (auto set = try_open(name, verbs, settings.link)) return std::move(*set);
     if (name.port != 0) {
-      throw Error(FI_EADDRINUSE, "another endpoint of this node holds port " + std::to_string(name.port));
+      throw Error(FI_EADDRINUSE, "another endpoint of this node holds " + name.text());
     }
   }
   throw Error(FI_EADDRINUSE, "found no free port in " + std::to_string(max_port_attempts) + " attempts");

@@ -1,3 +1,4 @@
+// Opens the links of one endpoint.
 #pragma once
 
 #include <memory>

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "link/local/greeting.h"
+#include "link/local/handshake.h"
 #include "link/local/layout.h"
 #include "link/verbs/handshake.h"
 #include "test/fuzz/check.h"
@@ -32,15 +32,15 @@ void try_as_verbs_handshake(Bytes bytes) {
   }
 }
 
-void try_as_local_greeting(Bytes bytes) {
+void try_as_local_handshake(Bytes bytes) {
   try {
-    const local::Greeting greeting = local::parse_greeting(bytes);
-    check(bytes.size() == sizeof greeting && greeting.version == wire_version &&
-              greeting.verdict <= local::Verdict::exhausted && greeting.bell_slot < local::max_connections &&
-              is_usable(greeting.name),
-          "an accepted greeting is usable");
+    const local::Handshake handshake = local::parse_handshake(bytes);
+    check(bytes.size() == sizeof handshake && handshake.version == wire_version &&
+              handshake.step <= local::Step::exhausted && handshake.doorbell_slot < local::max_connections &&
+              is_usable(handshake.name),
+          "an accepted handshake is usable");
   } catch (const Error& error) {
-    check(error.code() == FI_EINVAL, "a bad greeting gives FI_EINVAL");
+    check(error.code() == FI_EINVAL, "a bad handshake gives FI_EINVAL");
   }
 }
 
@@ -50,6 +50,6 @@ void try_as_local_greeting(Bytes bytes) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto bytes = std::as_bytes(std::span(data, size));
   pinion::fuzz::try_as_verbs_handshake(bytes);
-  pinion::fuzz::try_as_local_greeting(bytes);
+  pinion::fuzz::try_as_local_handshake(bytes);
   return 0;
 }

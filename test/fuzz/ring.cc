@@ -42,7 +42,7 @@ class Script {
         input_.ConsumeIntegralInRange<size_t>(0, input_.ConsumeBool() ? 200 : max_packet_bytes);
     const uint32_t stamp = any_stamp();
     const uint32_t lines = lines_for(bytes);
-    if (!writer_.look_at_reader()) return check(tampered_, "an honest reader is believed");
+    if (!writer_.refresh_consumed()) return check(tampered_, "an honest reader is believed");
     std::ignore = writer_.wrap_for(lines);
     if (!writer_.fits(lines)) return;
     // Each line of the payload looks like a header to a reader that strays into it.

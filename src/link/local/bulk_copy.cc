@@ -1,10 +1,11 @@
+// The steps of a read: offering a share, pulling, and taking the share back.
 #include "link/local/bulk_copy.h"
 
 #include <algorithm>
 #include <cerrno>
 
 #include "base/os/system.h"
-#include "link/local/bell.h"
+#include "link/local/doorbell.h"
 #include "link/local/exposure_table.h"
 #include "observe/log.h"
 
@@ -15,7 +16,7 @@ constexpr size_t page_bytes = 4096;
 constexpr size_t min_shared_bytes = size_t{16} << 10;
 // Bounds the time spent in one call, and the wait for a pusher whose claim is revoked.
 constexpr size_t max_read_bytes = size_t{2} << 20;
-constexpr uint64_t revoke_deadline_ns = 10 * second_ns;
+constexpr uint64_t revoke_warning_ns = 10 * second_ns;
 
 bool is_denial(int error) noexcept { return error == EPERM || error == EACCES || error == ENOSYS; }
 
@@ -89,15 +90,13 @@ void BulkReader::cancel_all() noexcept {
 
 int BulkReader::pull(const Share& share) noexcept {
   const int error = connection_.process.read(share.into, share.from.address, share.length);
-#ifndef __SANITIZE_THREAD__                             // which rejects fences
-  std::atomic_thread_fence(std::memory_order_acquire);  // the key is checked after the copy
-#endif
+  full_fence();  // the key is checked after the copy
   return error;
 }
 
 int BulkReader::key_error(const Share& share) const noexcept {
   if (is_exposed(*connection_.peer_endpoint, share.from, share.length, connection_.peer_slot)) return 0;
-  return connection_.peer_side().requests.closed.load() != 0 ? FI_ECONNRESET : FI_EACCES;
+  return connection_.peer_side().flags.closed.load() != 0 ? FI_ECONNRESET : FI_EACCES;
 }
 
 ssize_t BulkReader::give_up(int error) noexcept {
@@ -114,7 +113,7 @@ ssize_t BulkReader::give_up(int error) noexcept {
 // A job that a disarmed pusher still claims is not reused: the pusher would write through its new target.
 PushJob* BulkReader::free_job(size_t length) noexcept {
   if (length < min_shared_bytes) return nullptr;
-  if (connection_.peer_side().requests.refuses_push.load(std::memory_order_relaxed) != 0) return nullptr;
+  if (connection_.peer_side().flags.refuses_push.load(std::memory_order_relaxed) != 0) return nullptr;
   if (!can_disarm_) can_disarm_ = connection_.process.threads_are_visible(connection_.peer_own_pid);
   if (!*can_disarm_) return nullptr;
   for (Read& read : reads_) settle(read);
@@ -133,8 +132,8 @@ void BulkReader::offer(Read& read) noexcept {
   job.length.store(read.pushed.length, std::memory_order_relaxed);
   job.state.store(PushState::offered, std::memory_order_release);
   // A sleeper is left asleep: it would come too late.
-  if (connection_.peer_side().requests.polling.load(std::memory_order_relaxed) == 0) {
-    ring_bell(connection_.peer_endpoint->bell, connection_.peer_slot);
+  if (connection_.peer_side().flags.polling.load(std::memory_order_relaxed) == 0) {
+    ring_doorbell(connection_.peer_endpoint->doorbell, connection_.peer_slot);
   }
 }
 
@@ -160,20 +159,22 @@ void BulkReader::take_over(Read& read) noexcept {
 // write, and a thread that is seen outside it afterwards has none.
 bool BulkReader::disarm(PushJob& job) const noexcept {
   job.length.store(0);
+  full_fence();  // before the kernel looks at the thread for us
   return change_state(job, PushState::offered, PushState::idle) || job.state.load() != PushState::claimed ||
          !connection_.process.may_be_writing(job.thread.load());
 }
 
+// There is no deadline: a pusher that is stuck in a page fault would write into the buffer after we had given
+// it back. The same fault would hold up our own copy.
 void BulkReader::revoke(Read& read) noexcept {
   PushJob* job = std::exchange(read.job, nullptr);
   if (job == nullptr) return;
-  const uint64_t deadline = now_ns() + revoke_deadline_ns;
+  uint64_t warning_due_ns = now_ns() + revoke_warning_ns;
   while (!disarm(*job)) {
-    if (now_ns() > deadline) {
-      PINION_WARN(
-          "process {} has been stuck for {} s in a copy into this process; its bytes may still arrive",
-          connection_.process.pid(), revoke_deadline_ns / second_ns);
-      return;
+    if (now_ns() > warning_due_ns) {
+      PINION_WARN("process {} has been stuck for {} s in a copy into this process, which waits for it",
+                  connection_.process.pid(), revoke_warning_ns / second_ns);
+      warning_due_ns = UINT64_MAX;
     }
     pause_briefly();
   }
@@ -192,7 +193,7 @@ bool push_offered(Connection& connection, const EndpointMemory& own_memory) noex
     if (length != 0 && length <= max_read_bytes && is_exposed(own_memory, from, length, connection.slot)) {
       error = connection.process.write(reinterpret_cast<const iovec*>(&job.target), from.address, length);
     }
-    if (is_denial(error)) connection.own_side().requests.refuses_push.store(1);
+    if (is_denial(error)) connection.own_side().flags.refuses_push.store(1);
     job.state.store(error == 0 ? PushState::done : PushState::failed, std::memory_order_release);
   }
   return claimed;

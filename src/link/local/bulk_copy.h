@@ -32,6 +32,7 @@ class BulkReader {
   void cancel_all() noexcept;
 
  private:
+  // The part of a read that one side copies.
   struct Share {
     std::byte* into;
     size_t length;
@@ -42,7 +43,7 @@ class BulkReader {
     int error = 0;
     PushJob* job = nullptr;  // while the peer holds a claim on `pushed`
     Share pushed{};
-    bool overdue = false;
+    bool overdue = false;  // the claim has lasted through one rescue_stalled()
   };
 
   [[nodiscard]] int pull(const Share& share) noexcept;
@@ -57,8 +58,8 @@ class BulkReader {
 
   Connection& connection_;
   boost::container::static_vector<Read, 8> reads_;
-  int denied_ = 0;  // the errno with which the kernel refuses attach
-  std::optional<bool> can_disarm_;
+  int denied_ = 0;                  // the errno with which the kernel refuses attach
+  std::optional<bool> can_disarm_;  // whether /proc shows the peer's threads; asked once
 };
 
 // Pushes what the peer has on offer. True if it claimed anything.

@@ -1,3 +1,4 @@
+// The local link's handshake, from both sides, and the end of a connection.
 #include "link/local/connector.h"
 
 #include <poll.h>
@@ -49,12 +50,10 @@ void attempt(auto step, auto failed) noexcept {
   }
 }
 
-Address any_address(uint16_t port) noexcept { return Address{.port = port, .family = AF_INET}.identity(); }
-
-void adopt_greeting(Connection& connection, const Received& received) {
-  connection.peer_slot = received.greeting.bell_slot;
-  connection.peer_own_pid = received.greeting.pid;
-  connection.features = received.greeting.capabilities & offered_features;
+void adopt_handshake(Connection& connection, const Received& received) {
+  connection.peer_slot = received.handshake.doorbell_slot;
+  connection.peer_own_pid = received.handshake.pid;
+  connection.features = received.handshake.features & offered_features;
   connection.peer_endpoint = map_shared<EndpointMemory>(received.endpoint_memory);
 }
 
@@ -72,6 +71,7 @@ Connector::Connector(FileDescriptor socket, const Address& name, FileDescriptor 
   // Edge-triggered, so that neither a failing accept nor a hung-up socket makes anybody spin.
   control(event_set_, EPOLL_CTL_ADD, listener_.get(), EPOLLIN | EPOLLET, listener_tag);
   control(sleep_set_, EPOLL_CTL_ADD, wakeup_.get(), EPOLLIN | EPOLLET, wakeup_.get());
+  mailbox_.wake_through(wakeup_.get());
 }
 
 // Sockets are shut down before they are closed, because a forked child may hold them too.
@@ -89,28 +89,28 @@ void Connector::start() {
   watch_ = ControlWatch(event_set_.get(), [this] { handle_events(); });
 }
 
-void Connector::dial(uint16_t port) {
+void Connector::dial(const Address& peer) {
   const UncancellableLock lock(mutex_);
-  if (current(port) != nullptr) return;
-  Connection*& entry = by_port_[port];
+  if (current(peer) != nullptr) return;
+  Connection*& entry = by_peer_[peer.identity()];
   entry = &create();
   entry->dialled = true;
-  entry->peer_name = any_address(port);
+  entry->peer_name = peer;
   send_hello(*entry);
 }
 
-void Connector::cancel_dial(uint16_t port) noexcept {
+// A dial that has failed goes too, so that its event cannot end a later channel to that peer.
+void Connector::cancel_dial(const Address& peer) noexcept {
   const UncancellableLock lock(mutex_);
-  if (Connection* dial = current(port); dial != nullptr && dial->stage != Stage::open) destroy(*dial);
-  for (auto next = news_.begin(); next != news_.end();) {
-    Connection& connection = *next++;
-    if (connection.peer_name.port == port && !connection.peer_endpoint) destroy(connection);
+  for (const auto& connection : by_slot_) {
+    const bool never_opened = connection && connection->dialled && !connection->peer_endpoint;
+    if (never_opened && connection->peer_name.identity() == peer.identity()) destroy(*connection);
   }
 }
 
 void Connector::hang_up(Connection& connection) noexcept {
   const UncancellableLock lock(mutex_);
-  forget_port(connection);
+  forget_peer(connection);
   shutdown(connection.socket.get(), SHUT_WR);
 }
 
@@ -120,17 +120,12 @@ void Connector::release(Connection& connection) noexcept {
   wake();  // the socket may have held the byte that was to wake a sleeper
 }
 
-std::optional<News> Connector::take_news() noexcept {
+std::optional<ConnectionEvent> Connector::take_event() noexcept {
   const UncancellableLock lock(mutex_);
-  std::optional<News> news;
-  if (!news_.empty()) {
-    Connection& connection = news_.front();
-    news_.pop_front();
-    news = {&connection, std::exchange(connection.opening_unreported, false),
-            connection.stage == Stage::ended};
-  }
-  has_news_.store(!news_.empty(), std::memory_order_relaxed);
-  return news;
+  Connection* changed = mailbox_.take();
+  if (changed == nullptr) return std::nullopt;
+  return ConnectionEvent{changed, std::exchange(changed->opening_unreported, false),
+                         changed->stage == Stage::ended};
 }
 
 void Connector::tick() noexcept {
@@ -197,7 +192,7 @@ void Connector::handle_event(Connection& connection) {
       if (connection.process.has_ended()) {
         end(connection, FI_ECONNRESET, "its process has ended");
       } else if (has_hung_up(connection.socket)) {
-        const bool orderly = connection.peer_side().requests.closed.load() != 0;
+        const bool orderly = connection.peer_side().flags.closed.load() != 0;
         end(connection, FI_ECONNRESET, orderly ? "it closed the connection" : "its process has ended");
       }
       break;
@@ -214,7 +209,8 @@ void Connector::accept_all() noexcept {
       admit(std::move(socket));
     } else if (errno != EMFILE || !refuse_with_spare_descriptor()) {
       const bool had_failed = std::exchange(accept_failed_, errno != EAGAIN);
-      if (accept_failed_ && !had_failed) ask_for_ticks();
+      if (accept_failed_ && !had_failed)
+        mailbox_.request_poll();  // so that the endpoint asks needs_tick() again
       return;
     }
   }
@@ -254,7 +250,7 @@ void Connector::admit(FileDescriptor socket) noexcept {
 void Connector::read_hello(Connection& connection) noexcept {
   attempt(
       [&] {
-        if (const auto hello = receive_greeting(connection.socket.get())) {
+        if (const auto hello = receive_handshake(connection.socket.get())) {
           answer_hello(connection, *hello);
         } else if (connection.process.has_ended()) {
           destroy(connection);
@@ -267,35 +263,35 @@ void Connector::read_hello(Connection& connection) noexcept {
 }
 
 void Connector::answer_hello(Connection& connection, const Received& hello) {
-  const Address& name = hello.greeting.name;
-  if (hello.greeting.verdict != Verdict::hello || name.port == name_.port) {
-    throw Error(FI_EINVAL, "its greeting is malformed");
+  const Address& name = hello.handshake.name;
+  if (hello.handshake.step != Step::hello || name.identity() == name_.identity()) {
+    throw Error(FI_EINVAL, "its handshake is malformed");
   }
-  connection.peer_name = name.is_on_this_node() ? name : any_address(name.port);
+  connection.peer_name = name;
   connection.memory = map_shared<ConnectionMemory>(hello.connection_memory);
-  adopt_greeting(connection, hello);
+  adopt_handshake(connection, hello);
 
   // The peer may have accepted our dial, used it and closed it before it dialled us.
-  Connection* earlier = current(name.port);
+  Connection* earlier = current(name);
   if (earlier != nullptr && earlier->stage == Stage::awaiting_answer) read_answer(*earlier);
-  earlier = current(name.port);
+  earlier = current(name);
   if (earlier != nullptr && earlier->stage == Stage::awaiting_answer) {
-    if (name_.port < name.port) {
-      send_greeting(connection.socket.get(), greeting(Verdict::crossed));
+    if (is_lower(name_, name)) {
+      send_handshake(connection.socket.get(), handshake(Step::crossed));
       destroy(connection);
       return;
     }
     await_redial(*earlier);  // before the welcome, so that the peer can no longer accept it
   }
 
-  by_port_.try_emplace(name.port);
+  Connection*& entry = by_peer_[name.identity()];  // made now, as nothing may throw after the welcome
   watch_open(connection);
   const std::array fds{endpoint_memory_.get()};
-  if (!send_greeting(connection.socket.get(), greeting(Verdict::welcome, connection.slot), fds)) {
+  if (!send_handshake(connection.socket.get(), handshake(Step::welcome, connection.slot), fds)) {
     destroy(connection);
     return;
   }
-  by_port_[name.port] = &connection;
+  entry = &connection;
   if (earlier != nullptr && earlier->stage == Stage::open) {
     end(*earlier, FI_ECONNRESET, "it has connected anew");
   } else if (earlier != nullptr) {
@@ -307,7 +303,7 @@ void Connector::answer_hello(Connection& connection, const Received& hello) {
 void Connector::refuse(int socket, int error, const char* reason) const noexcept {
   PINION_WARN("port {} refused a connection from this node: {}", name_.port, reason);
   const bool our_fault = error != FI_EINVAL && error != FI_ECONNREFUSED;
-  const Greeting answer = greeting(our_fault ? Verdict::exhausted : Verdict::refused);
+  const Handshake answer = handshake(our_fault ? Step::exhausted : Step::refused);
   send(socket, &answer, sizeof answer, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -316,15 +312,15 @@ void Connector::send_hello(Connection& connection) noexcept {
   attempt(
       [&] {
         connection.stage = Stage::awaiting_answer;
-        connection.socket = dial_port(connection.peer_name.port);
+        connection.socket = dial_name(connection.peer_name);
         if (!connection.socket) return await_redial(connection);
         connection.process = PeerProcess(connection.socket.get());
         const FileDescriptor memory = create_shared_memory("pinion-connection", sizeof(ConnectionMemory));
         connection.memory = map_shared<ConnectionMemory>(memory);
         watch(connection);
         // A hang-up shows as an event.
-        send_greeting(connection.socket.get(), greeting(Verdict::hello, connection.slot),
-                      std::array{endpoint_memory_.get(), memory.get()});
+        send_handshake(connection.socket.get(), handshake(Step::hello, connection.slot),
+                       std::array{endpoint_memory_.get(), memory.get()});
       },
       [&](int error, const char* reason) {
         if (error == ETOOMANYREFS) return await_redial(connection);  // too many hellos are unread
@@ -336,17 +332,17 @@ void Connector::read_answer(Connection& connection) noexcept {
   attempt(
       [&] {
         const bool ended = connection.process.has_ended();  // asked first: it may answer and then end
-        const auto answer = receive_greeting(connection.socket.get());
+        const auto answer = receive_handshake(connection.socket.get());
         if (!answer && ended) throw Error(FI_ECONNREFUSED, "its process has ended");
         if (!answer) return;
-        switch (answer->greeting.verdict) {
-          case Verdict::welcome:
+        switch (answer->handshake.step) {
+          case Step::welcome:
             watch_open(connection);
-            adopt_greeting(connection, *answer);
+            adopt_handshake(connection, *answer);
             return mark_open(connection);
-          case Verdict::crossed:
+          case Step::crossed:
             return await_redial(connection);  // in case the winning dial is cancelled
-          case Verdict::exhausted:
+          case Step::exhausted:
             throw Error(FI_ECONNABORTED, "it is out of descriptors or memory; see its log");
           default:
             throw Error(FI_ECONNABORTED, "it refused the connection; see its log");
@@ -365,13 +361,7 @@ void Connector::await_redial(Connection& connection) noexcept {
   connection.memory.reset();
   connection.stage = Stage::awaiting_redial;
   redials_.push_back(connection);
-  ask_for_ticks();
-}
-
-// The endpoint may be between needs_tick() and drain_wakeups(), where a wake-up alone would be lost.
-void Connector::ask_for_ticks() noexcept {
-  has_news_.store(true);
-  wake();
+  mailbox_.request_poll();  // so that the endpoint asks needs_tick() again
 }
 
 Connection& Connector::create() {
@@ -389,13 +379,13 @@ Connection& Connector::create() {
   return *owner;
 }
 
-Connection* Connector::current(uint16_t port) const noexcept {
-  const auto found = by_port_.find(port);
-  return found == by_port_.end() ? nullptr : found->second;
+Connection* Connector::current(const Address& peer) const noexcept {
+  const auto found = by_peer_.find(peer.identity());
+  return found == by_peer_.end() ? nullptr : found->second;
 }
 
-Greeting Connector::greeting(Verdict verdict, uint32_t slot) const noexcept {
-  return {.verdict = verdict, .bell_slot = slot, .pid = getpid(), .name = name_};
+Handshake Connector::handshake(Step step, uint32_t slot) const noexcept {
+  return {.step = step, .doorbell_slot = slot, .pid = getpid(), .name = name_};
 }
 
 void Connector::watch(Connection& connection) {
@@ -427,10 +417,10 @@ void Connector::close_socket(Connection& connection) const noexcept {
   connection.socket.reset();
 }
 
-void Connector::forget_port(const Connection& connection) noexcept {
-  const auto found = by_port_.find(connection.peer_name.port);
-  if (found != by_port_.end() && (found->second == &connection || found->second == nullptr)) {
-    by_port_.erase(found);
+void Connector::forget_peer(const Connection& connection) noexcept {
+  const auto found = by_peer_.find(connection.peer_name.identity());
+  if (found != by_peer_.end() && (found->second == &connection || found->second == nullptr)) {
+    by_peer_.erase(found);
   }
 }
 
@@ -438,7 +428,7 @@ void Connector::mark_open(Connection& connection) noexcept {
   connection.stage = Stage::open;
   connection.opening_unreported = true;
   connection.waiting_hook.unlink();
-  announce(connection);
+  mailbox_.post(connection);
   const int fd = connection.socket.get();
   attempt([&] { control(sleep_set_, EPOLL_CTL_ADD, fd, EPOLLIN | EPOLLET, fd); },
           [&](int error, const char* reason) { end(connection, error, reason); });
@@ -450,22 +440,16 @@ void Connector::end(Connection& connection, int error, const char* reason) noexc
   } else {
     close_socket(connection);
   }
-  forget_port(connection);
+  forget_peer(connection);
   connection.stage = Stage::ended;
   connection.error = error;
   attempt([&] { connection.reason = reason; }, [](int, const char*) {});
-  announce(connection);
-}
-
-void Connector::announce(Connection& connection) noexcept {
-  if (!connection.news_hook.is_linked()) news_.push_back(connection);
-  has_news_.store(true);
-  wake();
+  mailbox_.post(connection);
 }
 
 void Connector::destroy(Connection& connection) noexcept {
   close_socket(connection);
-  forget_port(connection);
+  forget_peer(connection);
   free_slots_.push_back(connection.slot);
   by_slot_[connection.slot].reset();
 }

@@ -2,7 +2,6 @@
 // that is computing still answers; the endpoint collects the results. Every method takes the lock.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -13,10 +12,11 @@
 
 #include "base/containers/list.h"
 #include "core/control_thread.h"
-#include "link/local/greeting.h"
+#include "link/local/handshake.h"
 #include "link/local/layout.h"
 #include "link/local/peer_process.h"
 #include "link/local/shared_memory.h"
+#include "link/mailbox.h"
 
 namespace pinion::local {
 
@@ -27,12 +27,12 @@ struct Connection {
   [[nodiscard]] Side& own_side() const noexcept { return dialled ? memory->dialler : memory->acceptor; }
   [[nodiscard]] Side& peer_side() const noexcept { return dialled ? memory->acceptor : memory->dialler; }
 
-  uint32_t slot = 0;  // in our bell
-  uint32_t peer_slot = 0;
+  uint32_t slot = 0;       // in our doorbell
+  uint32_t peer_slot = 0;  // in the peer's
   bool dialled = false;
   Address peer_name;
-  pid_t peer_own_pid = 0;
-  uint16_t features = 0;  // offered by both sides
+  pid_t peer_own_pid = 0;  // as its own PID namespace numbers it
+  uint16_t features = 0;   // offered by both sides
   FileDescriptor socket;
   PeerProcess process;
   Mapped<ConnectionMemory> memory;
@@ -40,15 +40,15 @@ struct Connection {
 
   Stage stage = Stage::awaiting_hello;
   bool opening_unreported = false;
-  uint8_t unanswered_dials = 0;
+  uint8_t unanswered_dials = 0;  // that the peer hung up on without an answer
   int error = 0;
   std::string reason;  // this and `error` are fixed once it has ended
-  ListHook news_hook, waiting_hook, probed_hook;
+  ListHook mailbox_hook, waiting_hook, probed_hook;
 };
 
 // A connection has opened, ended or both; a dial that fails ends without opening. The endpoint may use
 // `connection` until it releases it.
-struct News {
+struct ConnectionEvent {
   Connection* connection;
   bool opened, ended;
 };
@@ -60,19 +60,19 @@ class Connector {
   ~Connector();
   void start();
 
-  // News of a connection to that port follows. Throws bad_alloc.
-  void dial(uint16_t port);
-  void cancel_dial(uint16_t port) noexcept;
+  // An event of a connection to that peer follows. Throws bad_alloc.
+  void dial(const Address& peer);
+  void cancel_dial(const Address& peer) noexcept;
   // Tells the peer that we are done. The connection ends when the peer is too.
   void hang_up(Connection& connection) noexcept;
   void release(Connection& connection) noexcept;
 
-  [[nodiscard]] bool has_news() const noexcept { return has_news_.load(std::memory_order_relaxed); }
-  [[nodiscard]] std::optional<News> take_news() noexcept;
+  [[nodiscard]] bool has_events() const noexcept { return mailbox_.has_events(); }
+  [[nodiscard]] std::optional<ConnectionEvent> take_event() noexcept;
   void tick() noexcept;
   [[nodiscard]] bool needs_tick() const noexcept;
 
-  // Readable after news, wake() or a byte from a peer, until drain_wakeups(). These take no lock.
+  // Readable after an event, wake() or a byte from a peer, until drain_wakeups(). These take no lock.
   [[nodiscard]] int wait_fd() const noexcept { return sleep_set_.get(); }
   void wake() const noexcept;
   void drain_wakeups() const noexcept;
@@ -91,28 +91,28 @@ class Connector {
   void send_hello(Connection& connection) noexcept;
   void read_answer(Connection& connection) noexcept;
   void await_redial(Connection& connection) noexcept;
-  void ask_for_ticks() noexcept;
 
   Connection& create();
-  [[nodiscard]] Connection* current(uint16_t port) const noexcept;
-  [[nodiscard]] Greeting greeting(Verdict verdict, uint32_t slot = 0) const noexcept;
+  [[nodiscard]] Connection* current(const Address& peer) const noexcept;
+  [[nodiscard]] Handshake handshake(Step step, uint32_t slot = 0) const noexcept;
   void watch(Connection& connection);
   void watch_open(Connection& connection);
   void unwatch(Connection& connection) const noexcept;
   void close_socket(Connection& connection) const noexcept;
-  void forget_port(const Connection& connection) noexcept;
+  void forget_peer(const Connection& connection) noexcept;
   void mark_open(Connection& connection) noexcept;
   void end(Connection& connection, int error, const char* reason) noexcept;
-  void announce(Connection& connection) noexcept;
   void destroy(Connection& connection) noexcept;
 
-  std::atomic<bool> has_news_{false};
   const Address name_;
-  FileDescriptor listener_, endpoint_memory_, event_set_, sleep_set_, wakeup_;
+  FileDescriptor listener_, endpoint_memory_;
+  FileDescriptor event_set_;  // what the control thread waits on: dials, handshakes, hang-ups and deaths
+  FileDescriptor sleep_set_;  // what the endpoint sleeps on: `wakeup_`, and the open sockets
+  FileDescriptor wakeup_;
   FileDescriptor spare_;  // given up to refuse a dial when no descriptor is left
 
   mutable std::mutex mutex_;
-  List<Connection, &Connection::news_hook> news_;
+  Mailbox<Connection, &Connection::mailbox_hook> mailbox_;
   Waiting silent_;   // accepted and without a hello, oldest first
   Waiting redials_;  // to be dialled at the next tick
   // Without a pidfd, where a forked child that holds the socket would hide its parent's death.
@@ -120,7 +120,7 @@ class Connector {
   bool accept_failed_ = false;
   std::vector<std::unique_ptr<Connection>> by_slot_;
   std::vector<uint32_t> free_slots_;
-  std::unordered_map<uint16_t, Connection*> by_port_;  // the dial or open connection in use
+  std::unordered_map<Address, Connection*, AddressHash> by_peer_;  // the dial or open connection in use
   ControlWatch watch_;
 };
 

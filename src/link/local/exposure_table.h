@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "link/link.h"
+#include "link/local/fence.h"
 #include "link/local/layout.h"
 
 namespace pinion::local {
@@ -40,17 +41,29 @@ class ExposureTable {
     return key;
   }
 
-  // The store is a full fence: the key is dead before the application can reuse the buffer.
+  // The fence makes the key dead before the application reuses the buffer, or add() the entry.
   void remove(uint64_t key) noexcept {
-    memory_.exposures[key % max_exposures].key.store(0);
+    memory_.exposures[key % max_exposures].key.store(0, std::memory_order_release);
+    full_fence();
     free_.push_back(key % max_exposures);
   }
 
+  // Kills the keys of one reader. Their entries stay taken until remove().
+  void revoke(uint32_t reader_slot) noexcept {
+    revoke_if([=](const ExposureEntry& entry) { return entry.reader.load() == reader_slot; });
+  }
   void revoke_all() noexcept {
-    for (uint32_t index = 0; index < used_; ++index) memory_.exposures[index].key.store(0);
+    revoke_if([](const ExposureEntry& /*entry*/) { return true; });
   }
 
  private:
+  void revoke_if(auto chosen) noexcept {
+    for (ExposureEntry& entry : std::span(memory_.exposures).first(used_)) {
+      if (chosen(entry)) entry.key.store(0, std::memory_order_release);
+    }
+    full_fence();
+  }
+
   bool use_another_entry() noexcept {
     try {
       if (free_.capacity() == used_) free_.reserve((2 * size_t{used_}) + 16);  // remove() never allocates
@@ -63,8 +76,8 @@ class ExposureTable {
 
   EndpointMemory& memory_;
   std::vector<uint16_t> free_;
-  uint32_t used_ = 0;  // entries ever used
-  uint64_t generation_ = 0;
+  uint32_t used_ = 0;        // entries ever used
+  uint64_t generation_ = 0;  // exposures ever made, so that no key comes twice
 };
 
 }  // namespace pinion::local

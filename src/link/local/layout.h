@@ -59,17 +59,17 @@ struct alignas(line_bytes) PushJob {
   std::atomic<uint64_t> length;
 };
 
-// What one side asks of the other. Rarely written, so that the other can read it after every packet.
-struct alignas(2 * line_bytes) Requests {
-  std::atomic<uint32_t> polling;       // no need to ring the bell
-  std::atomic<uint32_t> wants_room;    // ring the bell after consuming
+// What one side tells the other. Rarely written, so that the other can read it after every packet.
+struct alignas(2 * line_bytes) Flags {
+  std::atomic<uint32_t> polling;       // no need to ring the doorbell
+  std::atomic<uint32_t> wants_room;    // ring the doorbell after consuming
   std::atomic<uint32_t> refuses_push;  // this side may not write to the other's memory
-  std::atomic<uint32_t> closed;
+  std::atomic<uint32_t> closed;        // this side ended the connection, rather than dying
 };
 
 struct Side {
   Ring outgoing;
-  Requests requests;
+  Flags flags;
   std::array<PushJob, 2> jobs;  // of this side's reads: one being pushed and one on offer
 };
 
@@ -78,18 +78,18 @@ struct ConnectionMemory {
   Side dialler, acceptor;
 };
 
-// Tells an endpoint which of the connections that it does not poll have news.
-struct Bell {
+// Tells an endpoint which of the connections that it does not poll have work.
+struct Doorbell {
   alignas(line_bytes) std::atomic<uint64_t> summary;  // bit n covers the words whose index is n modulo 64
   std::atomic<uint64_t> sleep;                        // not 0: a sleep, by number, that nobody has ended yet
-  alignas(line_bytes) std::array<std::atomic<uint64_t>, max_connections / 64> words;
+  alignas(line_bytes) std::array<std::atomic<uint64_t>, max_connections / 64> words;  // a bit for each slot
 };
 
 struct ExposureEntry {
   std::atomic<uint64_t> key;  // generation and index; 0 while unused
   std::atomic<uint64_t> address;
   std::atomic<uint64_t> length;
-  std::atomic<uint64_t> reader;  // the bell slot of the one connection that may use it
+  std::atomic<uint64_t> reader;  // the doorbell slot of the one connection that may use it
 };
 
 struct alignas(line_bytes) Block {
@@ -101,7 +101,7 @@ constexpr size_t offset_in_block(size_t packet_bytes) noexcept { return -packet_
 
 // One for each endpoint, mapped by all its peers. Pages cost memory only once they are used.
 struct EndpointMemory {
-  Bell bell;
+  Doorbell doorbell;
   alignas(4096) std::array<ExposureEntry, max_exposures> exposures;
   std::array<Block, pool_blocks> pool;
 };
@@ -110,6 +110,6 @@ static_assert(std::atomic<EntryHeader>::is_always_lock_free && sizeof(RingLine) 
 static_assert(max_packet_bytes % line_bytes == 0);
 static_assert(lines_for(max_packet_bytes) < ring_lines, "the ring must work when the pool is empty");
 static_assert(offsetof(PushJob, length) - offsetof(PushJob, target) == offsetof(iovec, iov_len));
-static_assert(sizeof(ConnectionMemory) <= 24 * 1024 && sizeof(Bell) <= 4096);
+static_assert(sizeof(ConnectionMemory) <= 24 * 1024 && sizeof(Doorbell) <= 4096);
 
 }  // namespace pinion::local

@@ -1,3 +1,4 @@
+// Sending, receiving and closing on one local connection.
 #include "link/local/local_channel.h"
 
 #include <sys/socket.h>
@@ -5,7 +6,7 @@
 #include <algorithm>
 
 #include "base/os/cancel_state.h"
-#include "link/local/bell.h"
+#include "link/local/doorbell.h"
 
 namespace pinion::local {
 namespace {
@@ -15,8 +16,7 @@ constexpr size_t max_one_line_bytes = sizeof(RingLine::rest);
 constexpr size_t max_ring_packet_bytes = min_packet_bytes;
 // A peer that never stops sending must not keep poll from returning.
 constexpr uint32_t max_batch = 32;
-// How early each end of a stream asks for a line: far enough that a reader who keeps up does not take it
-// back.
+// How far ahead a stream prefetches: far enough that a reader who keeps up is not yet polling that line.
 constexpr uint32_t stream_lead_lines = 4;
 
 // Between CPUs that share no cache, two copies cost more than a rendezvous from 24 KiB on.
@@ -25,6 +25,11 @@ constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
                                      .segment_bytes = 8192,
                                      .rendezvous_bytes = 24576,
                                      .commit_reaches_peer = true};
+
+// All but the first line, which the reader loads next anyway.
+void prefetch_rest(std::span<const std::byte> packet) noexcept {
+  for (size_t at = max_one_line_bytes; at < packet.size(); at += line_bytes) __builtin_prefetch(&packet[at]);
+}
 
 }  // namespace
 
@@ -36,7 +41,7 @@ LocalEndpoint::LocalEndpoint(FileDescriptor socket, const Address& name, FileDes
 }
 
 void LocalEndpoint::wake_sleeper() noexcept {
-  end_sleep(memory->bell, [this] {
+  end_sleep(memory->doorbell, [this] {
     connector.wake();
     return true;
   });
@@ -54,7 +59,7 @@ LocalChannel::~LocalChannel() {
 void LocalChannel::open(Connection& connection) noexcept {
   connection_ = &connection;
   limits.features = connection.features;
-  peer_requests_ = &connection.peer_side().requests;
+  peer_flags_ = &connection.peer_side().flags;
   writer_ = RingWriter(connection.own_side().outgoing);
   reader_ = RingReader(connection.peer_side().outgoing, connection.peer_endpoint->pool);
   bulk_.emplace(connection);
@@ -113,8 +118,9 @@ void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
   }
   writer_.publish(1, bytes, EntryHeader::in_ring);
   keep_line_at_hand();
-  // In a conversation, the reader would find the claimed line missing on its way to a reply.
-  if (std::exchange(turn_, Turn::spoke) != Turn::heard) writer_.claim_line(stream_lead_lines);
+  // Only in a stream: between a request and its reply, prefetching would take lines that the peer needs.
+  if (std::exchange(last_packet_, LastPacket::sent) != LastPacket::received)
+    writer_.prefetch_line(stream_lead_lines);
   notify_peer();
 }
 
@@ -126,8 +132,7 @@ void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
     commit_block(bytes);
   }
   keep_line_at_hand();
-  turn_ = Turn::spoke;
-  long_packet_bytes_ = static_cast<uint16_t>(bytes);
+  last_packet_ = LastPacket::sent;
   notify_peer();
   if (options.confirm) {
     ++unconfirmed_;
@@ -144,7 +149,7 @@ void LocalChannel::commit_block(size_t bytes) noexcept {
 }
 
 void LocalChannel::collect_room() noexcept {
-  if (!writer_.look_at_reader()) return fail("it corrupted its position in the shared ring");
+  if (!writer_.refresh_consumed()) return fail("it corrupted its position in the shared ring");
   auto unread = lent_.begin();
   for (; unread != lent_.end() && writer_.was_consumed(unread->position); ++unread) {
     endpoint_.free_blocks.push_back(unread->block);
@@ -153,46 +158,32 @@ void LocalChannel::collect_room() noexcept {
   if (lent_.empty()) lender_hook.unlink();
 }
 
-void LocalChannel::request_room() noexcept { connection_->own_side().requests.wants_room.store(1); }
+void LocalChannel::request_room() noexcept { connection_->own_side().flags.wants_room.store(1); }
 
 // No fence separates the entry from this load. A peer that stops polling makes up for that by looking again
 // a tick later.
 inline void LocalChannel::notify_peer() noexcept {
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  if (peer_requests_->polling.load(std::memory_order_relaxed) == 0) ring_peer();
+  if (peer_flags_->polling.load(std::memory_order_relaxed) == 0) ring_peer();
 }
 
 [[gnu::noinline]] void LocalChannel::ring_peer() noexcept {
-  Bell& bell = connection_->peer_endpoint->bell;
-  ring_bell(bell, connection_->peer_slot);
-  end_sleep(bell, [this] {
+  Doorbell& doorbell = connection_->peer_endpoint->doorbell;
+  ring_doorbell(doorbell, connection_->peer_slot);
+  end_sleep(doorbell, [this] {
     const Uncancellable uncancellable;
     return send(connection_->socket.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
   });
 }
 
 void LocalChannel::set_polled(bool polled) noexcept {
-  connection_->own_side().requests.polling.store(polled ? 1 : 0);
-}
-
-// Bets that the next packet is like the last, and uses the wait to take its lines from the reader's cache.
-// The first line of an entry stays there, as the reader polls it.
-[[gnu::noinline]] void LocalChannel::start_waiting() noexcept {
-  turn_ = Turn::waiting;
-  const size_t bytes = std::exchange(long_packet_bytes_, 0);
-  if (bytes <= max_ring_packet_bytes) {
-    for (uint32_t ahead = 1; ahead < lines_for(bytes); ++ahead) writer_.claim_line(ahead);
-  } else if (!endpoint_.free_blocks.empty()) {
-    // By stores, since a processor drops so many prefetches.
-    Block& block = endpoint_.memory->pool[endpoint_.free_blocks.back()];
-    for (size_t at = 0; at < bytes; at += line_bytes) block.bytes[at] = {};
-  }
+  connection_->own_side().flags.polling.store(polled ? 1 : 0);
 }
 
 void LocalChannel::receive() noexcept {
-  // An awaited answer goes to the application at once. What follows it can wait for the next poll.
-  const bool awaited = std::exchange(turn_, Turn::heard) == Turn::waiting;
-  const uint32_t batch = awaited && attention.mode == Attention::Mode::polled ? 1 : max_batch;
+  // If the application is waiting for a reply, that one packet is returned at once.
+  const bool awaited = std::exchange(last_packet_, LastPacket::received) == LastPacket::waiting;
+  const uint32_t batch = awaited && polling.mode == Polling::Mode::polled ? 1 : max_batch;
   uint32_t entries = 0;
   for (; entries < batch && open_; ++entries) {
     std::span<const std::byte> packet;
@@ -200,24 +191,23 @@ void LocalChannel::receive() noexcept {
     if (found == RingReader::Found::nothing) break;
     if (found == RingReader::Found::packet) [[likely]] {
       prefetch_rest(packet);
-      if (behind_) reader_.fetch_line(stream_lead_lines);
+      if (behind_) reader_.prefetch_line(stream_lead_lines);
       endpoint_.listener->on_packet(*this, packet.data(), packet.size());
     } else if (found == RingReader::Found::garbage) {
       fail("it wrote a malformed entry into the shared ring");
     }
   }
-  // The line for the reply travels while the application reads its completion. If it came any sooner, the
-  // polling peer would take it back before the reply was written.
-  if (awaited && turn_ == Turn::heard) writer_.claim_line(0);
+  // Prefetches the line for the next send. Any sooner, and the polling peer would fetch it back first.
+  if (awaited && last_packet_ == LastPacket::received) writer_.prefetch_line(0);
   reader_.release();
-  attention.active = true;
+  polling.active = true;
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  if (peer_requests_->wants_room.load(std::memory_order_relaxed) != 0) [[unlikely]] {
-    peer_requests_->wants_room.store(0);
+  if (peer_flags_->wants_room.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+    peer_flags_->wants_room.store(0);
     ring_peer();
   }
   behind_ = entries == max_batch;
-  if (entries == max_batch && attention.mode == Attention::Mode::bell) become_busy();
+  if (entries == max_batch && polling.mode == Polling::Mode::doorbell) become_busy();
 }
 
 bool LocalChannel::expose(const void* address, size_t length, bool speculative, const Pin* /*hint*/,
@@ -284,6 +274,15 @@ void LocalChannel::close() noexcept {
   become_busy();
 }
 
+// Committed packets are in the peer's memory already.
+void LocalChannel::abort() noexcept {
+  close();
+  if (connection_ == nullptr) return;
+  bulk_->cancel_all();
+  connection_->own_side().flags.closed.store(1);
+  if (exposures_ != 0) endpoint_.exposures.revoke(connection_->slot);
+}
+
 void LocalChannel::fail(const char* reason) noexcept {
   if (closing_) return;
   failure_ = reason;
@@ -303,7 +302,7 @@ void LocalChannel::stop() noexcept {
   refused_hook.unlink();
   if (connection_ == nullptr) return;
   bulk_->cancel_all();
-  connection_->own_side().requests.closed.store(1);
+  connection_->own_side().flags.closed.store(1);
 }
 
 void LocalChannel::finish(int error, std::string_view reason) noexcept {

@@ -30,6 +30,7 @@ class LocalChannel final : public Channel {
                uint64_t token) noexcept override;
   void cancel_read(uint64_t token) noexcept override;
   void close() noexcept override;
+  void abort() noexcept override;
 
   void open(Connection& connection) noexcept;
   [[nodiscard]] Connection* connection() const noexcept { return connection_; }
@@ -43,8 +44,8 @@ class LocalChannel final : public Channel {
     const bool received = reader_.has_entry();
     if (received) {
       receive();
-    } else if (turn_ == Turn::spoke) [[unlikely]] {
-      start_waiting();
+    } else if (last_packet_ == LastPacket::sent) [[unlikely]] {
+      last_packet_ = LastPacket::waiting;
     }
     return (exposures_ != 0 && push()) || received;
   }
@@ -64,31 +65,35 @@ class LocalChannel final : public Channel {
   // Gives back the pool blocks that the peer has consumed.
   void collect_room() noexcept;
   [[nodiscard]] bool holds_blocks() const noexcept { return !lent_.empty(); }
-  // Asks for the bell when the peer next consumes.
+  // Asks for the doorbell when the peer next consumes.
   void request_room() noexcept;
   [[nodiscard]] bool has_new_room() const noexcept { return open_ && writer_.reader_moved_from(refused_at_); }
 
   ListHook busy_hook, lender_hook, refused_hook;
 
   // The link's record of how it learns of this peer's packets.
-  struct Attention {
-    enum class Mode : uint8_t { bell, polled, cooling } mode = Mode::bell;
-    bool active = false;  // since the last tick
-    uint32_t streak = 0;  // bells within `period`
+  struct Polling {
+    enum class Mode : uint8_t {
+      doorbell,  // the peer rings
+      polled,    // every poll looks at the ring, and the peer does not ring
+      cooling,   // both, for one tick, since the peer may not have seen that it must ring again
+    } mode = Mode::doorbell;
+    bool active = false;  // a packet has come since the last tick
+    uint32_t streak = 0;  // rings within `period`
     uint64_t period = 0;
-  } attention;
+  } polling;
 
  private:
   struct LentBlock {
-    uint32_t position;
+    uint32_t position;  // of the ring entry that refers to it
     uint16_t block;
   };
 
-  // Tells a conversation from a stream, which need different lines at different times.
-  enum class Turn : uint8_t {
-    heard,    // the last packet was the peer's
-    spoke,    // it was ours
-    waiting,  // and a poll since has found no answer
+  // Tells flags and replies from a stream, since the two prefetch differently.
+  enum class LastPacket : uint8_t {
+    received,  // the last packet was the peer's
+    sent,      // it was ours
+    waiting,   // and a poll since has found no answer
   };
 
   [[nodiscard]] std::byte* reserve_slowly(size_t bytes) noexcept;
@@ -97,7 +102,6 @@ class LocalChannel final : public Channel {
   void keep_line_at_hand() noexcept;
   void commit_slowly(size_t bytes, CommitOptions options) noexcept;
   void commit_block(size_t bytes) noexcept;
-  void start_waiting() noexcept;
   void receive() noexcept;
   bool push() noexcept;
   void notify_peer() noexcept;
@@ -106,16 +110,15 @@ class LocalChannel final : public Channel {
   void become_busy() noexcept;
 
   LocalEndpoint& endpoint_;
-  Requests* peer_requests_ = nullptr;
+  Flags* peer_flags_ = nullptr;
   bool open_ = false;
   bool closing_ = false;
   bool behind_ = false;  // the last batch was full, so the writer is well ahead
-  Turn turn_ = Turn::heard;
-  uint16_t long_packet_bytes_ = 0;  // of the last packet of several lines, until start_waiting() bets on it
-  uint16_t reserved_place_ = EntryHeader::in_ring;
-  uint32_t exposures_ = 0;
-  uint32_t unconfirmed_ = 0;
-  uint32_t refused_at_ = 0;  // the peer's position at the last refused reserve
+  LastPacket last_packet_ = LastPacket::received;
+  uint16_t reserved_place_ = EntryHeader::in_ring;  // or the pool block that reserve() gave out
+  uint32_t exposures_ = 0;                          // made and not yet withdrawn
+  uint32_t unconfirmed_ = 0;                        // packets that on_confirmed has yet to count
+  uint32_t refused_at_ = 0;                         // the peer's position at the last refused reserve
   RingReader reader_;
   RingWriter writer_;
   Connection* connection_ = nullptr;

@@ -1,3 +1,4 @@
+// Finds the channels that have work, and turns the connector's events into channels.
 #include "link/local/local_link.h"
 
 #include <algorithm>
@@ -5,24 +6,24 @@
 #include <unordered_map>
 #include <vector>
 
-#include "link/local/bell.h"
+#include "link/local/doorbell.h"
 #include "link/local/local_channel.h"
 #include "observe/log.h"
 
 namespace pinion::local {
 namespace {
 
-using Mode = LocalChannel::Attention::Mode;
+using Mode = LocalChannel::Polling::Mode;
 
-// Rings that are looked at on every poll. All other peers ring the bell.
+// Rings that are looked at on every poll. All other peers ring the doorbell.
 constexpr size_t max_polled_channels = 32;
-// A ring is polled after this many bells with no tick and no sleep between them.
-constexpr uint32_t bells_before_polling = 8;
+// A ring is polled once its peer has rung this often with no tick and no sleep in between.
+constexpr uint32_t rings_before_polling = 8;
 
-// The peer goes back to ringing, while its ring is still polled for a whole tick.
+// Asks the peer to ring the doorbell again. Its ring is still polled for a whole tick.
 void start_cooling(LocalChannel& channel) noexcept {
-  channel.attention.mode = Mode::cooling;
-  channel.attention.active = true;
+  channel.polling.mode = Mode::cooling;
+  channel.polling.active = true;
   channel.set_polled(false);
 }
 
@@ -31,8 +32,8 @@ class LocalLink final : public Link {
   LocalLink(FileDescriptor socket, const Address& name)
       : endpoint_(std::make_unique<LocalEndpoint>(
             std::move(socket), name, create_shared_memory("pinion-endpoint", sizeof(EndpointMemory)))),
-        bell_(endpoint_->memory->bell),
-        port_(name.port) {}
+        doorbell_(endpoint_->memory->doorbell),
+        identity_(name.identity()) {}
   ~LocalLink() override;
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::local; }
@@ -49,30 +50,30 @@ class LocalLink final : public Link {
 
  private:
   bool poll_rest() noexcept;
-  void on_bell(size_t slot) noexcept;
+  void on_doorbell(size_t slot) noexcept;
   bool serve_busy() noexcept;
-  void on_news(const News& news) noexcept;
+  void on_event(const ConnectionEvent& event) noexcept;
   void on_opened(Connection& connection) noexcept;
   void on_ended(Connection& connection, int error, std::string_view why) noexcept;
-  [[nodiscard]] LocalChannel* listed(uint16_t port) const noexcept;
+  [[nodiscard]] LocalChannel* find_channel(const Address& peer) const noexcept;
   void finish(LocalChannel& channel, int error = 0, std::string_view reason = {}) noexcept;
   void release(Connection& connection) noexcept;
   [[nodiscard]] bool has_work() noexcept;
 
   std::unique_ptr<LocalEndpoint> endpoint_;
-  Bell& bell_;
+  Doorbell& doorbell_;
   boost::container::static_vector<LocalChannel*, max_polled_channels> polled_;
-  // Those that the listener holds.
-  std::unordered_map<uint16_t, std::unique_ptr<LocalChannel>> by_port_;
-  // Those with a connection. One that we closed stays, owned by `draining`, while the peer may still read
-  // packets from our pool.
+  // The channels that the listener holds, by identity.
+  std::unordered_map<Address, std::unique_ptr<LocalChannel>, AddressHash> by_peer_;
+  // The channels with a connection. One that we closed stays, owned by `draining`, while the peer may still
+  // read packets from our pool.
   struct Slot {
     LocalChannel* channel = nullptr;
     std::unique_ptr<LocalChannel> draining;
   };
   std::vector<Slot> by_slot_;
   uint64_t period_ = 1;  // counts ticks and sleeps
-  const uint16_t port_;
+  const Address identity_;
   const pid_t owner_ = getpid();
 };
 
@@ -83,18 +84,18 @@ LocalLink::~LocalLink() {
     [[maybe_unused]] const LocalEndpoint* inherited = endpoint_.release();
     return;
   }
-  for (const auto& [port, channel] : by_port_) channel->stop();
+  for (const auto& [identity, channel] : by_peer_) channel->stop();
   endpoint_->exposures.revoke_all();
 }
 
 Channel* LocalLink::connect(const Address& address) {
-  if (address.port == port_ || !address.is_on_this_node() || by_port_.contains(address.port)) return nullptr;
-  const auto entry =
-      by_port_.emplace(address.port, std::make_unique<LocalChannel>(*endpoint_, address)).first;
+  const Address identity = address.identity();
+  if (identity == identity_ || !address.is_on_this_node() || by_peer_.contains(identity)) return nullptr;
+  const auto entry = by_peer_.emplace(identity, std::make_unique<LocalChannel>(*endpoint_, address)).first;
   try {
-    endpoint_->connector.dial(address.port);
+    endpoint_->connector.dial(address);
   } catch (...) {
-    by_port_.erase(entry);
+    by_peer_.erase(entry);
     throw;
   }
   return entry->second.get();
@@ -103,36 +104,36 @@ Channel* LocalLink::connect(const Address& address) {
 bool LocalLink::poll() noexcept {
   bool happened = false;
   for (LocalChannel* channel : polled_) happened |= channel->poll_peer();
-  if (bell_.summary.load(std::memory_order_relaxed) != 0 || !endpoint_->busy.empty() ||
-      endpoint_->connector.has_news()) [[unlikely]] {
+  if (doorbell_.summary.load(std::memory_order_relaxed) != 0 || !endpoint_->busy.empty() ||
+      endpoint_->connector.has_events()) [[unlikely]] {
     happened |= poll_rest();
   }
   return happened;
 }
 
 [[gnu::noinline]] bool LocalLink::poll_rest() noexcept {
-  bool happened = bell_.summary.load(std::memory_order_relaxed) != 0;
-  if (happened) answer_bell(bell_, [this](size_t slot) { on_bell(slot); });
-  // Bounded, because a listener that dials again after each refusal makes news as fast as it is taken.
-  for (int count = 0; count < 64 && endpoint_->connector.has_news(); ++count) {
-    if (const auto news = endpoint_->connector.take_news()) on_news(*news);
+  bool happened = doorbell_.summary.load(std::memory_order_relaxed) != 0;
+  if (happened) answer_doorbell(doorbell_, [this](size_t slot) { on_doorbell(slot); });
+  // Bounded, because a listener that dials again after each refusal makes events as fast as they are taken.
+  for (int count = 0; count < 64 && endpoint_->connector.has_events(); ++count) {
+    if (const auto event = endpoint_->connector.take_event()) on_event(*event);
     happened = true;
   }
   return serve_busy() || happened;
 }
 
-void LocalLink::on_bell(size_t slot) noexcept {
+void LocalLink::on_doorbell(size_t slot) noexcept {
   LocalChannel* channel = slot < by_slot_.size() ? by_slot_[slot].channel : nullptr;
   if (channel == nullptr || !channel->poll_peer() || !channel->is_open()) return;
-  LocalChannel::Attention& attention = channel->attention;
-  if (std::exchange(attention.period, period_) != period_) attention.streak = 0;
-  if (++attention.streak < bells_before_polling || attention.mode == Mode::polled) return;
-  if (bell_.sleep.load() != 0) return;  // another thread relies on the bell
-  if (attention.mode == Mode::bell) {
+  LocalChannel::Polling& polling = channel->polling;
+  if (std::exchange(polling.period, period_) != period_) polling.streak = 0;
+  if (++polling.streak < rings_before_polling || polling.mode == Mode::polled) return;
+  if (doorbell_.sleep.load() != 0) return;  // another thread relies on the doorbell
+  if (polling.mode == Mode::doorbell) {
     if (polled_.size() == polled_.capacity()) return;
     polled_.push_back(channel);
   }
-  attention.mode = Mode::polled;
+  polling.mode = Mode::polled;
   channel->set_polled(true);
 }
 
@@ -148,23 +149,23 @@ bool LocalLink::serve_busy() noexcept {
       happened = true;
     } else {
       happened |= channel.report();
-      if (channel.attention.mode == Mode::bell) happened |= channel.poll_peer();
+      if (channel.polling.mode == Mode::doorbell) happened |= channel.poll_peer();
     }
   }
   return happened;
 }
 
-void LocalLink::on_news(const News& news) noexcept {
-  Connection& connection = *news.connection;
-  if (news.opened) {
+void LocalLink::on_event(const ConnectionEvent& event) noexcept {
+  Connection& connection = *event.connection;
+  if (event.opened) {
     try {
       if (by_slot_.size() <= connection.slot) by_slot_.resize(connection.slot + 1);
-      LocalChannel* earlier = listed(connection.peer_name.port);
+      LocalChannel* earlier = find_channel(connection.peer_name);
       if (earlier != nullptr && (earlier->is_closing() || earlier->connection() != nullptr)) {
         finish(*earlier, FI_ECONNRESET, "it has connected anew");
       }
-      if (listed(connection.peer_name.port) == nullptr) {
-        by_port_.emplace(connection.peer_name.port,
+      if (find_channel(connection.peer_name) == nullptr) {
+        by_peer_.emplace(connection.peer_name.identity(),
                          std::make_unique<LocalChannel>(*endpoint_, connection.peer_name));
       }
     } catch (const std::bad_alloc&) {
@@ -173,22 +174,22 @@ void LocalLink::on_news(const News& news) noexcept {
     }
     on_opened(connection);
   }
-  if (news.ended) on_ended(connection, connection.error, connection.reason);
+  if (event.ended) on_ended(connection, connection.error, connection.reason);
 }
 
 void LocalLink::on_opened(Connection& connection) noexcept {
-  LocalChannel& channel = *listed(connection.peer_name.port);
+  LocalChannel& channel = *find_channel(connection.peer_name);
   by_slot_[connection.slot].channel = &channel;
   const bool wanted = !channel.is_closing();
   channel.open(connection);
   if (wanted) endpoint_->listener->on_opened(channel);
-  channel.poll_peer();  // its bell may have been answered before it had a channel
+  channel.poll_peer();  // its doorbell may have been answered before it had a channel
 }
 
 void LocalLink::on_ended(Connection& connection, int error, std::string_view why) noexcept {
   const uint32_t slot = connection.slot;
   const bool had_channel = slot < by_slot_.size() && by_slot_[slot].channel != nullptr;
-  LocalChannel* channel = listed(connection.peer_name.port);
+  LocalChannel* channel = find_channel(connection.peer_name);
   if (channel == nullptr || channel->connection() != (had_channel ? &connection : nullptr)) {
     return release(connection);
   }
@@ -200,17 +201,16 @@ void LocalLink::on_ended(Connection& connection, int error, std::string_view why
   if (had_channel && by_slot_[slot].draining) release(connection);
 }
 
-LocalChannel* LocalLink::listed(uint16_t port) const noexcept {
-  const auto found = by_port_.find(port);
-  return found == by_port_.end() ? nullptr : found->second.get();
+LocalChannel* LocalLink::find_channel(const Address& peer) const noexcept {
+  const auto found = by_peer_.find(peer.identity());
+  return found == by_peer_.end() ? nullptr : found->second.get();
 }
 
 void LocalLink::finish(LocalChannel& channel, int error, std::string_view reason) noexcept {
-  const uint16_t port = channel.peer_address.port;
   // Unlisted first: the listener may dial the peer again from on_closed.
-  std::unique_ptr<LocalChannel> owned = std::move(by_port_.extract(port).mapped());
+  std::unique_ptr<LocalChannel> owned = std::move(by_peer_.extract(channel.peer_address.identity()).mapped());
   Connection* connection = channel.connection();
-  if (connection == nullptr && channel.is_closing()) endpoint_->connector.cancel_dial(port);
+  if (connection == nullptr && channel.is_closing()) endpoint_->connector.cancel_dial(channel.peer_address);
   polled_.erase(std::remove(polled_.begin(), polled_.end(), &channel), polled_.end());
   channel.finish(error, reason);
   if (connection == nullptr) return;
@@ -229,19 +229,19 @@ void LocalLink::tick(uint64_t /*now_ns*/) noexcept {
   endpoint_->connector.tick();
   for (LocalChannel& channel : endpoint_->busy) channel.rescue_stalled_reads();
   for (LocalChannel* channel : polled_) {
-    if (std::exchange(channel->attention.active, false) || channel->has_packets()) continue;
-    if (channel->attention.mode == Mode::polled) {
+    if (std::exchange(channel->polling.active, false) || channel->has_packets()) continue;
+    if (channel->polling.mode == Mode::polled) {
       start_cooling(*channel);
     } else {
-      channel->attention.mode = Mode::bell;
+      channel->polling.mode = Mode::doorbell;
     }
   }
-  const auto cold =
-      std::ranges::remove(polled_, Mode::bell, [](LocalChannel* channel) { return channel->attention.mode; });
+  const auto cold = std::ranges::remove(polled_, Mode::doorbell,
+                                        [](LocalChannel* channel) { return channel->polling.mode; });
   polled_.erase(cold.begin(), cold.end());
 }
 
-// Peers read our requests for the bell without a fence and may miss a new one once. The tick makes up for it.
+// Peers read our flags without a fence and may miss a change once. The tick makes up for it.
 bool LocalLink::needs_tick() const noexcept {
   return !polled_.empty() || !endpoint_->refused.empty() || !endpoint_->busy.empty() ||
          endpoint_->connector.needs_tick();
@@ -249,12 +249,12 @@ bool LocalLink::needs_tick() const noexcept {
 
 bool LocalLink::prepare_sleep() noexcept {
   for (LocalChannel* channel : polled_) {
-    if (channel->attention.mode == Mode::polled) start_cooling(*channel);
+    if (channel->polling.mode == Mode::polled) start_cooling(*channel);
   }
   for (LocalChannel& channel : endpoint_->refused) channel.request_room();
   // Drained before the sleep is announced, so that no wake-up for this sleep is lost.
   endpoint_->connector.drain_wakeups();
-  bell_.sleep.store(++period_);
+  doorbell_.sleep.store(++period_);
   if (!has_work()) return true;
   // A thread that is asleep already may have just lost its wake-up.
   endpoint_->wake_sleeper();
@@ -265,7 +265,7 @@ bool LocalLink::has_work() noexcept {
   bool has_room = false;
   endpoint_->refused.remove_and_dispose_if(std::mem_fn(&LocalChannel::has_new_room),
                                            [&](LocalChannel* /*channel*/) { has_room = true; });
-  return has_room || bell_.summary.load() != 0 || endpoint_->connector.has_news() ||
+  return has_room || doorbell_.summary.load() != 0 || endpoint_->connector.has_events() ||
          std::ranges::any_of(polled_, &LocalChannel::has_packets) ||
          std::any_of(endpoint_->busy.begin(), endpoint_->busy.end(), std::mem_fn(&LocalChannel::has_report));
 }

@@ -8,7 +8,7 @@
 
 namespace pinion {
 
-// `socket` holds the port of `name`; see local::bind_port. Throws Error.
+// `socket` holds `name`; see local::bind_name. Throws Error.
 std::unique_ptr<Link> open_local_link(FileDescriptor socket, const Address& name);
 
 }  // namespace pinion

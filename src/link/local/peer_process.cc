@@ -1,3 +1,4 @@
+// What the kernel and /proc tell about a peer, and cross-memory attach.
 #include "link/local/peer_process.h"
 
 #include <fcntl.h>

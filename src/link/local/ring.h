@@ -6,8 +6,8 @@
 #include <array>
 #include <span>
 
+#include "base/prefetch.h"
 #include "link/local/layout.h"
-#include "link/local/prefetch.h"
 
 namespace pinion::local {
 
@@ -49,7 +49,7 @@ class RingWriter {
   }
 
   // Takes a free line out of the reader's cache ahead of its use.
-  void claim_line(uint32_t ahead) const noexcept {
+  void prefetch_line(uint32_t ahead) const noexcept {
     if (ahead < room_) prefetch_to_write(&ring_->lines[offset_ + ahead]);
   }
 
@@ -59,7 +59,7 @@ class RingWriter {
     return ring_->consumed.load() != consumed;
   }
   // False if the reader claims a position that it cannot have.
-  [[nodiscard]] bool look_at_reader() noexcept {
+  [[nodiscard]] bool refresh_consumed() noexcept {
     const uint32_t consumed = ring_->consumed.load(std::memory_order_acquire);
     if (consumed - consumed_ > position_ - consumed_) return false;
     consumed_ = consumed;
@@ -85,11 +85,11 @@ class RingWriter {
   }
 
   Ring* ring_ = nullptr;
-  uint32_t position_ = 0;  // lines written, modulo 2^32
-  uint32_t offset_ = 0;
-  uint32_t room_ = ring_lines;  // free lines from offset_ to the end of the ring at most
-  uint32_t consumed_ = 0;
-  std::array<bool, ring_lines> holds_payload_{};
+  uint32_t position_ = 0;                         // lines written, modulo 2^32
+  uint32_t offset_ = 0;                           // the next line
+  uint32_t room_ = ring_lines;                    // free lines from offset_ to the end of the ring at most
+  uint32_t consumed_ = 0;                         // the reader's position at the last look
+  std::array<bool, ring_lines> holds_payload_{};  // lines whose first bytes are not a header
 };
 
 class RingReader {
@@ -130,8 +130,8 @@ class RingReader {
     return Found::wrap;
   }
 
-  // Only for a line that the writer has left, or it would have to take the line back.
-  void fetch_line(uint32_t ahead) const noexcept {
+  // Only for a line that the writer has finished: it would otherwise have to fetch that line again.
+  void prefetch_line(uint32_t ahead) const noexcept {
     const uint32_t offset = offset_ + ahead;
     __builtin_prefetch(&ring_->lines[offset < ring_lines ? offset : offset - ring_lines]);
   }
@@ -147,8 +147,8 @@ class RingReader {
 
   Ring* ring_ = nullptr;
   const Block* pool_ = nullptr;
-  uint32_t position_ = 0;
-  uint32_t offset_ = 0;
+  uint32_t position_ = 0;  // lines read, modulo 2^32
+  uint32_t offset_ = 0;    // the next line
 };
 
 }  // namespace pinion::local

@@ -1,3 +1,4 @@
+// Making, checking and mapping memfds.
 #include "link/local/shared_memory.h"
 
 #include <fcntl.h>

@@ -1,3 +1,4 @@
+// Two packet queues that take turns, and reads that are plain copies.
 #include "link/self/self_link.h"
 
 #include <rdma/fi_errno.h>

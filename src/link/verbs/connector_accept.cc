@@ -1,7 +1,6 @@
 // The side that answers. A request proves little, since it may be a late copy of one that its sender has
 // given up: it replaces nothing until it is confirmed.
 #include <algorithm>
-#include <tuple>
 
 #include "base/os/system.h"
 #include "link/verbs/connector.h"
@@ -9,10 +8,6 @@
 
 namespace pinion::verbs {
 namespace {
-
-bool is_lower(const Address& a, const Address& b) noexcept {
-  return std::tie(a.family, a.ip, a.port) < std::tie(b.family, b.ip, b.port);
-}
 
 std::string origin_of(rdma_cm_id& id) {
   const auto origin = Address::from_sockaddr(rdma_get_peer_addr(&id), sizeof(sockaddr_storage));

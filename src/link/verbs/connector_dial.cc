@@ -26,10 +26,9 @@ uint64_t jittered(uint64_t period_ns) noexcept { return period_ns + random_u64()
 
 Address Connector::target_for(const Address& peer) const noexcept {
   Address target = peer;
-  if (peer.is_loopback() || peer.is_wildcard()) {
-    target = hello_.name;
-    target.port = peer.port;
-  }
+  Address neighbour = hello_.name;
+  neighbour.port = peer.port;
+  if (neighbour.identity() == peer.identity()) target = neighbour;
   // The scope that came with a name is an interface of the peer's node.
   if (const std::optional<Address> source = source_for(target)) target.scope = source->scope;
   return target;
@@ -47,7 +46,9 @@ std::optional<Address> Connector::source_for(const Address& target) const noexce
 }
 
 bool Connector::can_reach(const Address& peer) const noexcept {
-  return peer.identity() != hello_.name.identity() && source_for(target_for(peer));
+  const Address target = target_for(peer);
+  return peer.identity() != hello_.name.identity() && !target.is_loopback() && !target.is_wildcard() &&
+         source_for(target);
 }
 
 Connection& Connector::dial(const Address& peer) { return begin_dial(Purpose::messages, peer, 0); }

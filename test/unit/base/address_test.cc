@@ -50,14 +50,16 @@ TEST(Address, KnowsItsKind) {
   EXPECT_FALSE(parsed("1.0.0.0").same_ip(parsed("100::")));
 }
 
-TEST(Address, AllOfThisNodesAddressesAreOnePeer) {
+TEST(Address, ThisNodesDefaultAddressesAreOnePeerAndOthersTheirOwn) {
   const Address own = parsed("127.0.0.1", 9).identity();
   EXPECT_EQ(parsed("::1", 9).identity(), own);
-  for (Interface interface : node_interfaces()) {
-    interface.address.port = 9;
-    EXPECT_EQ(interface.address.identity(), own) << interface.name;
-    EXPECT_EQ(AddressHash{}(interface.address.identity()), AddressHash{}(own));
+  EXPECT_EQ(parsed("0.0.0.0", 9).identity(), own);
+  for (Address address : default_addresses()) {
+    address.port = 9;
+    EXPECT_EQ(address.identity(), own) << address.text();
+    EXPECT_EQ(AddressHash{}(address.identity()), AddressHash{}(own));
   }
+  EXPECT_NE(parsed("127.0.0.2", 9).identity(), own);
   EXPECT_NE(parsed("127.0.0.1", 10).identity(), own);
   EXPECT_NE(parsed("2001:db8::dead", 9).identity(), own);
 }

@@ -1,11 +1,11 @@
-// A malformed greeting or ring ends that connection and nothing else.
+// A malformed handshake or ring ends that connection and nothing else.
 #include <fcntl.h>
 #include <sys/socket.h>
 
 #include <cstring>
 
-#include "link/local/bell.h"
-#include "link/local/greeting.h"
+#include "link/local/doorbell.h"
+#include "link/local/handshake.h"
 #include "link/local/ring.h"
 #include "link/local/shared_memory.h"
 #include "observe/log.h"
@@ -18,18 +18,18 @@ using namespace pinion::local;
 
 // Speaks the handshake by hand, from a port that it holds.
 struct HandMadePeer {
-  explicit HandMadePeer(uint16_t target) : socket(dial_port(target)) {}
+  explicit HandMadePeer(uint16_t target) : socket(dial_name(loopback(target))) {}
 
-  void say(const Greeting& greeting) const {
-    send_greeting(socket.get(), greeting, std::array{endpoint_fd.get(), connection_fd.get()});
+  void say(const Handshake& handshake) const {
+    send_handshake(socket.get(), handshake, std::array{endpoint_fd.get(), connection_fd.get()});
   }
   [[nodiscard]] Received answer() const {
     EXPECT_TRUE(is_readable(socket.get(), 20'000));
-    return receive_greeting(socket.get()).value();
+    return receive_handshake(socket.get()).value();
   }
 
   LinkSet port_holder = open_links(loopback(0), nullptr, {.link = LinkChoice::verbs});
-  Greeting hello{.pid = getpid(), .name = port_holder.name};
+  Handshake hello{.pid = getpid(), .name = port_holder.name};
   FileDescriptor socket;
   FileDescriptor endpoint_fd = create_shared_memory("test", sizeof(EndpointMemory));
   FileDescriptor connection_fd = create_shared_memory("test", sizeof(ConnectionMemory));
@@ -48,7 +48,7 @@ class BadInput : public ::testing::Test {
     const uint64_t warnings = warning_count();
     HandMadePeer peer(victim.port());
     greet(peer);
-    EXPECT_EQ(peer.answer().greeting.verdict, Verdict::refused);
+    EXPECT_EQ(peer.answer().handshake.step, Step::refused);
     EXPECT_EQ(warning_count(), warnings + 1);
   }
 
@@ -59,7 +59,8 @@ class BadInput : public ::testing::Test {
     ASSERT_TRUE(victim.until([&] { return victim.channels.contains(peer.hello.name.port); }));
     victim.closed.clear();
     corrupt(*map_shared<ConnectionMemory>(peer.connection_fd), *victim.channels[peer.hello.name.port]);
-    ring_bell(map_shared<EndpointMemory>(welcome.endpoint_memory)->bell, welcome.greeting.bell_slot);
+    ring_doorbell(map_shared<EndpointMemory>(welcome.endpoint_memory)->doorbell,
+                  welcome.handshake.doorbell_slot);
     ASSERT_TRUE(victim.until([&] { return !victim.closed.empty(); }));
     EXPECT_EQ(victim.closed[0].error, FI_ECONNABORTED);
     victim.packets.clear();
@@ -69,17 +70,17 @@ class BadInput : public ::testing::Test {
   Channel& to_victim = bystander.connect(victim.port());
 };
 
-TEST_F(BadInput, MalformedGreetingsAreRefusedWithOneWarning) {
+TEST_F(BadInput, MalformedHandshakesAreRefusedWithOneWarning) {
   for (const size_t length : {1, 5, 6, 43, 44, 45, 4000}) {
     expect_refusal(
         [&](HandMadePeer& peer) { send(peer.socket.get(), pattern(length, 1).data(), length, 0); });
   }
-  const std::function<void(Greeting&)> faults[] = {
-      [](Greeting& hello) { ++hello.version; },
-      [](Greeting& hello) { hello.verdict = Verdict::welcome; },
-      [](Greeting& hello) { hello.bell_slot = max_connections; },
-      [](Greeting& hello) { hello.name.family = AF_UNIX; },
-      [&](Greeting& hello) { hello.name.port = victim.port(); },
+  const std::function<void(Handshake&)> faults[] = {
+      [](Handshake& hello) { ++hello.version; },
+      [](Handshake& hello) { hello.step = Step::welcome; },
+      [](Handshake& hello) { hello.doorbell_slot = max_connections; },
+      [](Handshake& hello) { hello.name.family = AF_UNIX; },
+      [&](Handshake& hello) { hello.name.port = victim.port(); },
   };
   for (const auto& fault : faults) {
     expect_refusal([&](HandMadePeer& peer) {
@@ -90,7 +91,7 @@ TEST_F(BadInput, MalformedGreetingsAreRefusedWithOneWarning) {
 }
 
 TEST_F(BadInput, MissingShortOrUnsealedMemoryIsRefused) {
-  expect_refusal([](HandMadePeer& peer) { send_greeting(peer.socket.get(), peer.hello); });
+  expect_refusal([](HandMadePeer& peer) { send_handshake(peer.socket.get(), peer.hello); });
   expect_refusal([](HandMadePeer& peer) {
     peer.endpoint_fd = create_shared_memory("short", 4096);
     peer.say(peer.hello);
@@ -104,18 +105,18 @@ TEST_F(BadInput, MissingShortOrUnsealedMemoryIsRefused) {
 
 TEST_F(BadInput, SilentSocketsAreBounded) {
   std::vector<FileDescriptor> silent;
-  for (int i = 0; i < 140; ++i) silent.push_back(dial_port(victim.port()));
+  for (int i = 0; i < 140; ++i) silent.push_back(dial_name(loopback(victim.port())));
   EXPECT_TRUE(is_readable(silent.front().get(), 20'000)) << "the oldest was not dropped";
 }
 
 TEST_F(BadInput, AnAnswerOfAnotherVersionIsNamed) {
   LinkSet reserved = open_links(loopback(0), nullptr, {});
   reserved.links.clear();
-  const FileDescriptor listener = bind_port(reserved.name.port);
+  const FileDescriptor listener = bind_name(reserved.name);
   ASSERT_EQ(listen(listener.get(), 1), 0);
   ASSERT_NE(victim.link->connect(reserved.name), nullptr);
   const FileDescriptor socket(accept(listener.get(), nullptr, nullptr));
-  send_greeting(socket.get(), {.version = 77, .verdict = Verdict::refused, .name = reserved.name});
+  send_handshake(socket.get(), {.version = 77, .step = Step::refused, .name = reserved.name});
   ASSERT_TRUE(victim.until([&] { return !victim.closed.empty(); }));
   EXPECT_EQ(victim.closed[0].error, FI_ECONNABORTED);
   EXPECT_NE(victim.closed[0].reason.find("version 77"), std::string::npos) << victim.closed[0].reason;
@@ -124,9 +125,9 @@ TEST_F(BadInput, AnAnswerOfAnotherVersionIsNamed) {
 TEST_F(BadInput, ABusyListenerIsDialledAgain) {
   LinkSet reserved = open_links(loopback(0), nullptr, {});
   reserved.links.clear();
-  const FileDescriptor listener = bind_port(reserved.name.port);
+  const FileDescriptor listener = bind_name(reserved.name);
   ASSERT_EQ(listen(listener.get(), 0), 0);
-  const FileDescriptor in_backlog = dial_port(reserved.name.port);
+  const FileDescriptor in_backlog = dial_name(reserved.name);
   ASSERT_NE(victim.link->connect(reserved.name), nullptr);
   EXPECT_TRUE(victim.link->needs_tick());
   ASSERT_TRUE(FileDescriptor(accept(listener.get(), nullptr, nullptr)));
@@ -167,7 +168,7 @@ TEST(OtherUser, IsRefusedInBothDirections) {
     HandMadePeer peer(parent.get());  // skips the dialler's own check
     peer.say(peer.hello);
     const Received answer = peer.answer();
-    EXPECT_EQ(answer.greeting.verdict, Verdict::refused);
+    EXPECT_EQ(answer.handshake.step, Step::refused);
     EXPECT_FALSE(answer.endpoint_memory);
   });
   if (other.get() == 0) GTEST_SKIP() << "this user namespace has no other user";
@@ -190,7 +191,7 @@ TEST(Ring, OldPayloadIsNeverTakenForAnEntry) {
   std::span<const std::byte> packet;
   for (uint32_t round = 0; round < 2000; ++round) {
     const uint32_t lines = 1 + (round % 7);
-    ASSERT_TRUE(writer.look_at_reader());
+    ASSERT_TRUE(writer.refresh_consumed());
     if (writer.wrap_for(lines)) {
       ASSERT_EQ(reader.next(packet), RingReader::Found::wrap);
     }

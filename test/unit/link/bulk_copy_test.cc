@@ -166,6 +166,11 @@ TEST_F(StoppedPusher, IsDisarmedByClose) {
   expect_no_late_bytes();
 }
 
+TEST_F(StoppedPusher, IsDisarmedByAbortWithoutAPoll) {
+  channel->abort();
+  expect_no_late_bytes();
+}
+
 TEST_F(StoppedPusher, IsDisarmedByTheEndOfTheLink) {
   endpoint.reset();
   expect_no_late_bytes();
@@ -185,6 +190,57 @@ TEST_F(BulkCopy, AWithdrawalDuringThePullFailsTheRead) {
   exposed = owner.expose(out, expected);
   before_pull = [&] { out.withdraw(owner.last_exposure); };
   EXPECT_EQ(reader.read(reader.accept(), into, exposed), FI_EACCES);
+}
+
+TEST_F(BulkCopy, AnAbortDuringThePullFailsTheReadButNotPacketsOrOtherPeers) {
+  Endpoint owner;
+  Endpoint reader;
+  Endpoint other;
+  const RemoteBuffer for_other = owner.expose(owner.connect(other.port()), expected);
+  Channel& out = owner.connect(reader.port());
+  exposed = owner.expose(out, expected);
+  Channel& in = reader.accept();
+  before_pull = [&] {
+    owner.send(out, pattern(8, 1));
+    out.abort();
+  };
+  EXPECT_EQ(reader.read(in, into, exposed), FI_ECONNRESET);
+  EXPECT_TRUE(owner.closed.empty()) << "abort called upward";
+  EXPECT_EQ(reader.receive(), pattern(8, 1));
+  out.withdraw(owner.last_exposure);
+  ASSERT_TRUE(owner.until([&] { return !owner.closed.empty(); }));
+  EXPECT_EQ(owner.closed[0].error, 0);
+  EXPECT_EQ(other.read(other.accept(), into, for_other), 0);
+}
+
+// The owner changes its buffer as soon as it has withdrawn it, while another process reads.
+TEST_F(BulkCopy, AReadThatSucceedsNeverHoldsBytesFromAfterTheWithdrawal) {
+  constexpr size_t bytes = 256;
+  constexpr int rounds = 300;
+  const Bytes offered = pattern(bytes, 1);
+  Child owner([&](Pipe& parent) {
+    Endpoint own;
+    parent.put(own.port());
+    Channel& out = own.accept();
+    Bytes source(bytes);
+    for (int round = 0; round < rounds; ++round) {
+      std::ranges::copy(offered, source.begin());
+      parent.put_buffer(own.expose(out, source));
+      parent.get();
+      out.withdraw(own.last_exposure);
+      std::ranges::fill(source, std::byte{});
+    }
+    parent.get();
+  });
+  endpoint = std::make_unique<Endpoint>();
+  channel = &endpoint->connect(owner.get());
+  into.resize(bytes);
+  for (int round = 0; round < rounds; ++round) {
+    exposed = owner.get_buffer();
+    ASSERT_EQ(endpoint->read(*channel, into, exposed), 0);
+    owner.put();
+    while (endpoint->read(*channel, into, exposed) == 0) ASSERT_TRUE(into == offered);
+  }
 }
 
 }  // namespace

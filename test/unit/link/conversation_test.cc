@@ -1,4 +1,4 @@
-// The local link prepares for the next packet while it waits. That must never cost a packet or a byte.
+// The local link treats an awaited reply specially. That must never cost a packet or a byte.
 #include <random>
 
 #include "test/unit/link/link_fixture.h"

@@ -60,7 +60,9 @@ size_t open_descriptors() {
   return count;
 }
 
-Endpoint::Endpoint(LinkKind kind, uint16_t port) : set_(open_links(loopback(port), nullptr, {})) {
+Endpoint::Endpoint(LinkKind kind, uint16_t port) : Endpoint(loopback(port), kind) {}
+
+Endpoint::Endpoint(const Address& name, LinkKind kind) : set_(open_links(name, nullptr, {})) {
   link = std::move(set_.links.at(static_cast<size_t>(kind)));
   link->start(*this, stats_);
 }

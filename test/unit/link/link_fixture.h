@@ -32,6 +32,7 @@ class Endpoint final : public LinkListener {
   };
 
   explicit Endpoint(LinkKind kind = LinkKind::local, uint16_t port = 0);
+  explicit Endpoint(const Address& name, LinkKind kind = LinkKind::local);
 
   [[nodiscard]] uint16_t port() const { return set_.name.port; }
   // Polls once, and ticks every millisecond or so.

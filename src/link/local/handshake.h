@@ -13,7 +13,7 @@
 
 namespace pinion::local {
 
-enum class Verdict : uint16_t {
+enum class Step : uint16_t {
   hello,      // from the dialler, with the endpoint's and the connection's memory
   welcome,    // with the endpoint's memory
   crossed,    // our own dial to you wins
@@ -22,35 +22,35 @@ enum class Verdict : uint16_t {
 };
 
 // The first two fields keep their place in every version.
-struct Greeting {
+struct Handshake {
   static constexpr uint32_t pinion_magic = 0x4c4e4950;  // "PINL"
 
   uint32_t magic = pinion_magic;
   uint16_t version = wire_version;
-  Verdict verdict = Verdict::hello;
-  uint32_t capabilities = offered_features;
-  uint32_t bell_slot = 0;  // what the other side rings
-  int32_t pid = 0;         // as the sender sees it
+  Step step = Step::hello;
+  uint32_t features = offered_features;
+  uint32_t doorbell_slot = 0;  // the connection's bit in the sender's doorbell
+  int32_t pid = 0;             // as the sender sees it
   Address name;
 };
-static_assert(sizeof(Greeting) == 44 && std::has_unique_object_representations_v<Greeting>);
+static_assert(sizeof(Handshake) == 44 && std::has_unique_object_representations_v<Handshake>);
 
 // Throws Error(FI_EINVAL) with what is wrong.
-Greeting parse_greeting(std::span<const std::byte> bytes);
+Handshake parse_handshake(std::span<const std::byte> bytes);
 
 struct Received {
-  Greeting greeting;
+  Handshake handshake;
   FileDescriptor endpoint_memory, connection_memory;
 };
 
 // False if the other side has hung up. Throws Error.
-bool send_greeting(int socket, const Greeting& greeting, std::span<const int> fds = {});
+bool send_handshake(int socket, const Handshake& handshake, std::span<const int> fds = {});
 // Empty if nothing has arrived yet. Throws Error, with FI_ECONNRESET if the other side has hung up.
-std::optional<Received> receive_greeting(int socket);
+std::optional<Received> receive_handshake(int socket);
 
-// Holds `port` on this node without listening. Empty if it is taken. Throws Error.
-FileDescriptor bind_port(uint16_t port);
+// Holds `name` on this node without listening. Empty if its identity is taken. Throws Error.
+FileDescriptor bind_name(const Address& name);
 // Empty if the listener's backlog is full. Throws Error, with FI_ECONNREFUSED if nobody listens.
-FileDescriptor dial_port(uint16_t port);
+FileDescriptor dial_name(const Address& peer);
 
 }  // namespace pinion::local
