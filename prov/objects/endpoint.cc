@@ -61,6 +61,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
       lock_(domain.lock),
       destination_mask_(type == FI_EP_RDM ? ~fi_addr_t{0} : 0),
       any_source_(type == FI_EP_RDM && (info.caps & FI_DIRECTED_RECV) != 0 ? 0 : FI_ADDR_UNSPEC),
+      counts_rma_((info.caps & FI_RMA_EVENT) != 0),
       domain_(domain) {
   static fi_ops_ep endpoint_ops{.size = sizeof(fi_ops_ep),
                                 .cancel = Shim<&Endpoint::cancel>::call,
@@ -198,6 +199,9 @@ ProgressSource& Endpoint::create_engine(const AddressTable& addresses, const Bin
   if (!links_) throw Refusal(FI_EOPBADSTATE, "the endpoint has lost its port: call fi_setname");
   LinkSet links = std::move(*links_);
   links_.reset();
+  if (counts_rma_ || bindings.remote_writes != nullptr || bindings.remote_reads != nullptr) {
+    for (const auto& link : links.links) link->request_rma_notices();
+  }
   engine_ = Engine::create(std::move(links), domain_->settings, addresses, domain_->regions, bindings);
   return *engine_;
 }

@@ -105,6 +105,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   Direction receive_;
   fi_addr_t destination_mask_;
   fi_addr_t any_source_;
+  bool counts_rma_;  // FI_RMA_EVENT
   ProgressSource* source_ = nullptr;
   Use<Domain> domain_;
   Use<Av> addresses_;

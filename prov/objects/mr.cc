@@ -127,8 +127,6 @@ int Mr::bind(struct fid* other, uint64_t flags) {
   require(counter != nullptr && !counter_, FI_EINVAL, "a memory region takes one counter");
   require(&counter->domain() == domain_.get(), FI_EDOMAIN, "the counter belongs to another domain");
   require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS, "the counter of a memory region counts FI_REMOTE_WRITE");
-  require(RegionKey::decode(region_->key).counted, FI_EOPNOTSUPP,
-          "counting remote writes needs FI_RMA_EVENT");
   const Guard guard(domain_->lock);
   domain_->add_driver(*counter);
   counter_ = Use(*counter);

@@ -6,11 +6,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <boost/container/static_vector.hpp>
 #include <cstring>
 #include <memory>
 #include <string_view>
 #include <tuple>
+
+#include "base/os/system.h"
 
 namespace pinion {
 namespace {
@@ -31,6 +34,25 @@ std::vector<Interface> read_interfaces() {
     return interface.address.is_link_local() ? 1 : 0;
   });
   return found;
+}
+
+// Reads the interfaces, unless the last reading is younger than `age_ns`. Each distinct reading is kept for
+// ever, so readers need no lock, and libfabric may call the provider after static destructors have run.
+const std::vector<Interface>& recent_interfaces(uint64_t age_ns) {
+  struct Reading {
+    std::vector<Interface> interfaces;
+    const Reading* earlier;
+  };
+  static std::atomic<const Reading*> latest{nullptr};
+  static std::atomic<uint64_t> read_ns{0};
+  const Reading* last = latest;
+  if (last != nullptr && now_ns() - read_ns < age_ns) return last->interfaces;
+  std::vector<Interface> interfaces = read_interfaces();
+  read_ns = now_ns();
+  if (last != nullptr && last->interfaces == interfaces) return last->interfaces;
+  auto* reading = new Reading{std::move(interfaces), last};
+  while (!latest.compare_exchange_weak(reading->earlier, reading)) continue;
+  return reading->interfaces;
 }
 
 using DefaultAddresses = boost::container::static_vector<Address, 7>;
@@ -77,11 +99,7 @@ bool is_lower(const Address& a, const Address& b) noexcept {
   return std::tie(a.family, a.ip, a.port) < std::tie(b.family, b.ip, b.port);
 }
 
-const std::vector<Interface>& node_interfaces() {
-  // Never destroyed: libfabric calls into the provider after static destructors have run.
-  static const auto* interfaces = new std::vector<Interface>(read_interfaces());
-  return *interfaces;
-}
+const std::vector<Interface>& node_interfaces() { return recent_interfaces(0); }
 
 std::optional<Address> Address::from_sockaddr(const void* data, size_t length) noexcept {
   if (data == nullptr || length < sizeof(sockaddr_in)) return std::nullopt;
@@ -145,7 +163,8 @@ bool Address::is_link_local() const noexcept {
 bool Address::is_on_this_node() const noexcept {
   if (is_wildcard() || is_loopback()) return true;
   try {
-    return std::ranges::any_of(node_interfaces(),
+    // A job that dials thousands of nodes must not read the interfaces for each.
+    return std::ranges::any_of(recent_interfaces(100 * millisecond_ns),
                                [this](const Interface& own) { return same_ip(own.address); });
   } catch (const std::bad_alloc&) {
     return false;

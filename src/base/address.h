@@ -57,9 +57,11 @@ struct AddressHash {
 struct Interface {
   std::string name;
   Address address;  // port 0
+
+  friend bool operator==(const Interface&, const Interface&) = default;
 };
 
-// The addresses of interfaces that are up, read once: routable ones first, loopback last.
+// The addresses of interfaces that are up now: routable ones first, loopback last.
 const std::vector<Interface>& node_interfaces();
 
 }  // namespace pinion

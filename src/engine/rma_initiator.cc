@@ -9,7 +9,8 @@ uint8_t data_flag(const Rma& rma) noexcept {
 }
 
 bool target_wants_word(const Rma& rma) noexcept {
-  return data_flag(rma) != 0 || RegionKey::decode(rma.key).counted;
+  return data_flag(rma) != 0 || RegionKey::decode(rma.key).counted ||
+         (rma.peer->channel != nullptr && rma.peer->channel->limits.peer_counts_rma);
 }
 
 bool suits_adapter(const Rma& rma) noexcept {

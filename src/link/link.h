@@ -35,6 +35,7 @@ struct ChannelLimits {
   bool direct_rma = false;                   // rma_read and rma_write work
   bool needs_probes = false;                 // the peer's node can die silently, so waiting calls probe()
   bool wakes_sleepers = true;                // a packet committed here makes its receiver's wait_fd readable
+  bool peer_counts_rma = false;              // the peer wants a notice of every direct RMA operation
   uint16_t features = 0;                     // the feature bits that both sides offered in the handshake
 };
 
@@ -153,6 +154,8 @@ class Link {
   [[nodiscard]] virtual bool reaches_other_nodes() const noexcept { return false; }
   // If not, the link need not be polled before its first connect().
   [[nodiscard]] virtual bool accepts_connections() const noexcept { return true; }
+  // Before start: sets peer_counts_rma at our peers, where direct RMA would otherwise go unseen.
+  virtual void request_rma_notices() noexcept {}
   // Begins to accept connections. Both arguments outlive the link. Throws Error.
   virtual void start(LinkListener& listener, TrafficStats& stats) = 0;
   // Null if this link cannot reach the address at all. Otherwise on_opened or on_closed follows. Never

@@ -24,6 +24,7 @@ ChannelLimits limits_for(const Connection& connection, const Sizing& sizing) noe
           .rendezvous_bytes = std::max(min_rendezvous_bytes, segments_before_rendezvous * payload_bytes),
           .direct_rma = connection.reads.issued != 0,
           .needs_probes = true,
+          .peer_counts_rma = (connection.remote.capabilities & counts_rma) != 0,
           .features = static_cast<uint16_t>(connection.remote.capabilities & offered_features)};
 }
 

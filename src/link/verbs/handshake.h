@@ -14,6 +14,9 @@ namespace pinion::verbs {
 
 enum class Purpose : uint8_t { messages = 1, rma = 2 };
 
+// In Hello::capabilities: the sender has FI_RMA_EVENT. Unlike a feature, it needs no agreement.
+inline constexpr uint16_t counts_rma = 0x8000;
+
 // Sent by both sides.
 struct Hello {
   Purpose purpose = Purpose::messages;

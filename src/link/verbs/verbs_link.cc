@@ -85,7 +85,8 @@ void VerbsLink::start(LinkListener& listener, TrafficStats& stats) {
                     .inline_data = true},
                    {.word_address = reinterpret_cast<uintptr_t>(word.data()),
                     .word_key = word.keys().rkey,
-                    .packet_bytes = static_cast<uint16_t>(resources.sizing.packet_bytes)});
+                    .packet_bytes = static_cast<uint16_t>(resources.sizing.packet_bytes),
+                    .capabilities = capabilities_});
 }
 
 Peer& VerbsLink::peer_at(const Address& address) {

@@ -22,6 +22,7 @@ class VerbsLink final : public Link {
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::verbs; }
   [[nodiscard]] bool reaches_other_nodes() const noexcept override { return true; }
   void flush() noexcept override { resources_->sends.submit_batch(); }
+  void request_rma_notices() noexcept override { capabilities_ |= counts_rma; }
   void start(LinkListener& listener, TrafficStats& stats) override;
   [[nodiscard]] Channel* connect(const Address& address) override;
   bool poll() noexcept override;
@@ -46,6 +47,7 @@ class VerbsLink final : public Link {
   Connector connector_;
   std::unique_ptr<Resources> resources_;
   std::unordered_map<Address, Peer, AddressHash> peers_;
+  uint16_t capabilities_ = offered_features;
   int fetched_ = 0;  // completions that prepare_sleep found, for the next poll
   std::array<ibv_wc, poll_batch> completions_{};
 };
