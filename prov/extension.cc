@@ -60,9 +60,9 @@ void add_cache_counters(const CacheStats& cache, fi_pinion_cache_stats& stats) n
 int cache_stats(fid_domain* handle, fi_pinion_cache_stats* into, size_t size) noexcept {
   return shielded([&] {
     auto& domain = ours<Domain>(handle);
-    const Guard guard(domain.lock);
+    const Guard guard(domain.lock());
     fi_pinion_cache_stats stats{};
-    if (RegistrationCache* cache = domain.site.cache()) {
+    if (RegistrationCache* cache = domain.nic().cache()) {
       cache->collect();
       add_cache_counters(cache->stats(), stats);
     }
@@ -77,8 +77,8 @@ int cache_stats(fid_domain* handle, fi_pinion_cache_stats* into, size_t size) no
 int cache_flush(fid_domain* handle) noexcept {
   return shielded([&] {
     auto& domain = ours<Domain>(handle);
-    const Guard guard(domain.lock);
-    if (RegistrationCache* cache = domain.site.cache()) cache->flush();
+    const Guard guard(domain.lock());
+    if (RegistrationCache* cache = domain.nic().cache()) cache->flush();
     return 0;
   });
 }
@@ -87,7 +87,7 @@ int cache_flush(fid_domain* handle) noexcept {
 template <class Read>
 auto inspect(fid_ep* handle, Read read) {
   const auto& endpoint = ours<Endpoint>(handle);
-  const Guard guard(endpoint.domain().lock);
+  const Guard guard(endpoint.domain().lock());
   const Engine* engine = endpoint.engine();
   if (engine == nullptr) throw Refusal(FI_EOPBADSTATE, "the endpoint is not enabled");
   return read(*engine);

@@ -22,6 +22,13 @@ inline constexpr uint64_t receive_caps = message_caps | memory_caps | FI_RECV | 
 inline constexpr uint64_t domain_caps = FI_LOCAL_COMM | FI_REMOTE_COMM;
 inline constexpr uint64_t all_caps = transmit_caps | receive_caps | domain_caps;
 
+// A primary capability without a modifier stands for all of its modifiers.
+constexpr uint64_t with_implied_modifiers(uint64_t caps) noexcept {
+  if ((caps & message_caps) != 0 && (caps & message_modifiers) == 0) caps |= message_modifiers;
+  if ((caps & memory_caps) != 0 && (caps & memory_modifiers) == 0) caps |= memory_modifiers;
+  return caps;
+}
+
 inline constexpr uint64_t completion_levels =
     FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 // The flags that an endpoint may have as defaults.

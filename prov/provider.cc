@@ -35,10 +35,7 @@ void cleanup() noexcept {
   set_log_sink(nullptr);
 }
 
-// libfabric skips a provider that is older than the API asked for, so fi_version is the newest API that
-// this one serves, whichever headers it was built with.
 fi_provider provider{.version = FI_VERSION(0, 1),
-                     .fi_version = FI_VERSION(2, 6),
                      .name = provider_name,
                      .getinfo = getinfo,
                      .fabric = open_fabric,
@@ -65,6 +62,9 @@ extern "C" [[gnu::visibility("default")]] fi_provider* fi_prov_ini() {
     fi_param_define(&pinion::provider, setting.name, FI_PARAM_STRING, "%s (%s; default: %s)", setting.help,
                     setting.accepted, setting.preset);
   }
+  // libfabric skips a provider that is older than the API asked for. Its structures grow only at the tail and
+  // unknown capabilities are refused, so every API of the loaded library can be served.
+  pinion::provider.fi_version = fi_version();
   pinion::set_log_sink(&pinion::libfabric_log);
   return &pinion::provider;
 }

@@ -18,13 +18,11 @@ ConnectedEndpoint::ConnectedEndpoint(Domain& domain, const fi_info& info, void* 
                           .shutdown = Shim<&ConnectedEndpoint::shutdown>::call,
                           .join = unsupported};
   cm = &cm_ops;
-  // The event queue belongs to the fabric, so any thread may read it whatever the domain was promised.
-  lock_.require_locking();
   if (!request_) {
     PassiveEndpoint* passive = PassiveEndpoint::find(info.handle);
     require(passive != nullptr || info.handle == nullptr, FI_EINVAL,
             "the handle is neither a passive endpoint nor an open connection request");
-    open_links(passive != nullptr ? passive->give_up_name() : source_of(info));
+    open_links(passive != nullptr ? passive->release_port() : source_of(info));
     return;
   }
   Address own = request_->listener_name;
@@ -46,7 +44,7 @@ int ConnectedEndpoint::rename(void* address, size_t length) {
 }
 
 ProgressSource& ConnectedEndpoint::start_engine(Bindings bindings) {
-  if (!events_ && domain().events) events_ = Use(*domain().events);
+  if (!events_ && domain().events() != nullptr) events_ = Use(*domain().events());
   require(static_cast<bool>(events_), FI_ENOEQ, "a connected endpoint needs an event queue");
   bindings.observer = observer();
   create_engine(peers_, bindings);
@@ -87,8 +85,8 @@ void ConnectedEndpoint::begin(State state, const Address& peer, const Notice& no
 }
 
 int ConnectedEndpoint::connect(const void* address, const void* data, size_t length) {
-  const auto listener = read_address(address);
-  if (!listener) throw Refusal(FI_EINVAL, "cannot connect to something that is not a socket address");
+  const auto listener = format_.read(address);
+  if (!listener) throw Refusal(FI_EINVAL, "cannot connect to something that is not an address");
   require(!request_, FI_EOPBADSTATE, "an endpoint for a connection request can only accept");
   require(length <= max_connection_data_bytes, FI_EINVAL, "connection data exceeds FI_OPT_CM_DATA_SIZE");
   const Notice notice{Notice::Type::request, random_u64(), connection_data(data, length)};
@@ -139,7 +137,7 @@ int ConnectedEndpoint::shutdown(uint64_t flags) {
 
 int ConnectedEndpoint::get_peer(void* address, size_t* length) {
   const Guard guard(lock_);
-  return state_ == State::idle ? -FI_ENOTCONN : copy_address(peer_name_, address, length);
+  return state_ == State::idle ? -FI_ENOTCONN : format_.write(peer_name_, address, length);
 }
 
 bool ConnectedEndpoint::is_peer(const Address& address) const noexcept { return peers_.find(address) == 0; }

@@ -51,13 +51,13 @@ bool Handshake::progress() noexcept {
   return true;
 }
 
-void Handshake::deliver(const Arrival& arrival) {
-  if (arrival.loss) {
-    handle_loss(arrival.peer, *arrival.loss, arrival.bytes);
-  } else if (const auto notice = decode(arrival.bytes)) {
-    handle(arrival.peer, *notice);
+void Handshake::deliver(const PeerEvent& event) {
+  if (event.loss) {
+    handle_loss(event.peer, *event.loss, event.bytes);
+  } else if (const auto notice = decode(event.bytes)) {
+    handle(event.peer, *notice);
   } else {
-    PINION_WARN("ignoring a malformed connection notice from {}", arrival.peer.text());
+    PINION_WARN("ignoring a malformed connection notice from {}", event.peer.text());
   }
 }
 

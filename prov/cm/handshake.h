@@ -1,15 +1,5 @@
-// How FI_EP_MSG connections are made. Every endpoint, passive or not, is an engine with a port of its own,
-// and they exchange these notices:
-//
-//   client                  listener             server
-//     | ------ request -------> |                   |    FI_CONNREQ
-//     | <- handover or reject - |                   |    fi_accept or fi_reject
-//     | <----- hello ------------------------------ |    so that the server sees the client die
-//     | ------ ready -----------------------------> |    FI_CONNECTED at the server
-//     | <----- accept ----------------------------- |    FI_CONNECTED at the client
-//     | <----- shutdown --------------------------> |    FI_SHUTDOWN
-//
-// The server is connected first, so that it never hears of a client's next request before that.
+// The notices that make and end FI_EP_MSG connections. Every endpoint, passive or not, is an engine with a
+// port of its own. docs/protocol.md has the sequence and the format.
 #pragma once
 
 #include <deque>
@@ -31,7 +21,7 @@ struct Notice {
 // Connection data is cut to the limit, as fi_cm(3) allows.
 std::string connection_data(const void* data, size_t length);
 
-// Drives an engine, and passes on its notices once it is safe to call it.
+// Drives an engine. Its notices are queued and handled after its progress returns, since handlers call it.
 class Handshake : public ProgressSource, private PeerObserver {
  public:
   bool progress() noexcept override;
@@ -48,7 +38,7 @@ class Handshake : public ProgressSource, private PeerObserver {
   void talk_to(const std::optional<Address>& peer);
   // Throws Refusal.
   void send(const Notice& notice, fi_addr_t peer = 0);
-  // The last word to someone else, who needs none if it has gone.
+  // Sends one notice to an address that is not our peer. A failure means that it has gone, and is ignored.
   void tell(const Address& client, const Notice& notice) noexcept;
 
   virtual void handle(const Address& from, const Notice& notice) = 0;
@@ -57,7 +47,7 @@ class Handshake : public ProgressSource, private PeerObserver {
   AddressTable peers_;
 
  private:
-  struct Arrival {
+  struct PeerEvent {
     Address peer;
     std::optional<int> loss;
     std::string bytes;  // the notice, or the reason for the loss
@@ -65,10 +55,10 @@ class Handshake : public ProgressSource, private PeerObserver {
 
   void on_notice(const Address& from, std::span<const std::byte> notice) noexcept override;
   void on_peer_gone(const Address& peer, int error, std::string_view reason) noexcept override;
-  void deliver(const Arrival& arrival);
+  void deliver(const PeerEvent& event);
 
   Engine* engine_ = nullptr;
-  std::deque<Arrival> inbox_;
+  std::deque<PeerEvent> inbox_;
 };
 
 }  // namespace pinion

@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "prov/addressing.h"
+#include "prov/nic.h"
 #include "prov/objects/endpoint.h"
 
 namespace pinion {
@@ -11,16 +11,15 @@ namespace {
 
 constexpr size_t default_backlog = 4096;
 
-// Applications pass handles that are stale, so each is looked up before it is trusted.
-struct OpenHandles {
+// The requests that have not been answered. Applications pass stale handles, so each is looked up here.
+struct OpenRequests {
   std::mutex mutex;
   std::map<const fid*, std::shared_ptr<ConnectionRequest>> requests;
-  std::set<const fid*> passive_endpoints;
 };
 
-OpenHandles& open_handles() {
-  static auto* handles = new OpenHandles;
-  return *handles;
+OpenRequests& open_requests() {
+  static auto* requests = new OpenRequests;
+  return *requests;
 }
 
 int close_request(fid* handle) noexcept {
@@ -52,30 +51,31 @@ int set_option(fid* /*handle*/, int /*level*/, int /*name*/, const void* /*value
 class Listener final : public Handshake, public std::enable_shared_from_this<Listener> {
  public:
   Listener(const fi_info& info, fid& owner)
-      : info_(copy_info(&info)), owner_(owner), settings_(read_settings()) {
-    site_.emplace(site_of(info, settings_), settings_);
-    take_name(source_of(info));
+      : info_(copy_info(&info)),
+        owner_(owner),
+        settings_(read_settings()),
+        nic_(std::in_place, info, settings_) {
+    set_name(source_of(info));
   }
 
-  void take_name(const Address& wanted) {
-    require(!engine_, FI_EOPBADSTATE, "a listening endpoint keeps its name");
-    if (links_ && links_->name == wanted) return;
-    if (links_ && links_->name.port == wanted.port) links_.reset();
-    links_ = site_->open_links(wanted);
-    name = links_->name;
+  // The other methods need it.
+  [[nodiscard]] DomainLock& lock() noexcept { return lock_; }
+  [[nodiscard]] const Address& name() const noexcept { return name_; }
+  void set_backlog(size_t backlog) noexcept { backlog_ = backlog; }
+
+  void set_name(const Address& wanted) {
+    if (engine_ || !nic_) throw Refusal(FI_EOPBADSTATE, "a listening endpoint keeps its name");
+    name_ = port_.reserve(*nic_, wanted);
   }
 
-  void give_up_name() {
+  void release_port() {
     require(!engine_, FI_EOPBADSTATE, "a listening endpoint keeps its name");
-    links_.reset();
+    port_.cancel();
   }
 
   void listen(Eq& events) {
-    if (engine_ || !links_)
-      throw Refusal(FI_EOPBADSTATE, "the endpoint is listening already, or has no port");
-    LinkSet links = std::move(*links_);
-    links_.reset();
-    engine_ = Engine::create(std::move(links), settings_, peers_, regions_, {.observer = observer()});
+    require(!engine_, FI_EOPBADSTATE, "the endpoint is listening already");
+    engine_ = Engine::create(port_.take(), settings_, peers_, regions_, {.observer = observer()});
     drive(engine_.get());
     events_ = &events;
   }
@@ -86,8 +86,8 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
     request.rejected_ = rejection.has_value();
     pending_.erase(&request);
     {
-      const std::lock_guard guard(open_handles().mutex);
-      open_handles().requests.erase(&request);
+      const std::lock_guard guard(open_requests().mutex);
+      open_requests().requests.erase(&request);
     }
     if (rejection || !request.server_) {
       tell(request.client, {Notice::Type::reject, request.token, std::string(rejection.value_or(""))});
@@ -101,26 +101,23 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   void stop() {
     while (!pending_.empty()) answer(*ConnectionRequest::find(*pending_.begin()), std::nullopt);
     engine_.reset();
-    links_.reset();
-    site_.reset();
+    port_.cancel();
+    nic_.reset();
   }
-
-  DomainLock lock{DomainLock::Policy::mutex};
-  Address name;
-  size_t backlog = default_backlog;
 
  private:
   void handle(const Address& from, const Notice& notice) override {
     if (notice.type != Notice::Type::request) return;
-    if (pending_.size() >= backlog) return tell(from, {Notice::Type::reject, notice.token, ""});
-    auto request = std::make_shared<ConnectionRequest>(shared_from_this(), from, notice.token, name);
+    if (pending_.size() >= backlog_) return tell(from, {Notice::Type::reject, notice.token, ""});
+    auto request = std::make_shared<ConnectionRequest>(shared_from_this(), from, notice.token, name_);
     InfoPtr info = copy_info(info_.get());
     info->handle = request.get();
-    store_address(name, info->src_addr, info->src_addrlen);
-    store_address(from, info->dest_addr, info->dest_addrlen);
+    const AddressFormat format(info->addr_format);
+    format.store(name_, info->src_addr, info->src_addrlen);
+    format.store(from, info->dest_addr, info->dest_addrlen);
     {
-      const std::lock_guard guard(open_handles().mutex);
-      open_handles().requests.emplace(request.get(), request);
+      const std::lock_guard guard(open_requests().mutex);
+      open_requests().requests.emplace(request.get(), request);
     }
     pending_.insert(request.get());
     events_->push_connection(FI_CONNREQ, owner_, std::move(info), notice.data);
@@ -129,13 +126,16 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   // The server finds out when it accepts.
   void handle_loss(const Address& /*peer*/, int /*error*/, const std::string& /*reason*/) override {}
 
+  DomainLock lock_{DomainLock::Policy::mutex};
+  Address name_;
+  size_t backlog_ = default_backlog;
   InfoPtr info_;
   fid& owner_;
   Eq* events_ = nullptr;
   Settings settings_;
-  std::optional<OpenSite> site_;
+  std::optional<OpenNic> nic_;
   RegionTable regions_;
-  std::optional<LinkSet> links_;
+  PortReservation port_;
   std::unique_ptr<Engine> engine_;
   std::set<const fid*> pending_;
 };
@@ -149,32 +149,32 @@ ConnectionRequest::ConnectionRequest(std::shared_ptr<Listener> listener, const A
       listener_(std::move(listener)) {}
 
 std::shared_ptr<ConnectionRequest> ConnectionRequest::find(const fid* handle) {
-  const std::lock_guard guard(open_handles().mutex);
-  const auto entry = open_handles().requests.find(handle);
-  return entry != open_handles().requests.end() ? entry->second : nullptr;
+  const std::lock_guard guard(open_requests().mutex);
+  const auto entry = open_requests().requests.find(handle);
+  return entry != open_requests().requests.end() ? entry->second : nullptr;
 }
 
 void ConnectionRequest::claim(const Address& server) {
-  const Guard guard(listener_->lock);
+  const Guard guard(listener_->lock());
   require(!server_ && !answered_, FI_EINVAL, "another endpoint has taken this connection request");
   server_ = server;
 }
 
 bool ConnectionRequest::hand_over() {
-  const Guard guard(listener_->lock);
+  const Guard guard(listener_->lock());
   if (!answered_) listener_->answer(*this, std::nullopt);
   return !rejected_;
 }
 
 bool ConnectionRequest::reject(const std::string& data) {
-  const Guard guard(listener_->lock);
+  const Guard guard(listener_->lock());
   if (answered_) return false;
   listener_->answer(*this, data);
   return true;
 }
 
 PassiveEndpoint::PassiveEndpoint(Fabric& fabric, const fi_info& info, void* context)
-    : FidObject(context), fabric_(fabric) {
+    : FidObject(context), fabric_(fabric), format_(info.addr_format) {
   static fi_ops_ep endpoint_ops{.size = sizeof(fi_ops_ep),
                                 .cancel = unsupported,
                                 .getopt = get_option,
@@ -198,13 +198,11 @@ PassiveEndpoint::PassiveEndpoint(Fabric& fabric, const fi_info& info, void* cont
   ops = &endpoint_ops;
   cm = &cm_ops;
   listener_ = std::make_shared<Listener>(info, fid);
-  const std::lock_guard guard(open_handles().mutex);
-  open_handles().passive_endpoints.insert(&fid);
 }
 
 PassiveEndpoint* PassiveEndpoint::find(struct fid* handle) {
-  const std::lock_guard guard(open_handles().mutex);
-  return open_handles().passive_endpoints.contains(handle) ? from(handle) : nullptr;
+  return OpenObjects<PassiveEndpoint>::first(
+      [handle](const PassiveEndpoint& open) { return &open.fid == handle; });
 }
 
 int PassiveEndpoint::bind(struct fid* other, uint64_t /*flags*/) {
@@ -219,37 +217,37 @@ int PassiveEndpoint::control(int command, void* argument) {
   if (command != FI_BACKLOG) return -FI_ENOSYS;
   const auto* backlog = static_cast<const int*>(argument);
   if (backlog == nullptr || *backlog <= 0) return -FI_EINVAL;
-  const Guard guard(listener_->lock);
-  listener_->backlog = *backlog;
+  const Guard guard(listener_->lock());
+  listener_->set_backlog(*backlog);
   return 0;
 }
 
-Address PassiveEndpoint::give_up_name() {
-  const Guard guard(listener_->lock);
-  listener_->give_up_name();
-  return listener_->name;
+Address PassiveEndpoint::release_port() {
+  const Guard guard(listener_->lock());
+  listener_->release_port();
+  return listener_->name();
 }
 
 int PassiveEndpoint::set_name(void* address, size_t length) {
-  const auto wanted = Address::from_sockaddr(address, length);
+  const auto wanted = format_.read(address, length);
   if (!wanted) return -FI_EINVAL;
-  const Guard guard(listener_->lock);
-  listener_->take_name(*wanted);
+  const Guard guard(listener_->lock());
+  listener_->set_name(*wanted);
   return 0;
 }
 
 int PassiveEndpoint::get_name(void* address, size_t* length) {
-  const Guard guard(listener_->lock);
-  return copy_address(listener_->name, address, length);
+  const Guard guard(listener_->lock());
+  return format_.write(listener_->name(), address, length);
 }
 
 int PassiveEndpoint::listen() {
   require(static_cast<bool>(events_), FI_ENOEQ, "a passive endpoint needs an event queue to listen");
   {
-    const Guard guard(listener_->lock);
+    const Guard guard(listener_->lock());
     listener_->listen(*events_);
   }
-  events_->attach(*listener_, listener_->lock);
+  events_->attach(*listener_, listener_->lock());
   return 0;
 }
 
@@ -261,15 +259,11 @@ int PassiveEndpoint::reject(struct fid* handle, const void* data, size_t length)
 }
 
 void PassiveEndpoint::release() {
-  {
-    const std::lock_guard guard(open_handles().mutex);
-    open_handles().passive_endpoints.erase(&fid);
-  }
   if (events_) {
     events_->detach(*listener_);
     events_->forget(fid);
   }
-  const Guard guard(listener_->lock);
+  const Guard guard(listener_->lock());
   listener_->stop();
 }
 

@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "prov/address_format.h"
 #include "prov/cm/handshake.h"
 #include "prov/objects/eq.h"
 
@@ -52,7 +53,7 @@ class PassiveEndpoint final : public FidObject<PassiveEndpoint, fid_pep, FI_CLAS
   int bind(struct fid* other, uint64_t flags) override;
   int control(int command, void* argument) override;
   // Frees its port for an active endpoint to take, and returns its name.
-  Address give_up_name();
+  Address release_port();
 
  private:
   int set_name(void* address, size_t length);
@@ -62,8 +63,10 @@ class PassiveEndpoint final : public FidObject<PassiveEndpoint, fid_pep, FI_CLAS
   void release() override;
 
   Use<Fabric> fabric_;
+  AddressFormat format_;
   Use<Eq> events_;
   std::shared_ptr<Listener> listener_;
+  OpenObjects<PassiveEndpoint>::Entry entry_{*this};
 };
 
 }  // namespace pinion

@@ -3,22 +3,12 @@
 #include <algorithm>
 #include <climits>
 #include <cstdio>
-#include <cstring>
 #include <string>
 
 #include "engine/engine.h"
 
 namespace pinion {
 namespace {
-
-std::optional<Address> try_resolve(const char* node, const char* service, uint16_t family, bool numeric) {
-  try {
-    return resolve(node, service, family, numeric);
-  } catch (const Refusal& refusal) {
-    PINION_INFO("{}", refusal.what());
-    return std::nullopt;
-  }
-}
 
 // "node08" and 2 give "node10". Empty if the name does not end in a number.
 std::string later_name(const std::string& name, size_t steps) {
@@ -31,8 +21,8 @@ std::string later_name(const std::string& name, size_t steps) {
 
 // The node that comes `steps` after `node`, by IP address or by the number that ends its name.
 std::optional<Address> later_node(const char* node, size_t steps, const char* service, uint16_t family) {
-  if (steps == 0) return try_resolve(node, service, family, false);
-  if (auto address = try_resolve(node, service, family, true)) {
+  if (steps == 0) return resolve(node, service, family, false);
+  if (auto address = resolve(node, service, family, true)) {
     for (size_t i = address->family == AF_INET ? 4 : 16; i-- != 0; steps >>= CHAR_BIT) {
       steps += address->ip[i];
       address->ip[i] = static_cast<uint8_t>(steps);
@@ -40,13 +30,13 @@ std::optional<Address> later_node(const char* node, size_t steps, const char* se
     return address;
   }
   const std::string name = later_name(node, steps);
-  return name.empty() ? std::nullopt : try_resolve(name.c_str(), service, family, false);
+  return name.empty() ? std::nullopt : resolve(name.c_str(), service, family, false);
 }
 
 }  // namespace
 
 Av::Av(Domain& parent, fi_av_attr& attributes, void* context)
-    : FidObject(context), domain(parent), reports_events_((attributes.flags & FI_EVENT) != 0) {
+    : FidObject(context), domain_(parent), reports_events_((attributes.flags & FI_EVENT) != 0) {
   static fi_ops_av av_ops{.size = sizeof(fi_ops_av),
                           .insert = Shim<&Av::insert>::call,
                           .insertsvc = Shim<&Av::insert_service>::call,
@@ -72,16 +62,13 @@ int Av::bind(struct fid* other, uint64_t flags) {
   return 0;
 }
 
-void Av::release() {
-  if (events_) events_->forget(fid);
-}
-
 fi_addr_t Av::insert_one(const std::optional<Address>& address) {
   if (!address || address->port == 0 || address->is_wildcard()) return FI_ADDR_NOTAVAIL;
-  if (domain->family != AF_UNSPEC && address->family != domain->family) return FI_ADDR_NOTAVAIL;
-  const Guard guard(domain->lock);
-  const fi_addr_t index = table.insert(*address);
-  for (Engine* engine : engines) engine->address_inserted(index);
+  const uint16_t family = domain_->address_format().family();
+  if (family != AF_UNSPEC && address->family != family) return FI_ADDR_NOTAVAIL;
+  const Guard guard(domain_->lock());
+  const fi_addr_t index = table_.insert(*address);
+  for (Engine* engine : engines_) engine->address_inserted(index);
   guard.wake_sleepers();
   return index;
 }
@@ -91,7 +78,7 @@ int Av::insert_each(size_t count, fi_addr_t* indices, uint64_t flags, void* cont
   require((flags & ~(FI_MORE | FI_SYNC_ERR)) == 0, FI_EBADFLAGS, "unknown flags for inserting addresses");
   require(count <= INT_MAX, FI_EINVAL, "too many addresses for one call");
   require(!reports_events_ || events_, FI_ENOEQ, "an address vector with FI_EVENT needs an event queue");
-  int* errors = (flags & FI_SYNC_ERR) != 0 ? static_cast<int*>(context) : nullptr;
+  int* errors = (flags & FI_SYNC_ERR) != 0 && !reports_events_ ? static_cast<int*>(context) : nullptr;
   size_t inserted = 0;
   for (size_t i = 0; i < count; ++i) {
     const fi_addr_t index = insert_one(next(i));
@@ -112,12 +99,9 @@ int Av::insert_each(size_t count, fi_addr_t* indices, uint64_t flags, void* cont
 
 int Av::insert(const void* addresses, size_t count, fi_addr_t* indices, uint64_t flags, void* context) {
   if (addresses == nullptr && count != 0) return -FI_EINVAL;
-  const auto* next = static_cast<const std::byte*>(addresses);
-  return insert_each(count, indices, flags, context, [&](size_t /*position*/) {
-    Address form{.family = domain->family};
-    if (form.family == AF_UNSPEC) std::memcpy(&form.family, next, sizeof form.family);
-    return Address::from_sockaddr(std::exchange(next, next + form.sockaddr_bytes()), form.sockaddr_bytes());
-  });
+  const auto* next = static_cast<const char*>(addresses);
+  return insert_each(count, indices, flags, context,
+                     [&](size_t /*position*/) { return domain_->address_format().read_next(next); });
 }
 
 int Av::insert_service(const char* node, const char* service, fi_addr_t* index, uint64_t flags,
@@ -129,50 +113,51 @@ int Av::insert_symmetric(const char* node, size_t nodes, const char* service, si
                          fi_addr_t* indices, uint64_t flags, void* context) {
   if (node == nullptr || nodes > INT_MAX || services > UINT16_MAX) return -FI_EINVAL;
   std::optional<Address> first;
-  return insert_each(nodes * services, indices, flags, context,
-                     [&](size_t position) -> std::optional<Address> {
-                       const size_t step = position % services;
-                       if (step == 0) first = later_node(node, position / services, service, domain->family);
-                       if (!first || first->port + step > UINT16_MAX) return std::nullopt;
-                       Address address = *first;
-                       address.port += step;
-                       return address;
-                     });
+  return insert_each(
+      nodes * services, indices, flags, context, [&](size_t position) -> std::optional<Address> {
+        const size_t step = position % services;
+        if (step == 0)
+          first = later_node(node, position / services, service, domain_->address_format().family());
+        if (!first || first->port + step > UINT16_MAX) return std::nullopt;
+        Address address = *first;
+        address.port += step;
+        return address;
+      });
 }
 
 int Av::remove(fi_addr_t* indices, size_t count, uint64_t flags) {
   if (flags != 0) return -FI_EBADFLAGS;
   if (indices == nullptr && count != 0) return -FI_EINVAL;
-  const Guard guard(domain->lock);
+  const Guard guard(domain_->lock());
   int result = 0;
   for (const fi_addr_t index : std::span(indices, count)) {
-    if (!table.remove(index)) {
+    if (!table_.remove(index)) {
       result = -FI_EINVAL;
       continue;
     }
-    for (Engine* engine : engines) engine->address_removed(index);
+    for (Engine* engine : engines_) engine->address_removed(index);
   }
   guard.wake_sleepers();
   return result;
 }
 
 int Av::lookup(fi_addr_t index, void* address, size_t* length) {
-  const Guard guard(domain->lock);
-  const Address* found = table.at(index);
+  const Guard guard(domain_->lock());
+  const Address* found = table_.at(index);
   if (found == nullptr) return -FI_EINVAL;
   // By fi_av(3), an address that does not fit is cut.
-  const int result = copy_address(*found, address, length);
+  const int result = domain_->address_format().write(*found, address, length);
   return result == -FI_ETOOSMALL ? 0 : result;
 }
 
 const char* Av::describe(const void* address, char* buffer, size_t* length) {
   if (length == nullptr) return nullptr;
-  std::string text = "unknown";
-  if (const auto known = read_address(address)) {
-    text = (known->family == AF_INET ? "fi_sockaddr_in://" : "fi_sockaddr_in6://") + known->text();
+  if (buffer == nullptr) *length = 0;
+  if (const auto known = domain_->address_format().read(address)) {
+    AddressFormat(FI_ADDR_STR).write(*known, buffer, length);
+  } else {
+    *length = std::snprintf(buffer, *length, "unknown") + 1;
   }
-  if (buffer != nullptr) std::ignore = std::snprintf(buffer, *length, "%s", text.c_str());
-  *length = text.size() + 1;
   return buffer;
 }
 

@@ -1,3 +1,4 @@
+// The address vector: inserts and removes peers, and tells the endpoints that are bound to it.
 #pragma once
 
 #include <optional>
@@ -16,10 +17,11 @@ class Av final : public FidObject<Av, fid_av, FI_CLASS_AV> {
 
   int bind(struct fid* other, uint64_t flags) override;
 
-  const Use<Domain> domain;
-  // Both belong to the domain's lock.
-  AddressTable table;
-  std::vector<Engine*> engines;
+  [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
+  // These need the domain's lock.
+  [[nodiscard]] const AddressTable& table() const noexcept { return table_; }
+  void attach(Engine& engine) { engines_.push_back(&engine); }
+  void detach(Engine& engine) noexcept { std::erase(engines_, &engine); }
 
  private:
   template <class Next>
@@ -32,8 +34,10 @@ class Av final : public FidObject<Av, fid_av, FI_CLASS_AV> {
   int remove(fi_addr_t* indices, size_t count, uint64_t flags);
   int lookup(fi_addr_t index, void* address, size_t* length);
   const char* describe(const void* address, char* buffer, size_t* length);
-  void release() override;
 
+  Use<Domain> domain_;
+  AddressTable table_;
+  std::vector<Engine*> engines_;
   bool reports_events_;  // FI_EVENT
   Use<Eq> events_;
 };

@@ -7,8 +7,8 @@ namespace pinion {
 template <void (Counter::*Change)(uint64_t) noexcept>
 int Cntr::change(uint64_t value) {
   const Guard guard(lock_);
-  (counter.*Change)(value);
-  // Whoever sets the errors knows of them.
+  (counter_.*Change)(value);
+  // Errors that the application sets do not end its next wait.
   if (Change == &Counter::set_errors) read_errors_ = value;
   return 0;
 }
@@ -32,15 +32,15 @@ Cntr::Cntr(Domain& domain, const fi_cntr_attr& attributes, void* context)
 void Cntr::release() {
   close_wait_object();
   const Guard guard(lock_);
-  domain().remove_driver(*this);
+  domain().remove_region_counter(*this);
 }
 
 uint64_t Cntr::read() {
   uint64_t value = 0;
   poll_with([&] {
     progress();
-    value = counter.value();
-    return std::exchange(seen_value_, value) != value;
+    value = counter_.value();
+    return std::exchange(seen_.first, value) != value;
   });
   return value;
 }
@@ -48,37 +48,37 @@ uint64_t Cntr::read() {
 uint64_t Cntr::read_errors() {
   const Guard guard(lock_);
   progress();
-  return read_errors_ = seen_errors_ = counter.errors();
+  return read_errors_ = seen_.second = counter_.errors();
 }
 
 // An error that came before the wait ends it too, once: the threshold may be out of reach because of it.
 // Programs wait on counters that they opened with FI_WAIT_NONE, and nothing here needs a wait object.
 int Cntr::wait(uint64_t threshold, int timeout_ms) {
-  struct {
-    uint64_t threshold;
-    std::optional<uint64_t> errors_before;
-    int result;
-  } call{threshold, std::nullopt, -FI_ETIMEDOUT};
-  wait_until(
-      [this, &call] {
-        if (!call.errors_before) call.errors_before = read_errors_;
-        if (counter.value() >= call.threshold) {
-          call.result = 0;
-        } else if (counter.errors() != call.errors_before) {
-          read_errors_ = counter.errors();
-          call.result = -FI_EAVAIL;
-        }
-        return call.result != -FI_ETIMEDOUT;
-      },
-      timeout_ms);
-  return call.result;
+  std::optional<uint64_t> errors_before;
+  bool failed = false;
+  const auto done = [&] {
+    if (!errors_before) errors_before = read_errors_;
+    if (counter_.value() >= threshold) return true;
+    failed = counter_.errors() != errors_before;
+    if (failed) read_errors_ = counter_.errors();
+    return failed;
+  };
+  const int result = wait_until(std::cref(done), timeout_ms);
+  return failed ? -FI_EAVAIL : result;
 }
 
-bool Cntr::take_news() noexcept {
-  const bool news = seen_value_ != counter.value() || seen_errors_ != counter.errors();
-  seen_value_ = counter.value();
-  seen_errors_ = counter.errors();
-  return news;
+bool Cntr::has_events(Reading& seen) noexcept {
+  const Reading now{counter_.value(), counter_.errors()};
+  return std::exchange(seen, now) != now;
+}
+
+// fi_cntr(3) defines no flag for a counter.
+int Cntr::control(int command, void* argument) {
+  if (command != FI_GETOPSFLAG && command != FI_SETOPSFLAG) return wait_object_.control(command, argument);
+  auto* flags = static_cast<uint64_t*>(argument);
+  if (flags == nullptr) return -FI_EINVAL;
+  if (command == FI_GETOPSFLAG) *flags = 0;
+  return *flags == 0 ? 0 : -FI_EBADFLAGS;
 }
 
 }  // namespace pinion

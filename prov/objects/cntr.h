@@ -1,3 +1,4 @@
+// The counter object: reading, changing and waiting on a count of completions.
 #pragma once
 
 #include "core/counter.h"
@@ -9,9 +10,10 @@ class Cntr final : public FidObject<Cntr, fid_cntr, FI_CLASS_CNTR>, public Waita
  public:
   Cntr(Domain& domain, const fi_cntr_attr& attributes, void* context);
 
-  int control(int command, void* argument) override { return wait_object_.control(command, argument); }
+  int control(int command, void* argument) override;
 
-  Counter counter;
+  // Needs the domain's lock.
+  [[nodiscard]] Counter& counter() noexcept { return counter_; }
 
  private:
   uint64_t read();
@@ -21,12 +23,13 @@ class Cntr final : public FidObject<Cntr, fid_cntr, FI_CLASS_CNTR>, public Waita
   int wait(uint64_t threshold, int timeout_ms);
 
   void release() override;
-  WakeList& sleepers() noexcept override { return counter.sleepers(); }
-  bool take_news() noexcept override;
+  WakeList& sleepers() noexcept override { return counter_.sleepers(); }
+  bool has_events(Reading& seen) noexcept override;
+  bool must_not_sleep() noexcept override { return has_events(seen_); }
 
-  uint64_t seen_value_ = 0;
-  uint64_t seen_errors_ = 0;
-  uint64_t read_errors_ = 0;
+  Counter counter_;
+  Reading seen_;              // by the last read or fi_trywait
+  uint64_t read_errors_ = 0;  // the errors that the application has been told of
 };
 
 }  // namespace pinion

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "prov/objects/error_data.h"
-
 namespace pinion {
 namespace {
 
@@ -27,15 +25,15 @@ constexpr size_t error_source_offset = offsetof(fi_cq_err_entry, err_data_size) 
 
 template <class Entry>
 [[gnu::always_inline]] inline ssize_t Cq::take(void* entries, size_t count, fi_addr_t* sources) noexcept {
-  const size_t ready = queue.ready();
+  const size_t ready = queue_.ready();
   if (ready == 0) {
-    queue.trim();
-    return queue.failure_is_next() ? -FI_EAVAIL : -FI_EAGAIN;
+    queue_.trim();
+    return queue_.failure_is_next() ? -FI_EAVAIL : -FI_EAGAIN;
   }
   count = std::min(count, ready);
   if (entries == nullptr && count != 0) return -FI_EINVAL;
   for (size_t i = 0; i < count; ++i) {
-    const Completion& completion = queue.pop();
+    const Completion& completion = queue_.pop();
     std::memcpy(static_cast<Entry*>(entries) + i, &completion, sizeof(Entry));
     if (sources != nullptr) sources[i] = completion.source;
   }
@@ -46,7 +44,7 @@ template <class Entry>
 [[gnu::always_inline]] inline ssize_t Cq::read_from(void* entries, size_t count, fi_addr_t* sources) {
   ssize_t result = 0;
   poll_with([&]() __attribute__((always_inline)) {
-    if (queue.ready() == 0 || count == 0 || ++reads_ % reads_per_poll == 0) progress();
+    if (queue_.ready() == 0 || count == 0 || ++reads_ % reads_per_poll == 0) progress();
     result = take<Entry>(entries, count, sources);
     return result != -FI_EAGAIN;
   });
@@ -63,21 +61,15 @@ template <class Entry>
 ssize_t Cq::wait_from(void* entries, size_t count, fi_addr_t* sources, const void* /*condition*/,
                       int timeout_ms) {
   if (!wait_object_.can_block()) return -FI_ENOSYS;
-  struct {
-    void* entries;
-    size_t count;
-    fi_addr_t* sources;
-    std::optional<uint64_t> signals_before;
-    ssize_t result;
-  } call{entries, count, sources, std::nullopt, -FI_EAGAIN};
-  wait_until(
-      [this, &call] {
-        if (!call.signals_before) call.signals_before = signals_taken_;
-        call.result = take<Entry>(call.entries, call.count, call.sources);
-        return call.result != -FI_EAGAIN || take_signal() || signals_taken_ != call.signals_before;
-      },
-      timeout_ms);
-  return call.result;
+  std::optional<uint64_t> signals_before;
+  ssize_t result = -FI_EAGAIN;  // also after a timeout or a signal
+  const auto done = [&] {
+    if (!signals_before) signals_before = signals_taken_;
+    result = take<Entry>(entries, count, sources);
+    return result != -FI_EAGAIN || take_signal() || signals_taken_ != signals_before;
+  };
+  wait_until(std::cref(done), timeout_ms);
+  return result;
 }
 
 template <class Entry>
@@ -99,7 +91,7 @@ fi_ops_cq* Cq::ops_for() noexcept {
 }
 
 Cq::Cq(Domain& domain, fi_cq_attr& attributes, void* context)
-    : FidObject(context), Waitable(domain, attributes.wait_obj), queue(attributes.size) {
+    : FidObject(context), Waitable(domain, attributes.wait_obj), queue_(attributes.size) {
   require((attributes.flags & ~FI_AFFINITY) == 0, FI_EBADFLAGS, "unknown completion queue flags");
   if (attributes.format == FI_CQ_FORMAT_UNSPEC) attributes.format = FI_CQ_FORMAT_CONTEXT;
   if (attributes.format == FI_CQ_FORMAT_CONTEXT) ops = ops_for<fi_cq_entry>();
@@ -113,20 +105,20 @@ Cq::Cq(Domain& domain, fi_cq_attr& attributes, void* context)
 ssize_t Cq::read_error(fi_cq_err_entry* entry, uint64_t /*flags*/) {
   if (entry == nullptr) return -FI_EINVAL;
   const Guard guard(lock_);
-  auto failure = queue.pop_failure();
+  auto failure = queue_.pop_failure();
   if (!failure) return -FI_EAGAIN;
   auto* bytes = reinterpret_cast<std::byte*>(entry);
   std::memcpy(bytes, &failure->completion, sizeof(fi_cq_tagged_entry));
   entry->olen = failure->overflow_bytes;
   entry->err = entry->prov_errno = failure->error;
-  const Fabric& fabric = *domain().fabric;
+  const Fabric& fabric = domain().fabric();
   if (fabric.api_version >= FI_VERSION(1, 20)) {
     std::memcpy(bytes + error_source_offset, &failure->completion.source, sizeof(fi_addr_t));
   }
   const bool has_text = !failure->reason.empty();
   if (!has_text && entry->err == FI_ECANCELED) entry->prov_errno = receive_cancelled;
   if (!has_text && entry->err == FI_ENOMSG) entry->prov_errno = peek_missed;
-  hand_over_error_data(fabric, std::move(failure->reason), has_text, lent_error_, *entry);
+  error_data_.hand_over(fabric, failure->reason, *entry);
   return 1;
 }
 
@@ -137,15 +129,15 @@ int Cq::signal() {
   return 0;
 }
 
-// Counting the rings that are taken, rather than the calls, leaves the bell silent exactly when no
-// signal is owed.
+// Consumes pending calls of fi_cq_signal, and wakes the other readers. The count comes from the eventfd, so
+// that the descriptor is readable exactly while a signal is pending.
 bool Cq::take_signal() noexcept {
   eventfd_t rings = 0;
   if (signals_sent_ == signals_taken_ || !signal_bell_ || eventfd_read(signal_bell_->fd(), &rings) != 0) {
     return false;
   }
   signals_taken_ += rings;
-  queue.sleepers().wake_all();
+  queue_.sleepers().wake_all();
   return true;
 }
 

@@ -1,10 +1,11 @@
+// The completion queue object: reading entries in the format that was asked for, and waiting for them.
 #pragma once
 
 #include <atomic>
 #include <optional>
-#include <string>
 
 #include "core/completion_queue.h"
+#include "prov/objects/error_data.h"
 #include "prov/wait/waitable.h"
 
 namespace pinion {
@@ -15,7 +16,8 @@ class Cq final : public FidObject<Cq, fid_cq, FI_CLASS_CQ>, public Waitable {
 
   int control(int command, void* argument) override { return wait_object_.control(command, argument); }
 
-  CompletionQueue queue;
+  // Needs the domain's lock.
+  [[nodiscard]] CompletionQueue& queue() noexcept { return queue_; }
 
  private:
   template <class Entry>
@@ -35,15 +37,17 @@ class Cq final : public FidObject<Cq, fid_cq, FI_CLASS_CQ>, public Waitable {
   bool take_signal() noexcept;
 
   void release() override { close_wait_object(); }
-  WakeList& sleepers() noexcept override { return queue.sleepers(); }
-  bool take_news() noexcept override { return take_signal() || !queue.empty(); }
+  WakeList& sleepers() noexcept override { return queue_.sleepers(); }
+  bool has_events(Reading& /*seen*/) noexcept override { return !queue_.empty(); }
+  bool must_not_sleep() noexcept override { return take_signal() || !queue_.empty(); }
 
+  CompletionQueue queue_;
   unsigned reads_ = 0;
-  // fi_cq_signal comes from another thread even where the domain has no lock.
+  // fi_cq_signal takes no lock, so that calling it does not turn the domain's lock into a mutex.
   std::optional<Bell> signal_bell_;
   std::atomic<uint64_t> signals_sent_{0};
   uint64_t signals_taken_ = 0;
-  std::string lent_error_;
+  ErrorData error_data_;
 };
 
 }  // namespace pinion

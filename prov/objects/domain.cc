@@ -13,6 +13,9 @@
 namespace pinion {
 namespace {
 
+// FI_REG_MR, whose name newer headers warn about.
+constexpr uint64_t reg_mr = uint64_t{1} << 59;
+
 bool is_connected(const fi_info& info) noexcept {
   return info.ep_attr != nullptr && info.ep_attr->type == FI_EP_MSG;
 }
@@ -22,12 +25,6 @@ bool wants_thread(const fi_info& info, const Settings& settings) noexcept {
   return info.domain_attr != nullptr &&
          (info.domain_attr->data_progress == FI_PROGRESS_AUTO ||
           (is_connected(info) && info.domain_attr->control_progress == FI_PROGRESS_AUTO));
-}
-
-DomainLock::Policy lock_policy(const fi_info& info, const Settings& settings) noexcept {
-  if (wants_thread(info, settings)) return DomainLock::Policy::mutex;
-  const bool serialised = info.domain_attr != nullptr && info.domain_attr->threading == FI_THREAD_DOMAIN;
-  return serialised ? DomainLock::Policy::none : DomainLock::Policy::biased;
 }
 
 int open_endpoint(Domain& domain, fi_info* info, fid_ep** opened, void* context) {
@@ -57,14 +54,15 @@ fi_ops_domain domain_ops{.size = sizeof(fi_ops_domain),
 
 Domain::Domain(Fabric& parent, const fi_info& info, void* context)
     : FidObject(context),
-      fabric(parent),
-      settings(read_settings()),
-      family(family_of(info.addr_format)),
-      counts_remote_access((info.caps & FI_RMA_EVENT) != 0),
-      lock(lock_policy(info, settings)),
-      site(site_of(info, settings), settings),
-      regions(settings.mr_keys),
-      wants_thread_(wants_thread(info, settings)) {
+      fabric_(parent),
+      settings_(read_settings()),
+      address_format_(info.addr_format),
+      counts_rma_((info.caps & FI_RMA_EVENT) != 0),
+      wants_thread_(wants_thread(info, settings_)),
+      // Even under FI_THREAD_DOMAIN, fi_domain(3) lets any thread make control calls at any time.
+      lock_(wants_thread_ ? DomainLock::Policy::mutex : DomainLock::Policy::biased),
+      nic_(info, settings_),
+      regions_(settings_.mr_keys) {
   ops = &domain_ops;
   mr = &registration_ops;
 }
@@ -72,29 +70,55 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
 int Domain::bind(struct fid* other, uint64_t flags) {
   Eq* queue = Eq::from(other);
   require(queue != nullptr, FI_EINVAL, "only an event queue can be bound to a domain");
-  require(flags == 0, FI_EBADFLAGS, "memory registration is always synchronous");
-  const Guard guard(lock);
-  require(!events, FI_EINVAL, "the domain has an event queue already");
-  events = Use(*queue);
+  require((flags & ~reg_mr) == 0, FI_EBADFLAGS,
+          "an event queue is bound to a domain with FI_REG_MR or no flag");
+  const Guard guard(lock_);
+  require(!events_, FI_EINVAL, "the domain has an event queue already");
+  events_ = Use(*queue);
+  reports_registrations_ = flags != 0;
   return 0;
+}
+
+int Domain::control(int command, void* argument) {
+  if (command == FI_MAP_RAW_MR) return map_raw_key(static_cast<const struct fi_mr_map_raw*>(argument));
+  return command == FI_UNMAP_KEY ? 0 : -FI_ENOSYS;
+}
+
+Region& Domain::add_region(const iovec& range, Access access, Pin pin, bool counted, uint64_t requested_key) {
+  Region& region = regions_.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, access,
+                                   std::move(pin), counted || counts_rma_);
+  if (!regions_.has_application_keys() || !is_remote(access)) return region;
+  try {
+    require(regions_.publish(region, requested_key), FI_ENOKEY, "that key is in use");
+  } catch (...) {
+    regions_.remove(region);
+    throw;
+  }
+  return region;
+}
+
+void Domain::remove_region(Region& region) noexcept {
+  for (Engine* engine : engines_) engine->region_closing(region);
+  regions_.remove(region);
 }
 
 void Domain::attach(Engine& engine, ProgressSource& source) {
   engines_.push_back(&engine);
   sources_.push_back(&source);
-  for (Waitable* driver : drivers_) driver->attach(source);
-  if (wants_thread_ && !thread_) thread_.emplace(lock, sources_);
+  for (Waitable* counter : region_counters_) counter->attach(source);
+  if (wants_thread_ && !thread_) thread_.emplace(lock_, sources_);
 }
 
 void Domain::detach(Engine& engine, ProgressSource& source) {
   std::erase(engines_, &engine);
   std::erase(sources_, &source);
-  for (Waitable* driver : drivers_) driver->detach(source);
+  for (Waitable* counter : region_counters_) counter->detach(source);
 }
 
-void Domain::add_driver(Waitable& driver) {
-  if (std::ranges::find(drivers_, &driver) == drivers_.end()) drivers_.push_back(&driver);
-  for (ProgressSource* source : sources_) driver.attach(*source);
+void Domain::add_region_counter(Waitable& counter) {
+  if (std::ranges::find(region_counters_, &counter) == region_counters_.end())
+    region_counters_.push_back(&counter);
+  for (ProgressSource* source : sources_) counter.attach(*source);
 }
 
 }  // namespace pinion

@@ -1,3 +1,4 @@
+// A domain: one NIC, its memory regions, and the lock that all of its objects share.
 #pragma once
 
 #include <rdma/fi_domain.h>
@@ -7,7 +8,8 @@
 
 #include "config/settings.h"
 #include "core/region_table.h"
-#include "prov/addressing.h"
+#include "prov/address_format.h"
+#include "prov/nic.h"
 #include "prov/objects/eq.h"
 #include "prov/objects/fabric.h"
 #include "prov/objects/object.h"
@@ -24,30 +26,49 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   Domain(Fabric& parent, const fi_info& info, void* context);
 
   int bind(struct fid* other, uint64_t flags) override;
+  int control(int command, void* argument) override;
 
-  // Under the lock. `source` drives `engine`.
+  [[nodiscard]] Fabric& fabric() const noexcept { return *fabric_; }
+  [[nodiscard]] const Settings& settings() const noexcept { return settings_; }
+  [[nodiscard]] AddressFormat address_format() const noexcept { return address_format_; }
+  [[nodiscard]] DomainLock& lock() noexcept { return lock_; }
+
+  // The rest needs the lock.
+  [[nodiscard]] const OpenNic& nic() const noexcept { return nic_; }
+  [[nodiscard]] const RegionTable& regions() const noexcept { return regions_; }
+  // For the connections of endpoints that have no event queue of their own. It may be null.
+  [[nodiscard]] Eq* events() const noexcept { return events_.get(); }
+  // Null unless the event queue was bound with FI_REG_MR.
+  [[nodiscard]] Eq* registration_events() const noexcept {
+    return reports_registrations_ ? events() : nullptr;
+  }
+
+  // `counted` is the region's own FI_RMA_EVENT. Throws Refusal if the application's key is in use.
+  Region& add_region(const iovec& range, Access access, Pin pin, bool counted, uint64_t requested_key);
+  void remove_region(Region& region) noexcept;
+  // `source` drives `engine`.
   void attach(Engine& engine, ProgressSource& source);
   void detach(Engine& engine, ProgressSource& source);
-  // Under the lock. A driver makes progress on every endpoint, present and future.
-  void add_driver(Waitable& driver);
-  void remove_driver(Waitable& driver) noexcept { std::erase(drivers_, &driver); }
-  [[nodiscard]] const std::vector<Engine*>& engines() const noexcept { return engines_; }
-
-  const Use<Fabric> fabric;
-  const Settings settings;
-  const uint16_t family;            // of addresses, or AF_UNSPEC for both
-  const bool counts_remote_access;  // FI_RMA_EVENT
-  DomainLock lock;                  // guards what follows, and every object of the domain
-  OpenSite site;
-  RegionTable regions;
-  Use<Eq> events;  // for the connections of endpoints that have no event queue of their own
+  // A region's counter is bound to no endpoint, so reading it must drive them all, present and future.
+  void add_region_counter(Waitable& counter);
+  void remove_region_counter(Waitable& counter) noexcept { std::erase(region_counters_, &counter); }
 
  private:
+  Use<Fabric> fabric_;
+  Settings settings_;
+  AddressFormat address_format_;
+  bool counts_rma_;  // FI_RMA_EVENT
+  bool wants_thread_;
+  bool reports_registrations_ = false;
+  DomainLock lock_;
+  OpenNic nic_;
+  RegionTable regions_;
+  Use<Eq> events_;
   std::vector<Engine*> engines_;
   std::vector<ProgressSource*> sources_;
-  std::vector<Waitable*> drivers_;
-  bool wants_thread_;
+  std::vector<Waitable*> region_counters_;
   std::optional<ProgressThread> thread_;
+  OpenObjects<Domain>::Entry entry_{*this};
 };
 
 }  // namespace pinion

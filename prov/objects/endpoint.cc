@@ -38,14 +38,6 @@ fi_ops_collective no_collectives{.size = offsetof(fi_ops_collective, msg) + size
                                  .gather = unsupported,
                                  .msg = unsupported};
 
-// Capabilities without a modifier stand for all of theirs.
-uint64_t directions_of(uint64_t caps) noexcept {
-  if ((caps & (message_caps | memory_caps)) == 0) caps |= message_caps;
-  if ((caps & message_caps) != 0 && (caps & message_modifiers) == 0) caps |= message_modifiers;
-  if ((caps & memory_caps) != 0 && (caps & memory_modifiers) == 0) caps |= memory_modifiers;
-  return caps;
-}
-
 }  // namespace
 
 int give_option(size_t option, void* value, size_t* length) noexcept {
@@ -58,7 +50,9 @@ int give_option(size_t option, void* value, size_t* length) noexcept {
 
 Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_type type)
     : FidObject(context),
-      lock_(domain.lock),
+      lock_(domain.lock()),
+      format_(info.addr_format != FI_FORMAT_UNSPEC ? AddressFormat(info.addr_format)
+                                                   : domain.address_format()),
       destination_mask_(type == FI_EP_RDM ? ~fi_addr_t{0} : 0),
       any_source_(type == FI_EP_RDM && (info.caps & FI_DIRECTED_RECV) != 0 ? 0 : FI_ADDR_UNSPEC),
       counts_rma_((info.caps & FI_RMA_EVENT) != 0),
@@ -80,8 +74,10 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
   }
   if (info.tx_attr != nullptr) transmit_.defaults = info.tx_attr->op_flags & transmit_op_flags;
   if (info.rx_attr != nullptr) receive_.defaults = info.rx_attr->op_flags & receive_op_flags;
-  transmit_.capable = (directions_of(info.caps) & (FI_SEND | FI_READ | FI_WRITE)) != 0;
-  receive_.capable = (directions_of(info.caps) & FI_RECV) != 0;
+  const bool has_primary = (info.caps & (message_caps | memory_caps)) != 0;
+  const uint64_t caps = with_implied_modifiers(info.caps | (has_primary ? 0 : message_caps));
+  transmit_.capable = (caps & (FI_SEND | FI_READ | FI_WRITE)) != 0;
+  receive_.capable = (caps & FI_RECV) != 0;
   ops = &endpoint_ops;
   msg = &message_ops;
   tagged = &tagged_ops;
@@ -109,21 +105,17 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
 void Endpoint::open_links(const Address& wanted) {
   const Guard guard(lock_);
   require(!engine_, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
-  if (links_ && links_->name == wanted) return;
-  // The old port is given up first only if it is in the way, so that a failure loses nothing otherwise.
-  if (links_ && links_->name.port == wanted.port) links_.reset();
-  links_ = domain_->site.open_links(wanted);
-  name_ = links_->name;
+  name_ = port_.reserve(domain_->nic(), wanted);
 }
 
 int Endpoint::set_name(void* address, size_t length) {
-  const auto wanted = Address::from_sockaddr(address, length);
+  const auto wanted = format_.read(address, length);
   if (!wanted) return -FI_EINVAL;
   open_links(*wanted);
   return 0;
 }
 
-int Endpoint::get_name(void* address, size_t* length) { return copy_address(name_, address, length); }
+int Endpoint::get_name(void* address, size_t* length) { return format_.write(name_, address, length); }
 
 int Endpoint::bind(struct fid* other, uint64_t flags) {
   const Guard guard(lock_);
@@ -133,7 +125,7 @@ int Endpoint::bind(struct fid* other, uint64_t flags) {
   } else if (Cntr* counter = Cntr::from(other)) {
     bind_counter(*counter, flags);
   } else if (Av* addresses = Av::from(other)) {
-    require(addresses->domain.get() == domain_.get(), FI_EDOMAIN, "the address vector is another domain's");
+    require(&addresses->domain() == domain_.get(), FI_EDOMAIN, "the address vector is another domain's");
     require(!addresses_, FI_EINVAL, "the endpoint has an address vector already");
     addresses_ = Use(*addresses);
   } else {
@@ -175,10 +167,10 @@ void Endpoint::bind_counter(Cntr& counter, uint64_t flags) {
 
 Bindings Endpoint::bindings() const {
   Bindings bound;
-  if (transmit_.queue) bound.transmit_queue = &transmit_.queue->queue;
-  if (receive_.queue) bound.receive_queue = &receive_.queue->queue;
+  if (transmit_.queue) bound.transmit_queue = &transmit_.queue->queue();
+  if (receive_.queue) bound.receive_queue = &receive_.queue->queue();
   for (size_t i = 0; i < counters_.size(); ++i) {
-    if (counters_[i]) bound.*counter_roles[i].binding = &counters_[i]->counter;
+    if (counters_[i]) bound.*counter_roles[i].binding = &counters_[i]->counter();
   }
   const bool counts_transmits = bound.sends != nullptr || bound.writes != nullptr || bound.reads != nullptr;
   require(!transmit_.capable || transmit_.queue || counts_transmits, FI_ENOCQ,
@@ -196,21 +188,17 @@ std::vector<Waitable*> Endpoint::waitables() const {
 }
 
 ProgressSource& Endpoint::create_engine(const AddressTable& addresses, const Bindings& bindings) {
-  if (!links_) throw Refusal(FI_EOPBADSTATE, "the endpoint has lost its port: call fi_setname");
-  LinkSet links = std::move(*links_);
-  links_.reset();
+  LinkSet links = port_.take();
   if (counts_rma_ || bindings.remote_writes != nullptr || bindings.remote_reads != nullptr) {
     for (const auto& link : links.links) link->request_rma_notices();
   }
-  engine_ = Engine::create(std::move(links), domain_->settings, addresses, domain_->regions, bindings);
+  engine_ = Engine::create(std::move(links), domain_->settings(), addresses, domain_->regions(), bindings);
   return *engine_;
 }
 
 ProgressSource& Endpoint::start_engine(Bindings bindings) {
   require(static_cast<bool>(addresses_), FI_ENOAV, "the endpoint needs an address vector");
-  addresses_->engines.reserve(addresses_->engines.size() + 1);
-  ProgressSource& source = create_engine(addresses_->table, bindings);
-  addresses_->engines.push_back(engine_.get());
+  ProgressSource& source = create_engine(addresses_->table(), bindings);
   allow_transmit();
   return source;
 }
@@ -223,10 +211,11 @@ void Endpoint::allow_transmit() noexcept {
 void Endpoint::enable() {
   const Guard guard(lock_);
   if (engine_) return;
-  const std::vector<Waitable*> drivers = waitables();
+  const std::vector<Waitable*> readers = waitables();
   source_ = &start_engine(bindings());
   try {
-    for (Waitable* driver : drivers) driver->attach(*source_);
+    for (Waitable* reader : readers) reader->attach(*source_);
+    if (addresses_) addresses_->attach(*engine_);
     domain_->attach(*engine_, *source_);
   } catch (...) {
     stop_engine();
@@ -242,17 +231,17 @@ void Endpoint::enable() {
 
 void Endpoint::stop_engine() {
   refuse_transmit(FI_EOPBADSTATE);
-  for (Waitable* driver : waitables()) driver->detach(*source_);
+  for (Waitable* reader : waitables()) reader->detach(*source_);
   domain_->detach(*engine_, *source_);
-  if (addresses_) std::erase(addresses_->engines, engine_.get());
-  if (domain_->settings.stats) print_summary(engine_->stats());
+  if (addresses_) addresses_->detach(*engine_);
+  if (domain_->settings().stats) print_summary(engine_->stats());
   engine_.reset();
 }
 
 void Endpoint::release() {
   const Guard guard(lock_);
   if (engine_) stop_engine();
-  links_.reset();
+  port_.cancel();
   guard.wake_sleepers();
 }
 
@@ -293,10 +282,12 @@ ssize_t Endpoint::cancel(void* context) {
 int Endpoint::get_option(int level, int name, void* value, size_t* length) {
   if (level != FI_OPT_ENDPOINT) return -FI_ENOPROTOOPT;
   if (name == FI_OPT_CM_DATA_SIZE) return give_option(max_connection_data_bytes, value, length);
-  if (const auto limit = limit_named(name)) return give_option(*limit, value, length);
-  if (name != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
+  const auto limit = limit_named(name);
+  if (!limit && name != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
   const Guard guard(lock_);
-  return give_option(min_multi_receive_bytes_, value, length);
+  return give_option(
+      limit ? lowered_limits_.at(name - max_msg_size).value_or(*limit) : min_multi_receive_bytes_, value,
+      length);
 }
 
 int Endpoint::set_option(int level, int name, const void* value, size_t length) {
@@ -305,9 +296,13 @@ int Endpoint::set_option(int level, int name, const void* value, size_t length) 
   size_t bytes = 0;
   if (value == nullptr || length != sizeof bytes) return -FI_EINVAL;
   std::memcpy(&bytes, value, sizeof bytes);
-  // A lower limit is the application's promise, from which there is nothing to gain here.
-  if (limit) return bytes <= *limit ? 0 : -FI_EINVAL;
+  if (limit && bytes > *limit) return -FI_EINVAL;
   const Guard guard(lock_);
+  if (limit) {
+    // A lower limit is the application's promise, so it is only read back.
+    lowered_limits_.at(name - max_msg_size) = bytes;
+    return 0;
+  }
   min_multi_receive_bytes_ = bytes;
   if (engine_) engine_->set_min_multi_receive(bytes);
   return 0;

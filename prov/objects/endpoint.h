@@ -1,5 +1,4 @@
-// An FI_EP_RDM endpoint, and the base of an FI_EP_MSG one. The calls that move data are in the other
-// endpoint_*.cc files.
+// An FI_EP_RDM endpoint, and the base of an FI_EP_MSG one. The calls that move data are in prov/calls/.
 #pragma once
 
 #include <rdma/fi_atomic.h>
@@ -67,6 +66,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   int get_name(void* address, size_t* length);
 
   DomainLock& lock_;
+  const AddressFormat format_;
   Address name_;  // as fi_getname gives it
   Use<Eq> events_;
 
@@ -111,7 +111,8 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   Use<Av> addresses_;
   std::array<Use<Cntr>, counter_roles.size()> counters_;
   size_t min_multi_receive_bytes_ = default_min_multi_receive_bytes;
-  std::optional<LinkSet> links_;  // until the engine takes them
+  std::array<std::optional<size_t>, 8> lowered_limits_;  // FI_OPT_MAX_MSG_SIZE and the seven after it
+  PortReservation port_;
   std::unique_ptr<Engine> engine_;
 };
 

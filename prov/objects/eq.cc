@@ -4,20 +4,13 @@
 #include <cstring>
 #include <utility>
 
-#include "prov/objects/error_data.h"
-
 namespace pinion {
 namespace {
 
-// How often a reader looks when it cannot sleep on everything itself.
-constexpr std::chrono::milliseconds second_look{10};
+// How often a blocked reader polls while another one sleeps on the descriptors.
+constexpr std::chrono::milliseconds retry_interval{10};
 
 std::string bytes_of(const void* data, size_t length) { return {static_cast<const char*>(data), length}; }
-
-Deadline sooner(const Deadline& deadline, Deadline::Clock::duration limit) noexcept {
-  const Deadline other(limit);
-  return deadline.end() && deadline.end() < other.end() ? deadline : other;
-}
 
 }  // namespace
 
@@ -62,7 +55,7 @@ void Eq::enqueue(Event event) {
 }
 
 void Eq::push(uint32_t type, const fi_eq_entry& entry) {
-  enqueue({type, entry.fid, bytes_of(&entry, sizeof entry), sizeof entry});
+  enqueue({type, nullptr, bytes_of(&entry, sizeof entry), sizeof entry});
 }
 
 void Eq::push_connection(uint32_t type, struct fid& subject, InfoPtr info, std::string_view data) {
@@ -72,12 +65,14 @@ void Eq::push_connection(uint32_t type, struct fid& subject, InfoPtr info, std::
 }
 
 void Eq::push_error(const fi_eq_err_entry& entry, std::string_view data) {
-  enqueue({.subject = entry.fid, .bytes = std::string(data), .error = entry});
+  enqueue({.endpoint = entry.fid->fclass == FI_CLASS_EP ? entry.fid : nullptr,
+           .bytes = std::string(data),
+           .error = entry});
 }
 
-void Eq::forget(const struct fid& subject) {
+void Eq::forget(const struct fid& endpoint) {
   const std::lock_guard guard(events_mutex_);
-  events_.remove_if([&](const Event& event) { return event.subject == &subject; });
+  events_.remove_if([&](const Event& event) { return event.endpoint == &endpoint; });
 }
 
 void Eq::progress() {
@@ -119,7 +114,7 @@ ssize_t Eq::read_error(fi_eq_err_entry* entry, uint64_t flags) {
   const Event& event = events_.front();
   if (!event.error) return -FI_EAGAIN;
   std::memcpy(entry, &*event.error, offsetof(fi_eq_err_entry, err_data));
-  hand_over_error_data(*fabric_, event.bytes, entry->prov_errno != rejected_by_peer, lent_error_, *entry);
+  error_data_.hand_over(*fabric_, event.bytes, *entry);
   if ((flags & FI_PEEK) == 0) events_.pop_front();
   return sizeof *entry;
 }
@@ -143,10 +138,10 @@ int Eq::try_wait() {
   return empty() ? 0 : -FI_EAGAIN;
 }
 
-void Eq::sleep(const Deadline& deadline, int cancel_state) {
-  // The bell serves one sleeper, and any event will do for any reader.
+void Eq::sleep(BlockingCall& call) {
+  // Only one thread can sleep on the bell. That is enough, since any reader may take any event.
   const std::unique_lock sole(sleep_mutex_, std::try_to_lock);
-  if (!sole) return sleep_on({}, sooner(deadline, second_look), cancel_state);
+  if (!sole) return call.sleep({}, retry_interval);
   std::vector<pollfd> descriptors{{.fd = bell_.fd(), .events = POLLIN}};
   bool all_armed = true;
   {
@@ -163,15 +158,15 @@ void Eq::sleep(const Deadline& deadline, int cancel_state) {
       if (!arm(*entry.source, *entry.lock, entry.request)) return;
     }
   }
-  if (empty()) sleep_on(descriptors, all_armed ? deadline : sooner(deadline, background_nap), cancel_state);
+  if (empty()) call.sleep(descriptors, all_armed ? std::nullopt : std::optional(background_nap));
 }
 
 ssize_t Eq::wait(uint32_t* type, void* buffer, size_t length, int timeout_ms, uint64_t flags) {
   if (!wait_object_.can_block()) return -FI_ENOSYS;
-  const Uncancellable held_off;
-  for (const Deadline deadline(timeout_ms);; sleep(deadline, held_off.before())) {
+  for (BlockingCall call(timeout_ms);; call.check_signals()) {
     const ssize_t result = read(type, buffer, length, flags);
-    if (result != -FI_EAGAIN || deadline.passed()) return result;
+    if (result != -FI_EAGAIN || call.timed_out() || call.interrupted()) return result;
+    sleep(call);
   }
 }
 

@@ -7,7 +7,8 @@
 #include <mutex>
 #include <string>
 
-#include "prov/getinfo.h"
+#include "prov/hints.h"
+#include "prov/objects/error_data.h"
 #include "prov/objects/fabric.h"
 #include "prov/wait/sleeping.h"
 
@@ -29,13 +30,13 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   void push_connection(uint32_t type, struct fid& subject, InfoPtr info, std::string_view data);
   // `data` is a text, unless `entry.prov_errno` is rejected_by_peer.
   void push_error(const fi_eq_err_entry& entry, std::string_view data);
-  // Drops the events of an object that is closing.
-  void forget(const struct fid& subject);
+  // Drops the connection events of an endpoint that is closing. Those of other objects stay, by fi_av(3).
+  void forget(const struct fid& endpoint);
 
  private:
   struct Event {
     uint32_t type = 0;
-    const struct fid* subject = nullptr;
+    const struct fid* endpoint = nullptr;
     std::string bytes;       // the entry, or the data of an error
     size_t least_bytes = 0;  // a reader with less room than the whole loses only what follows these
     InfoPtr info;            // passes to the reader
@@ -55,7 +56,7 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   void enqueue(Event event);
   void progress();
   bool empty();
-  void sleep(const Deadline& deadline, int cancel_state);
+  void sleep(BlockingCall& call);
 
   Use<Fabric> fabric_;
   bool writable_;
@@ -66,7 +67,7 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   std::list<Source> sources_;
   std::mutex events_mutex_;
   std::list<Event> events_;
-  std::string lent_error_;
+  ErrorData error_data_;
 };
 
 }  // namespace pinion

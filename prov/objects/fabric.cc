@@ -10,8 +10,6 @@
 namespace pinion {
 namespace {
 
-std::atomic<size_t> open_fabrics{0};
-
 int try_wait_on(fid* handle) {
   if (Waitable* waitable = waitable_from(handle)) return waitable->try_wait();
   Eq* events = Eq::from(handle);
@@ -36,13 +34,11 @@ fi_ops_fabric fabric_ops{.size = sizeof(fi_ops_fabric),
 
 }  // namespace
 
-Fabric::Fabric(void* context) : FidObject(context) {
-  ops = &fabric_ops;
-  ++open_fabrics;
-}
+Fabric::Fabric(void* context) : FidObject(context) { ops = &fabric_ops; }
 
-Fabric::~Fabric() {
-  if (--open_fabrics == 0) log_repeat_counts();
+void Fabric::release() {
+  if (OpenObjects<Fabric>::first([this](const Fabric& other) { return &other != this; }) == nullptr)
+    log_repeat_counts();
 }
 
 }  // namespace pinion

@@ -1,13 +1,19 @@
+// The fabric, of which there is one: the parent of domains, event queues and passive endpoints.
 #pragma once
 
 #include "prov/objects/object.h"
+#include "prov/objects/open_objects.h"
 
 namespace pinion {
 
 class Fabric final : public FidObject<Fabric, fid_fabric, FI_CLASS_FABRIC> {
  public:
   explicit Fabric(void* context);
-  ~Fabric() override;
+
+ private:
+  void release() override;
+
+  OpenObjects<Fabric>::Entry entry_{*this};
 };
 
 }  // namespace pinion

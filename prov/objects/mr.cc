@@ -1,8 +1,10 @@
 #include "prov/objects/mr.h"
 
-#include <bit>
+#include <endian.h>
 
-#include "engine/engine.h"
+#include <bit>
+#include <cstring>
+
 #include "memory/mappings.h"
 #include "prov/objects/endpoint.h"
 
@@ -15,10 +17,6 @@ Access access_of(uint64_t flags) noexcept {
   if ((flags & FI_REMOTE_READ) != 0) access = access | Access::remote_read;
   if ((flags & FI_REMOTE_WRITE) != 0) access = access | Access::remote_write;
   return access;
-}
-
-bool is_remote(Access access) noexcept {
-  return allows(access, Access::remote_read) || allows(access, Access::remote_write);
 }
 
 [[noreturn]] void refuse_range(int code, const iovec& range, const char* reason) {
@@ -50,10 +48,10 @@ Pin pin_range(Domain& domain, const iovec& range, Access access) {
     refuse_range(FI_EINVAL, range, "no address space is that large");
   }
   // No adapter knows the application's keys.
-  const bool by_packets = is_remote(access) && domain.regions.has_application_keys();
-  RegistrationCache* cache = by_packets ? nullptr : domain.site.cache();
+  const bool by_packets = is_remote(access) && domain.regions().has_application_keys();
+  RegistrationCache* cache = by_packets ? nullptr : domain.nic().cache();
   if (cache != nullptr) {
-    const bool exact = is_remote(access) && domain.settings.mr_close == MrClose::revoke;
+    const bool exact = is_remote(access) && domain.settings().mr_close == MrClose::revoke;
     const int result = exact ? cache->register_exact(range.iov_base, range.iov_len, access, pin)
                              : cache->acquire(range.iov_base, range.iov_len, access, pin);
     if (result == 0) return pin;
@@ -103,18 +101,15 @@ Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_k
   require((flags & ~(FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY)) == 0, FI_EBADFLAGS,
           "unknown memory region flags");
   const Access rights = access_of(access);
-  const bool counted = domain.counts_remote_access || (flags & FI_RMA_EVENT) != 0;
-  const Guard guard(domain.lock);
-  region_ = &domain.regions.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, rights,
-                                   pin_range(domain, range, rights), counted);
-  key = region_->key;
-  mem_desc = std::bit_cast<void*>(key);
-  if (!domain.regions.has_application_keys()) return;
-  key = requested_key;
+  const Guard guard(domain.lock());
+  region_ = &domain.add_region(range, rights, pin_range(domain, range, rights), (flags & FI_RMA_EVENT) != 0,
+                               requested_key);
+  mem_desc = std::bit_cast<void*>(region_->key);
+  key = domain.regions().has_application_keys() ? requested_key : region_->key;
   try {
-    require(!is_remote(rights) || domain.regions.publish(*region_, key), FI_ENOKEY, "that key is in use");
+    if (Eq* events = domain.registration_events()) events->push(FI_MR_COMPLETE, {&fid, context});
   } catch (...) {
-    domain.regions.remove(*region_);
+    domain.remove_region(*region_);
     throw;
   }
 }
@@ -127,20 +122,45 @@ int Mr::bind(struct fid* other, uint64_t flags) {
   require(counter != nullptr && !counter_, FI_EINVAL, "a memory region takes one counter");
   require(&counter->domain() == domain_.get(), FI_EDOMAIN, "the counter belongs to another domain");
   require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS, "the counter of a memory region counts FI_REMOTE_WRITE");
-  const Guard guard(domain_->lock);
-  domain_->add_driver(*counter);
+  const Guard guard(domain_->lock());
+  domain_->add_region_counter(*counter);
   counter_ = Use(*counter);
-  region_->counter = &counter->counter;
+  region_->counter = &counter->counter();
   guard.wake_sleepers();
   return 0;
 }
 
-int Mr::control(int command, void* /*argument*/) { return command == FI_ENABLE ? 0 : -FI_ENOSYS; }
+int Mr::control(int command, void* argument) {
+  if (command == FI_GET_RAW_MR) return give_raw_key(static_cast<const struct fi_mr_raw_attr*>(argument));
+  return command == FI_ENABLE ? 0 : -FI_ENOSYS;
+}
+
+int Mr::give_raw_key(const struct fi_mr_raw_attr* request) const noexcept {
+  if (request == nullptr || request->key_size == nullptr) return -FI_EINVAL;
+  if (request->flags != 0) return -FI_EBADFLAGS;
+  if (std::exchange(*request->key_size, sizeof key) < sizeof key) return -FI_ETOOSMALL;
+  if (request->raw_key == nullptr) return -FI_EINVAL;
+  const uint64_t raw = htole64(key);
+  std::memcpy(request->raw_key, &raw, sizeof raw);
+  if (request->base_addr != nullptr) *request->base_addr = region_->remote_address();
+  return 0;
+}
+
+int map_raw_key(const struct fi_mr_map_raw* request) noexcept {
+  uint64_t raw = 0;
+  if (request == nullptr || request->raw_key == nullptr || request->key == nullptr ||
+      request->key_size != sizeof raw) {
+    return -FI_EINVAL;
+  }
+  if (request->flags != 0) return -FI_EBADFLAGS;
+  std::memcpy(&raw, request->raw_key, sizeof raw);
+  *request->key = le64toh(raw);
+  return 0;
+}
 
 void Mr::release() {
-  const Guard guard(domain_->lock);
-  for (Engine* engine : domain_->engines()) engine->region_closing(*region_);
-  domain_->regions.remove(*region_);
+  const Guard guard(domain_->lock());
+  domain_->remove_region(*region_);
   guard.wake_sleepers();
 }
 

@@ -1,3 +1,4 @@
+// Memory regions: checking and pinning a range, its keys, and its counter.
 #pragma once
 
 #include "prov/objects/cntr.h"
@@ -15,6 +16,7 @@ class Mr final : public FidObject<Mr, fid_mr, FI_CLASS_MR> {
   int control(int command, void* argument) override;
 
  private:
+  int give_raw_key(const struct fi_mr_raw_attr* request) const noexcept;
   void release() override;
 
   Use<Domain> domain_;
@@ -23,5 +25,12 @@ class Mr final : public FidObject<Mr, fid_mr, FI_CLASS_MR> {
 };
 
 extern fi_ops_mr registration_ops;
+
+inline bool is_remote(Access access) noexcept {
+  return allows(access, Access::remote_read) || allows(access, Access::remote_write);
+}
+
+// fi_mr_map_raw. A raw key is the ordinary one in little-endian bytes, so there is nothing to unmap.
+int map_raw_key(const struct fi_mr_map_raw* request) noexcept;
 
 }  // namespace pinion

@@ -18,9 +18,15 @@ int PollSet::poll(void** contexts, int count) {
   if (count < 0 || (contexts == nullptr && count != 0)) return -FI_EINVAL;
   const std::lock_guard guard(mutex_);
   int found = 0;
-  for (size_t left = members_.size(); left != 0 && found < count; --left) {
-    const Member& member = members_[next_++ % members_.size()];
-    if (member.waitable->poll_news()) contexts[found++] = member.handle->context;
+  const size_t first = next_;
+  for (size_t turn = first; turn < first + members_.size(); ++turn) {
+    Member& member = members_[turn % members_.size()];
+    // Every member is driven, and one that does not fit is reported by the next call.
+    Waitable::Reading seen = member.seen;
+    if (!member.waitable->poll(seen) || found == count) continue;
+    member.seen = seen;
+    contexts[found++] = member.handle->context;
+    next_ = turn + 1;
   }
   return found;
 }

@@ -17,6 +17,7 @@ class PollSet final : public FidObject<PollSet, fid_poll, FI_CLASS_POLL> {
     struct fid* handle;
     Waitable* waitable;
     Use<Object> use;
+    Waitable::Reading seen;
   };
 
   int poll(void** contexts, int count);

@@ -72,13 +72,6 @@ DomainLock::~DomainLock() {
   hook_.unlink();
 }
 
-void DomainLock::require_locking() noexcept {
-  if (policy_ != Policy::none) return;
-  const bool biased = can_interrupt_threads();
-  if (biased) owner_ = __builtin_thread_pointer();
-  policy_ = biased ? Policy::biased : Policy::mutex;
-}
-
 void DomainLock::enter_mutex() {
   if (policy_.load(std::memory_order_relaxed) == Policy::inherited) {
     throw Error(FI_EOPBADSTATE, "a forked child cannot use its parent's libfabric objects: open new ones");

@@ -15,7 +15,6 @@ namespace pinion {
 class DomainLock {
  public:
   enum class Policy : uint8_t {
-    none,       // the application serialises its calls
     biased,     // plain stores for the thread that made the lock, until a second one comes
     mutex,      // from then on
     inherited,  // in a forked child, where every use fails
@@ -26,20 +25,16 @@ class DomainLock {
   DomainLock& operator=(const DomainLock&) = delete;
   ~DomainLock();
 
-  // For a domain that threads may enter whatever its threading model. Call it without the lock.
-  void require_locking() noexcept;
-
+  // All of these need the lock.
   // Those asleep on any endpoint of the domain. They must look again when another thread posts.
-  WakeList sleepers;
-  // Rises while the application polls, which tells background threads to keep out of its way.
-  uint64_t polls = 0;
-  // Equal to `polls` if the last to poll has since gone to sleep, and so is in nobody's way.
-  uint64_t polls_at_sleep = 0;
-  IdleYield idle;
-
+  [[nodiscard]] WakeList& sleepers() noexcept { return sleepers_; }
+  [[nodiscard]] IdleYield& idle() noexcept { return idle_; }
+  // While the application polls, background threads keep out of its way, until it goes to sleep.
+  void note_poll() noexcept { ++polls_; }
+  void note_sleep() noexcept { polls_at_sleep_ = polls_; }
   // Whether a thread has polled since the caller's last look, which `seen_polls` remembers, and is awake.
   [[nodiscard]] bool is_being_polled(uint64_t& seen_polls) const noexcept {
-    return std::exchange(seen_polls, polls) != polls && polls != polls_at_sleep;
+    return std::exchange(seen_polls, polls_) != polls_ && polls_ != polls_at_sleep_;
   }
 
  private:
@@ -47,8 +42,6 @@ class DomainLock {
 
   // Returns the policy by which it locked. Throws Error in a forked child.
   Policy enter() {
-    const Policy policy = policy_.load(std::memory_order_relaxed);
-    if (policy == Policy::none) return policy;
     if (owner_.load(std::memory_order_relaxed) == __builtin_thread_pointer()) {
       owner_inside_.store(true, std::memory_order_relaxed);
       std::atomic_signal_fence(std::memory_order_seq_cst);  // end_bias() supplies the CPU's barrier
@@ -62,13 +55,17 @@ class DomainLock {
   void leave(Policy held) noexcept {
     if (held == Policy::biased) {
       owner_inside_.store(false, std::memory_order_release);
-    } else if (held == Policy::mutex) {
+    } else {
       mutex_.unlock();
     }
   }
   void enter_mutex();
   void end_bias() noexcept;
 
+  WakeList sleepers_;
+  uint64_t polls_ = 0;
+  uint64_t polls_at_sleep_ = 0;
+  IdleYield idle_;
   std::atomic<Policy> policy_;
   std::atomic<bool> owner_inside_{false};
   std::atomic<void*> owner_{nullptr};
@@ -86,7 +83,7 @@ class Guard {
 
   // Call after giving an engine new work. Without a mutex, no other thread can be asleep.
   void wake_sleepers() const noexcept {
-    if (held_ == DomainLock::Policy::mutex) lock_.sleepers.wake_all();
+    if (held_ == DomainLock::Policy::mutex) lock_.sleepers().wake_all();
   }
 
  private:

@@ -25,8 +25,8 @@ void IdleYield::yield() noexcept {
   const auto start = std::chrono::steady_clock::now();
   sched_yield();
   const bool took_turns = std::chrono::steady_clock::now() - start < fair_turn && preemptions() != before;
-  const uint32_t patience = patience_.load(std::memory_order_relaxed);
-  patience_.store(std::clamp(took_turns ? patience / 4 : patience * 4, least_patience, most_patience),
+  const uint32_t interval = interval_.load(std::memory_order_relaxed);
+  interval_.store(std::clamp(took_turns ? interval / 4 : interval * 4, min_interval, max_interval),
                   std::memory_order_relaxed);
 }
 

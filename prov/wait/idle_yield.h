@@ -14,21 +14,21 @@ class IdleYield {
   // Counts a poll that found nothing, and says whether it is time for yield().
   [[nodiscard]] bool due() noexcept {
     // A domain that stays idle for long is probably not the one that its thread waits on.
-    const uint64_t patience =
-        ++idle_polls_ > long_idle ? most_patience : patience_.load(std::memory_order_relaxed);
-    return (idle_polls_ & (patience - 1)) == 0;
+    const uint64_t interval =
+        ++idle_polls_ > long_idle ? max_interval : interval_.load(std::memory_order_relaxed);
+    return (idle_polls_ & (interval - 1)) == 0;
   }
-  // Without the lock. Learns how soon to do it again.
+  // Without the lock. Shortens the interval if another thread took a brief turn, and else lengthens it.
   [[gnu::cold]] void yield() noexcept;
 
  private:
-  // In polls. Patience is a power of two.
-  static constexpr uint32_t least_patience = 32;
-  static constexpr uint32_t most_patience = 8192;
+  // In polls. The interval between yields is a power of two.
+  static constexpr uint32_t min_interval = 32;
+  static constexpr uint32_t max_interval = 8192;
   static constexpr uint64_t long_idle = 2048;
 
   uint64_t idle_polls_ = 0;
-  std::atomic<uint32_t> patience_{most_patience};
+  std::atomic<uint32_t> interval_{max_interval};
 };
 
 }  // namespace pinion

@@ -43,7 +43,7 @@ void ProgressThread::run() noexcept {
     });
     if (next == Next::poll) std::this_thread::yield();  // or the application may never get the lock
     if (next == Next::nap) std::this_thread::sleep_for(background_nap);
-    if (next == Next::sleep) sleeper_.sleep(Deadline(-1), PTHREAD_CANCEL_DISABLE);
+    if (next == Next::sleep) poll(sleeper_.descriptors().data(), sleeper_.descriptors().size(), -1);
   }
 }
 

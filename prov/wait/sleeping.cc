@@ -24,25 +24,37 @@ Deadline::Deadline(int timeout_ms) noexcept {
   if (timeout_ms >= 0) end_ = Clock::now() + std::chrono::milliseconds(timeout_ms);
 }
 
-void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline, int cancel_state) {
-  timespec left{};
-  const auto& end = deadline.end();
-  if (end) {
-    const int64_t left_ns =
-        std::max<int64_t>(0, std::chrono::nanoseconds(*end - Deadline::Clock::now()).count());
-    left = {.tv_sec = left_ns / int64_t{second_ns}, .tv_nsec = left_ns % int64_t{second_ns}};
+BlockingCall::~BlockingCall() {
+  if (callers_mask_) pthread_sigmask(SIG_SETMASK, &*callers_mask_, nullptr);
+}
+
+void BlockingCall::sleep(std::span<pollfd> descriptors, std::optional<Deadline::Clock::duration> limit) {
+  if (!callers_mask_) {
+    sigset_t held;
+    sigfillset(&held);
+    // Blocking a signal that the thread's own instructions raise would kill the process.
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS}) sigdelset(&held, fault);
+    pthread_sigmask(SIG_BLOCK, &held, &callers_mask_.emplace());
   }
-  const CancelState callers(cancel_state);
-  ppoll(descriptors.data(), descriptors.size(), end ? &left : nullptr, nullptr);
+  if (const auto& end = deadline_.end()) {
+    limit = std::min(*end - Deadline::Clock::now(), limit.value_or(Deadline::Clock::duration::max()));
+  }
+  const int64_t left_ns = limit ? std::max<int64_t>(0, std::chrono::nanoseconds(*limit).count()) : 0;
+  const timespec left{.tv_sec = left_ns / int64_t{second_ns}, .tv_nsec = left_ns % int64_t{second_ns}};
+  const CancelState callers(uncancellable_.before());
+  const int ready = ppoll(descriptors.data(), descriptors.size(), limit ? &left : nullptr, &*callers_mask_);
+  interrupted_ |= ready < 0 && errno == EINTR;
+  // A readable descriptor wins over a signal, which then stays pending.
+  if (ready <= 0) next_check_ = Deadline(1);
 }
 
 bool arm(ProgressSource& source, DomainLock& lock, WakeRequest& request) noexcept {
   if (source.prepare_sleep()) {
-    lock.sleepers.add(request);
+    lock.sleepers().add(request);
     return true;
   }
   // The attempt may have drained and disarmed the descriptor on which others sleep.
-  lock.sleepers.wake_all();
+  lock.sleepers().wake_all();
   return false;
 }
 
@@ -55,7 +67,7 @@ bool Sleeper::arm(std::span<ProgressSource* const> sources, DomainLock& lock, Wa
     also_watch(source->wait_fd());
     if (!pinion::arm(*source, lock, on_domain_)) return false;
   }
-  lock.sleepers.add(on_domain_);
+  lock.sleepers().add(on_domain_);
   if (object != nullptr) object->add(on_object_);
   return true;
 }

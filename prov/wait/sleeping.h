@@ -5,6 +5,7 @@
 #include <rdma/fi_eq.h>
 
 #include <chrono>
+#include <csignal>
 #include <optional>
 #include <span>
 #include <vector>
@@ -38,12 +39,34 @@ inline constexpr std::chrono::microseconds spin_before_sleep{30};
 // How long a background thread stays away from a domain that the application is polling.
 inline constexpr std::chrono::milliseconds background_nap{1};
 
-// Returns when one of them is readable, at the deadline, or on a signal. With PTHREAD_CANCEL_ENABLE as
-// `cancel_state`, it may unwind instead.
-void sleep_on(std::span<pollfd> descriptors, const Deadline& deadline, int cancel_state);
+// The life of one call that blocks. It ends at its timeout, or when a signal handler has run on its thread.
+// pthread_cancel and signals are held back except in its two methods, so that no signal goes unnoticed. Both
+// are called without any lock, and may unwind.
+class BlockingCall {
+ public:
+  explicit BlockingCall(int timeout_ms) noexcept : deadline_(timeout_ms) {}
+  ~BlockingCall();
 
-// Under `lock`: makes the source's descriptor, or else the bell of `request`, announce the source's next
-// work. False if it has work now.
+  // Returns when a descriptor is readable, when the call must end, or after `limit`.
+  void sleep(std::span<pollfd> descriptors, std::optional<Deadline::Clock::duration> limit = {});
+  // For each round that does not sleep. It makes a system call once a millisecond.
+  void check_signals() {
+    if (next_check_.passed()) sleep({}, Deadline::Clock::duration::zero());
+  }
+
+  [[nodiscard]] bool interrupted() const noexcept { return interrupted_; }
+  [[nodiscard]] bool timed_out() const noexcept { return deadline_.passed(); }
+
+ private:
+  Uncancellable uncancellable_;
+  Deadline deadline_;
+  Deadline next_check_{1};
+  std::optional<sigset_t> callers_mask_;  // from the first sleep on
+  bool interrupted_ = false;
+};
+
+// Call under `lock` before a sleep. Afterwards, new work for the source makes its descriptor readable or
+// rings the bell of `request`. False if it has work now.
 [[nodiscard]] bool arm(ProgressSource& source, DomainLock& lock, WakeRequest& request) noexcept;
 
 // One thread's means to sleep. Each has its own bell, so that none can swallow another's wake-up.
@@ -53,8 +76,8 @@ class Sleeper {
   [[nodiscard]] bool arm(std::span<ProgressSource* const> sources, DomainLock& lock, WakeList* object);
   // Between arm and sleep.
   void also_watch(int fd) { descriptors_.push_back({.fd = fd, .events = POLLIN}); }
-  // Without the lock.
-  void sleep(const Deadline& deadline, int cancel_state) { sleep_on(descriptors_, deadline, cancel_state); }
+  // What to sleep on, without the lock.
+  [[nodiscard]] std::span<pollfd> descriptors() noexcept { return descriptors_; }
   // Under the lock.
   void disarm() noexcept;
 

@@ -8,7 +8,7 @@
 namespace pinion {
 
 Waitable::Waitable(Domain& domain, fi_wait_obj kind)
-    : lock_(domain.lock), wait_object_(kind), domain_(domain) {}
+    : lock_(domain.lock()), wait_object_(kind), domain_(domain) {}
 
 void Waitable::open_wait_object(int signal_fd) {
   signal_fd_ = signal_fd;
@@ -40,13 +40,13 @@ int Waitable::try_wait() {
   if (!application_) return -FI_EINVAL;
   const Guard guard(lock_);
   progress();
-  return !take_news() && application_->arm(sources_, lock_, &sleepers()) ? 0 : -FI_EAGAIN;
+  return !must_not_sleep() && application_->arm(sources_, lock_, &sleepers()) ? 0 : -FI_EAGAIN;
 }
 
-bool Waitable::poll_news() {
+bool Waitable::poll(Reading& seen) {
   const Guard guard(lock_);
   progress();
-  return take_news();
+  return has_events(seen);
 }
 
 Sleeper& Waitable::borrow_sleeper() {
@@ -59,12 +59,11 @@ Sleeper& Waitable::borrow_sleeper() {
   return sleeper;
 }
 
-bool Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
-  const Uncancellable held_off;
-  const Deadline deadline(timeout_ms);
+int Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
+  BlockingCall call(timeout_ms);
   std::optional<Deadline> spin;
   Sleeper* sleeper = nullptr;
-  for (;;) {
+  for (;; call.check_signals()) {
     {
       const Guard guard(lock_);
       if (sleeper != nullptr) {
@@ -72,16 +71,17 @@ bool Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
         idle_sleepers_.push_back(std::exchange(sleeper, nullptr));
       }
       const bool moved = progress();
-      if (done()) return true;
-      if (deadline.passed()) return false;
+      if (done()) return 0;
+      if (call.timed_out()) return -FI_ETIMEDOUT;
+      if (call.interrupted()) return -FI_EINTR;
       if (moved || !spin) spin.emplace(spin_before_sleep);
       if (!spin->passed()) continue;
       sleeper = &borrow_sleeper();
       if (!sleeper->arm(sources_, lock_, &sleepers())) continue;
       sleeper->also_watch(signal_fd_);
-      lock_.polls_at_sleep = lock_.polls;
+      lock_.note_sleep();
     }
-    sleeper->sleep(deadline, held_off.before());
+    call.sleep(sleeper->descriptors());
   }
 }
 

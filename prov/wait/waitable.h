@@ -1,4 +1,4 @@
-// What completion queues and counters share: driving their endpoints, and sleeping until there is news.
+// What completion queues and counters share: driving their endpoints, and sleeping until they have events.
 #pragma once
 
 #include <functional>
@@ -23,21 +23,25 @@ class Waitable {
   void detach(ProgressSource& source);
   // fi_trywait: 0 if the application may block on the wait object.
   int try_wait();
-  // Drives the endpoints, and says whether there is something for the application to read.
-  bool poll_news();
+  // A counter's value and errors, as one observer last saw them.
+  using Reading = std::pair<uint64_t, uint64_t>;
+  // fi_poll: drives the endpoints, and says whether there is something to read. It updates `seen`.
+  bool poll(Reading& seen);
 
  protected:
   Waitable(Domain& domain, fi_wait_obj kind);
   ~Waitable() = default;
 
-  // These three are called under the lock.
+  // These four are called under the lock.
   [[nodiscard]] virtual WakeList& sleepers() noexcept = 0;
-  [[nodiscard]] virtual bool take_news() noexcept = 0;
+  [[nodiscard]] virtual bool has_events(Reading& seen) noexcept = 0;
+  // For fi_trywait. It consumes what it reports, unless reading does.
+  [[nodiscard]] virtual bool must_not_sleep() noexcept = 0;
   bool progress() noexcept {
-    ++lock_.polls;
+    lock_.note_poll();
     bool moved = false;
     for (ProgressSource* source : sources_) moved |= source->progress();
-    if (moved) lock_.idle.note_work();
+    if (moved) lock_.idle().note_work();
     return moved;
   }
   // A call that does not block: runs `read` under the lock, and then may yield if it says it found nothing.
@@ -45,16 +49,17 @@ class Waitable {
   [[gnu::always_inline]] void poll_with(Read read) {
     {
       const Guard guard(lock_);
-      if (read() || !lock_.idle.due()) return;
+      if (read() || !lock_.idle().due()) return;
     }
-    lock_.idle.yield();
+    lock_.idle().yield();
   }
 
-  // Ends the constructor of a derived class. `signal_fd`, unless negative, ends every sleep.
+  // Ends the constructor of a derived class. `signal_fd` is that of fi_cq_signal, or -1.
   void open_wait_object(int signal_fd);
   void close_wait_object();
-  // Drives the endpoints, and sleeps, until `done` holds under the lock. False at the timeout.
-  bool wait_until(const std::function<bool()>& done, int timeout_ms);
+  // Drives the endpoints, and sleeps, until `done` holds under the lock. Returns 0, -FI_ETIMEDOUT or,
+  // after a signal, -FI_EINTR.
+  int wait_until(const std::function<bool()>& done, int timeout_ms);
 
   DomainLock& lock_;
   WaitObject wait_object_;

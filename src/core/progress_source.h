@@ -1,8 +1,9 @@
+// The interface through which queues, counters and the progress thread drive an endpoint.
 #pragma once
 
 namespace pinion {
 
-// What a completion queue, counter or progress thread drives. Calls are serialised by the domain's lock.
+// Calls are serialised by the domain's lock.
 class ProgressSource {
  public:
   // Returns whether anything happened.

@@ -11,13 +11,13 @@ namespace {
 
 constexpr size_t max_slots = size_t{1} << RegionKey::slot_bits;
 constexpr uint32_t max_generation = (1U << RegionKey::generation_bits) - 1;
-// A slot rests behind this many others, so that a key comes round again only after a long time.
-constexpr size_t resting_slots = 256;
+// A freed slot is reused only after this many others, so that the same key comes back rarely.
+constexpr size_t min_free_slots = 256;
 
 }  // namespace
 
 uint32_t RegionTable::take_slot() {
-  if (free_count_ < resting_slots && slots_.size() < max_slots) {
+  if (free_count_ < min_free_slots && slots_.size() < max_slots) {
     slots_.push_back(std::make_unique<Slot>());
     return static_cast<uint32_t>(slots_.size() - 1);
   }

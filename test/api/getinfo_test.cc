@@ -1,7 +1,7 @@
 // Hint matching, and the resolution of nodes and services.
 #include <netinet/in.h>
 
-#include "api/harness/rank.h"
+#include "api/objects.h"
 
 namespace pinion::test {
 namespace {
@@ -9,11 +9,6 @@ namespace {
 using Change = std::function<void(fi_info&)>;
 
 constexpr int rma_mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-
-void alone(const std::function<void()>& body, Job job = {}) {
-  job.ranks = 1;
-  run_processes(job, [&](Process&) { body(); });
-}
 
 // Null if nothing matches.
 Owned<fi_info> ask(const Change& change, const char* node = nullptr, const char* service = nullptr,
@@ -123,7 +118,7 @@ TEST(Getinfo, SaysWhyHintsCannotBeMet) {
        [](fi_info& hints) { hints.tx_attr->inject_size = 1025; }},
       {"iov_limit is 5", [](fi_info& hints) { hints.rx_attr->iov_limit = 5; }},
       {"tx_ctx_cnt is 2", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = 2; }},
-      {"addr_format must be", [](fi_info& hints) { hints.addr_format = FI_ADDR_STR; }},
+      {"addr_format must be", [](fi_info& hints) { hints.addr_format = FI_SOCKADDR_IB; }},
       {"no domain named nowhere", [](fi_info& hints) { hints.domain_attr->name = strdup("nowhere"); }},
       {"no fabric named other", [](fi_info& hints) { hints.fabric_attr->name = strdup("other"); }}};
   alone(

@@ -7,26 +7,10 @@
 
 #include <thread>
 
-#include "api/harness/rank.h"
+#include "api/objects.h"
 
 namespace pinion::test {
 namespace {
-
-void with_domain(const std::function<void(Domain&)>& body, Job job = {}) {
-  job.ranks = 1;
-  run_processes(job, [&](Process&) {
-    Domain home;
-    body(home);
-  });
-}
-
-template <class T, class Parent, class Attributes>
-Owned<T> opened(int (*open)(Parent*, Attributes*, T**, void*), const Owned<Parent>& parent,
-                std::type_identity_t<Attributes> attributes = {}, Where where = {}) {
-  T* object = nullptr;
-  must(open(parent.get(), &attributes, &object, nullptr), where);
-  return Owned<T>(object);
-}
 
 sockaddr_in loopback(uint16_t port) {
   return {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -125,13 +109,14 @@ TEST(Objects, OptionsAndDefaultFlagsReadBack) {
 }
 
 TEST(Objects, APortServesOneEndpoint) {
-  run_ranks({.job = {.ranks = 1, .may_warn = {"port", "in use"}}}, [](Rank& rank) {
-    const auto second = opened(fi_endpoint, rank.home->domain, *rank.info);
-    Name taken = rank.name();
-    EXPECT_EQ(fi_setname(&second->fid, &taken, sizeof(sockaddr_in)), -FI_EADDRINUSE);
-    rank.drop();
-    EXPECT_EQ(fi_setname(&second->fid, &taken, sizeof(sockaddr_in)), 0);
-  });
+  run_ranks({.job = {.ranks = 1, .may_warn = {"another endpoint of this node holds", "in use"}}},
+            [](Rank& rank) {
+              const auto second = opened(fi_endpoint, rank.home->domain, *rank.info);
+              Name taken = rank.name();
+              EXPECT_EQ(fi_setname(&second->fid, &taken, sizeof(sockaddr_in)), -FI_EADDRINUSE);
+              rank.drop();
+              EXPECT_EQ(fi_setname(&second->fid, &taken, sizeof(sockaddr_in)), 0);
+            });
 }
 
 TEST(AddressVector, MarksBadAddressesAndReusesTheLowestIndex) {

@@ -1,0 +1,243 @@
+#include "prov/hints.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "core/region_key.h"
+#include "engine/operations.h"
+#include "link/link.h"
+#include "prov/objects/object.h"
+#include "prov/offer.h"
+
+namespace pinion {
+namespace {
+
+constexpr uint64_t message_order =
+    FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+constexpr uint64_t generic_tag_format = 0xaaaa'aaaa'aaaa'aaaa;
+constexpr int rma_mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+// The whole modes of API 1.4, whose names newer headers warn about.
+constexpr int mr_basic = 1;
+constexpr int mr_scalable = 2;
+// Queues grow, so their size only tells an application how much to keep in flight.
+constexpr size_t default_queue_size = 1024;
+// Objects cost memory and descriptors, and have no limit of their own.
+constexpr size_t max_objects = 65536;
+
+// FI_THREAD_ENDPOINT, whose name newer headers warn about.
+constexpr int last_threading_model = 5;
+// FI_PROGRESS_CONTROL_UNIFIED of libfabric 2.x, the last of the progress models.
+constexpr int progress_unified = 3;
+
+// What libfabric has added to the end of fi_domain_attr since 1.17.
+struct DomainTail {
+  size_t max_ep_auth_key;   // ABI 1.7
+  uint32_t max_group_id;    // ABI 1.8
+  uint64_t max_cntr_value;  // ABI 1.9, with the next
+  uint64_t max_err_cntr_value;
+};
+constexpr size_t domain_tail_offset = offsetof(fi_domain_attr, tclass) + sizeof(size_t);
+
+// How much of that tail the loaded library allocates. Its symbol versions tell, whatever API the caller uses.
+size_t domain_tail_bytes() noexcept {
+  const auto has_abi = [](const char* version) {
+    return dlvsym(RTLD_DEFAULT, "fi_dupinfo", version) != nullptr;
+  };
+  if (has_abi("FABRIC_1.9")) return sizeof(DomainTail);
+  if (has_abi("FABRIC_1.8")) return offsetof(DomainTail, max_cntr_value);
+  return has_abi("FABRIC_1.7") ? offsetof(DomainTail, max_group_id) : 0;
+}
+
+void within_bits(const char* field, uint64_t wanted, uint64_t offered, fi_type type) {
+  const uint64_t missing = wanted & ~offered;
+  if (missing == 0) return;
+  std::array<char, 512> names{};
+  fi_tostr_r(names.data(), names.size(), &missing, type);
+  unmet(std::string(field) + " asks for " + (names[0] != '\0' ? names.data() : "unknown bits"));
+}
+
+size_t at_most(const char* field, size_t wanted, size_t limit) {
+  if (wanted > limit) {
+    unmet(std::string(field) + " is " + std::to_string(wanted) + ", and the limit is " +
+          std::to_string(limit));
+  }
+  return limit;
+}
+
+size_t queue_size(const char* field, size_t wanted) {
+  at_most(field, wanted, max_posted_receives);
+  return std::max(wanted, default_queue_size);
+}
+
+// Every model that this build knows is served, so the hint is the answer.
+template <class Model>
+Model model(const char* field, const Model& hint, int last_known, Model preset) {
+  const auto number = std::bit_cast<int>(hint);
+  if (number < 0 || number > last_known) unmet(std::string(field) + " has an unknown value");
+  return number != 0 ? hint : preset;
+}
+
+// The mode under which RMA works for this caller, if there is one.
+std::optional<int> mr_mode_for_rma(const Hints& hints, MrKeys keys) {
+  const int offered = hints.any_mr_mode ? rma_mr_mode : hints.domain.mr_mode;
+  const bool old = hints.version < FI_VERSION(1, 5);
+  if (keys == MrKeys::application) {
+    if (offered == mr_basic) return std::nullopt;
+    return old || offered == mr_scalable ? mr_scalable : offered & FI_MR_ALLOCATED;
+  }
+  if (!old && (offered & rma_mr_mode) == rma_mr_mode) return rma_mr_mode;
+  if (old ? offered != mr_scalable : (offered & mr_basic) != 0) return mr_basic;
+  return std::nullopt;
+}
+
+uint64_t choose_caps(const Hints& hints, bool rma_possible) {
+  within_bits("caps", hints.info.caps, all_caps, FI_TYPE_CAPS);
+  within_bits("tx_attr->caps", hints.tx.caps, all_caps, FI_TYPE_CAPS);
+  within_bits("rx_attr->caps", hints.rx.caps, all_caps, FI_TYPE_CAPS);
+  within_bits("domain_attr->caps", hints.domain.caps, domain_caps, FI_TYPE_CAPS);
+  // A modifier on one context, such as FI_SEND, says nothing about the other context.
+  const uint64_t of_contexts = hints.tx.caps | hints.rx.caps;
+  uint64_t caps =
+      hints.info.caps | hints.domain.caps | (of_contexts & ~(message_modifiers | memory_modifiers));
+  if ((caps & (message_caps | memory_caps | FI_DIRECTED_RECV)) == 0) {
+    caps |= message_caps | FI_DIRECTED_RECV | (rma_possible ? memory_caps : 0);
+  }
+  if ((caps & memory_caps) != 0 && !rma_possible) {
+    unmet(
+        "RMA and atomics need FI_MR_VIRT_ADDR, FI_MR_ALLOCATED and FI_MR_PROV_KEY in domain_attr->mr_mode, "
+        "or FI_PINION_MR_KEYS=application and no FI_MR_BASIC");
+  }
+  caps = with_implied_modifiers(caps) | of_contexts;
+  // FI_RMA_EVENT slows every remote access, so only those who ask get it.
+  if ((caps & FI_RECV) != 0) caps |= FI_SOURCE | ((caps & FI_MSG) != 0 ? FI_MULTI_RECV : 0);
+  return caps | FI_FENCE | FI_LOCAL_COMM;
+}
+
+fi_tx_attr transmit_attributes(const fi_tx_attr& hint, uint64_t caps) {
+  within_bits("tx_attr->op_flags", hint.op_flags, transmit_op_flags, FI_TYPE_OP_FLAGS);
+  within_bits("tx_attr->msg_order", hint.msg_order, message_order, FI_TYPE_MSG_ORDER);
+  if (hint.comp_order != 0) unmet("tx_attr->comp_order asks for ordered completions");
+  return {.caps = caps & transmit_caps,
+          .op_flags = hint.op_flags,
+          .msg_order = message_order,
+          .inject_size = at_most("tx_attr->inject_size", hint.inject_size, max_inject_bytes),
+          .size = queue_size("tx_attr->size", hint.size),
+          .iov_limit = at_most("tx_attr->iov_limit", hint.iov_limit, max_iov_count),
+          .rma_iov_limit = at_most("tx_attr->rma_iov_limit", hint.rma_iov_limit, 1),
+          .tclass = hint.tclass};
+}
+
+fi_rx_attr receive_attributes(const fi_rx_attr& hint, uint64_t caps) {
+  within_bits("rx_attr->op_flags", hint.op_flags, receive_op_flags, FI_TYPE_OP_FLAGS);
+  within_bits("rx_attr->msg_order", hint.msg_order, message_order, FI_TYPE_MSG_ORDER);
+  if (hint.comp_order != 0) unmet("rx_attr->comp_order asks for ordered completions");
+  return {.caps = caps & receive_caps,
+          .op_flags = hint.op_flags,
+          .msg_order = message_order,
+          // Past the budget, unexpected messages wait at their senders, so any amount is served.
+          .total_buffered_recv = hint.total_buffered_recv,
+          .size = queue_size("rx_attr->size", hint.size),
+          .iov_limit = at_most("rx_attr->iov_limit", hint.iov_limit, max_iov_count)};
+}
+
+fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type) {
+  constexpr uint32_t protocol = FI_PROV_SPECIFIC | 'P' << 8 | 'N';
+  if (hint.protocol != FI_PROTO_UNSPEC && hint.protocol != protocol) unmet("ep_attr->protocol is not ours");
+  at_most("ep_attr->protocol_version", hint.protocol_version, wire_version);
+  return {
+      .type = type,
+      .protocol = protocol,
+      .protocol_version = wire_version,
+      .max_msg_size = at_most("ep_attr->max_msg_size", hint.max_msg_size, max_message_bytes),
+      .max_order_raw_size = at_most("ep_attr->max_order_raw_size", hint.max_order_raw_size, max_atomic_bytes),
+      .max_order_war_size = at_most("ep_attr->max_order_war_size", hint.max_order_war_size, max_atomic_bytes),
+      .max_order_waw_size = at_most("ep_attr->max_order_waw_size", hint.max_order_waw_size, max_atomic_bytes),
+      .mem_tag_format = hint.mem_tag_format != 0 ? hint.mem_tag_format : generic_tag_format,
+      .tx_ctx_cnt = at_most("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt, 1),
+      .rx_ctx_cnt = at_most("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt, 1),
+      .auth_key_size = at_most("ep_attr->auth_key_size", hint.auth_key_size, 0)};
+}
+
+fi_domain_attr domain_attributes(const fi_domain_attr& hint, fi_ep_type type, const Settings& settings) {
+  const bool thread = settings.progress == ProgressChoice::thread;
+  fi_domain_attr offer{};
+  offer.threading = model("domain_attr->threading", hint.threading, last_threading_model, FI_THREAD_SAFE);
+  offer.data_progress = model("domain_attr->data_progress", hint.data_progress, progress_unified,
+                              thread ? FI_PROGRESS_AUTO : FI_PROGRESS_MANUAL);
+  // Without connections, control operations finish before they return.
+  offer.control_progress = model("domain_attr->control_progress", hint.control_progress, progress_unified,
+                                 type == FI_EP_RDM ? FI_PROGRESS_AUTO : offer.data_progress);
+  offer.resource_mgmt = model("domain_attr->resource_mgmt", hint.resource_mgmt, FI_RM_ENABLED, FI_RM_ENABLED);
+  offer.av_type = model("domain_attr->av_type", hint.av_type, FI_AV_TABLE, FI_AV_UNSPEC);
+  offer.mr_key_size = at_most("domain_attr->mr_key_size", hint.mr_key_size, sizeof(uint64_t));
+  offer.cq_data_size = at_most("domain_attr->cq_data_size", hint.cq_data_size, sizeof(uint64_t));
+  offer.cq_cnt = at_most("domain_attr->cq_cnt", hint.cq_cnt, max_objects);
+  offer.ep_cnt = at_most("domain_attr->ep_cnt", hint.ep_cnt, max_objects);
+  offer.tx_ctx_cnt = at_most("domain_attr->tx_ctx_cnt", hint.tx_ctx_cnt, max_objects);
+  offer.rx_ctx_cnt = at_most("domain_attr->rx_ctx_cnt", hint.rx_ctx_cnt, max_objects);
+  offer.max_ep_tx_ctx = at_most("domain_attr->max_ep_tx_ctx", hint.max_ep_tx_ctx, 1);
+  offer.max_ep_rx_ctx = at_most("domain_attr->max_ep_rx_ctx", hint.max_ep_rx_ctx, 1);
+  offer.max_ep_stx_ctx = at_most("domain_attr->max_ep_stx_ctx", hint.max_ep_stx_ctx, 0);
+  offer.max_ep_srx_ctx = at_most("domain_attr->max_ep_srx_ctx", hint.max_ep_srx_ctx, 0);
+  offer.cntr_cnt = at_most("domain_attr->cntr_cnt", hint.cntr_cnt, max_objects);
+  offer.mr_iov_limit = at_most("domain_attr->mr_iov_limit", hint.mr_iov_limit, 1);
+  offer.auth_key_size = at_most("domain_attr->auth_key_size", hint.auth_key_size, 0);
+  offer.max_err_data = at_most("domain_attr->max_err_data", hint.max_err_data, max_error_data_bytes);
+  offer.mr_cnt = at_most("domain_attr->mr_cnt", hint.mr_cnt, size_t{1} << RegionKey::slot_bits);
+  offer.tclass = hint.tclass;
+  return offer;
+}
+
+}  // namespace
+
+void unmet(const std::string& reason) { throw Refusal(FI_ENODATA, "hints not met: " + reason); }
+
+InfoPtr copy_info(const fi_info* info) {
+  InfoPtr copy(fi_dupinfo(info));
+  if (!copy) throw std::bad_alloc();
+  // The fi_dupinfo of the ABI that this build links to leaves the tail zero.
+  constexpr DomainTail tail{.max_cntr_value = UINT64_MAX, .max_err_cntr_value = UINT64_MAX};
+  if (auto* bytes = reinterpret_cast<char*>(copy->domain_attr))
+    std::memcpy(bytes + domain_tail_offset, &tail, domain_tail_bytes());
+  return copy;
+}
+
+Hints::Hints(uint32_t api_version, const fi_info* given) : version(api_version) {
+  if (given == nullptr) return;
+  info = *given;
+  if (given->tx_attr != nullptr) tx = *given->tx_attr;
+  if (given->rx_attr != nullptr) rx = *given->rx_attr;
+  if (given->ep_attr != nullptr) ep = *given->ep_attr;
+  if (given->fabric_attr != nullptr) fabric = *given->fabric_attr;
+  if (given->domain_attr == nullptr) return;
+  domain = *given->domain_attr;
+  any_mr_mode = false;
+  DomainTail tail{};
+  std::memcpy(&tail, reinterpret_cast<const char*>(given->domain_attr) + domain_tail_offset,
+              domain_tail_bytes());
+  at_most("domain_attr->max_ep_auth_key", tail.max_ep_auth_key, 0);
+  at_most("domain_attr->max_group_id", tail.max_group_id, 0);
+}
+
+InfoPtr match_attributes(const Hints& hints, fi_ep_type type, const Settings& settings) {
+  InfoPtr info = copy_info(nullptr);
+  const auto mr_mode = mr_mode_for_rma(hints, settings.mr_keys);
+  info->caps = choose_caps(hints, mr_mode.has_value());
+  info->handle = hints.info.handle;
+  *info->tx_attr = transmit_attributes(hints.tx, info->caps);
+  *info->rx_attr = receive_attributes(hints.rx, info->caps);
+  *info->ep_attr = endpoint_attributes(hints.ep, type);
+  *info->domain_attr = domain_attributes(hints.domain, type, settings);
+  if (hints.version < FI_VERSION(1, 5)) {
+    info->domain_attr->mr_mode = mr_mode.value_or(mr_scalable);
+  } else if ((info->caps & memory_caps) != 0 || hints.domain.mr_mode == mr_basic) {
+    info->domain_attr->mr_mode = mr_mode.value_or(0);
+  }
+  return info;
+}
+
+}  // namespace pinion

@@ -1,0 +1,64 @@
+// The NIC behind a domain or passive endpoint, and the ports that endpoints reserve on it.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/address.h"
+#include "config/settings.h"
+#include "link/open_links.h"
+#include "link/verbs/verbs_domain.h"
+
+namespace pinion {
+
+// One port of an RDMA adapter. Without an adapter it stands for shared memory, and serves this node only.
+struct Nic {
+  std::optional<Adapter> adapter;
+
+  // The name of its domain: "mlx5_0", "mlx5_0:2" for a later port, or "local".
+  [[nodiscard]] std::string name() const;
+  // The address that an endpoint gets here if it asks for `wanted`, whose IP may be a wildcard and whose
+  // family may be AF_UNSPEC. Empty if this NIC does not have that IP.
+  [[nodiscard]] std::optional<Address> source_for(const Address& wanted, const Settings& settings) const;
+};
+
+// The adapters, best first, and then shared memory unless the settings insist on verbs. Throws Error.
+std::vector<Nic> list_nics(const Settings& settings);
+
+// A NIC that is ready for endpoints. Its owner serialises the calls.
+class OpenNic {
+ public:
+  // Opens the NIC that `info` names, or the best one. Throws Error.
+  OpenNic(const fi_info& info, const Settings& settings);
+  ~OpenNic();
+
+  // Throws Error.
+  [[nodiscard]] LinkSet open_links(const Address& wanted) const;
+  // Null without an adapter.
+  [[nodiscard]] RegistrationCache* cache() const noexcept { return verbs_ ? &verbs_->cache() : nullptr; }
+  [[nodiscard]] std::string name() const { return nic_.name(); }
+
+ private:
+  Nic nic_;
+  const Settings& settings_;
+  std::unique_ptr<VerbsDomain> verbs_;
+};
+
+// Holds an endpoint's address from its creation until its engine takes the links.
+class PortReservation {
+ public:
+  // Replaces any earlier reservation, and returns the whole address. Throws Error.
+  const Address& reserve(const OpenNic& nic, const Address& wanted);
+  // Throws Refusal if nothing is reserved.
+  LinkSet take();
+  void cancel() noexcept { links_.reset(); }
+
+ private:
+  std::optional<LinkSet> links_;
+};
+
+}  // namespace pinion
