@@ -8,12 +8,11 @@
 #include <algorithm>
 #include <atomic>
 #include <boost/container/static_vector.hpp>
+#include <chrono>
 #include <cstring>
 #include <memory>
 #include <string_view>
 #include <tuple>
-
-#include "base/os/system.h"
 
 namespace pinion {
 namespace {
@@ -36,19 +35,20 @@ std::vector<Interface> read_interfaces() {
   return found;
 }
 
-// Reads the interfaces, unless the last reading is younger than `age_ns`. Each distinct reading is kept for
+// Reads the interfaces, unless the last reading is younger than `age`. Each distinct reading is kept for
 // ever, so readers need no lock, and libfabric may call the provider after static destructors have run.
-const std::vector<Interface>& recent_interfaces(uint64_t age_ns) {
+const std::vector<Interface>& recent_interfaces(std::chrono::milliseconds age) {
+  using Clock = std::chrono::steady_clock;
   struct Reading {
     std::vector<Interface> interfaces;
     const Reading* earlier;
   };
   static std::atomic<const Reading*> latest{nullptr};
-  static std::atomic<uint64_t> read_ns{0};
+  static std::atomic<Clock::time_point> read_at{Clock::time_point{}};
   const Reading* last = latest;
-  if (last != nullptr && now_ns() - read_ns < age_ns) return last->interfaces;
+  if (last != nullptr && Clock::now() - read_at.load() < age) return last->interfaces;
   std::vector<Interface> interfaces = read_interfaces();
-  read_ns = now_ns();
+  read_at = Clock::now();
   if (last != nullptr && last->interfaces == interfaces) return last->interfaces;
   auto* reading = new Reading{std::move(interfaces), last};
   while (!latest.compare_exchange_weak(reading->earlier, reading)) continue;
@@ -99,7 +99,7 @@ bool is_lower(const Address& a, const Address& b) noexcept {
   return std::tie(a.family, a.ip, a.port) < std::tie(b.family, b.ip, b.port);
 }
 
-const std::vector<Interface>& node_interfaces() { return recent_interfaces(0); }
+const std::vector<Interface>& node_interfaces() { return recent_interfaces({}); }
 
 std::optional<Address> Address::from_sockaddr(const void* data, size_t length) noexcept {
   if (data == nullptr || length < sizeof(sockaddr_in)) return std::nullopt;
@@ -164,7 +164,7 @@ bool Address::is_on_this_node() const noexcept {
   if (is_wildcard() || is_loopback()) return true;
   try {
     // A job that dials thousands of nodes must not read the interfaces for each.
-    return std::ranges::any_of(recent_interfaces(100 * millisecond_ns),
+    return std::ranges::any_of(recent_interfaces(std::chrono::milliseconds(100)),
                                [this](const Interface& own) { return same_ip(own.address); });
   } catch (const std::bad_alloc&) {
     return false;
