@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "observe/trace.h"
+
 namespace pinion {
 namespace {
 
@@ -274,7 +276,7 @@ int Endpoint::change_flags(int command, uint64_t* flags) {
 ssize_t Endpoint::cancel(void* context) {
   const Guard guard(lock_);
   if (!engine_) return -FI_EOPBADSTATE;
-  engine_->cancel(context);
+  if (engine_->cancel(context)) trace(TraceEvent::cancel, reinterpret_cast<uintptr_t>(context), 0);
   guard.wake_sleepers();
   return 0;
 }

@@ -23,77 +23,99 @@ constexpr std::string_view own_prefix = "FI_PINION_";
 template <class T>
 using Word = std::pair<std::string_view, T>;
 
-constexpr Word<LinkChoice> link_words[] = {{"auto", LinkChoice::automatic},
-                                           {"verbs", LinkChoice::verbs},
+// "yes" and "no" stand for all of their spellings. The first word for each monitor is its name.
+constexpr Word<LinkChoice> link_words[] = {{"verbs", LinkChoice::verbs},
+                                           {"rdma", LinkChoice::verbs},
                                            {"local", LinkChoice::local},
                                            {"shm", LinkChoice::local}};
 
-// The first word for each choice is its name.
 constexpr Word<MonitorChoice> monitor_words[] = {
-    {"auto", MonitorChoice::automatic},          {"kdreg2", MonitorChoice::automatic},
-    {"userfaultfd", MonitorChoice::userfaultfd}, {"uffd", MonitorChoice::userfaultfd},
-    {"memhooks", MonitorChoice::memhooks},       {"external", MonitorChoice::external},
-    {"import", MonitorChoice::external},         {"none", MonitorChoice::none},
-    {"disabled", MonitorChoice::none},           {"off", MonitorChoice::none}};
+    {"auto", MonitorChoice::automatic},    {"yes", MonitorChoice::automatic},
+    {"kdreg2", MonitorChoice::automatic},  {"userfaultfd", MonitorChoice::userfaultfd},
+    {"uffd", MonitorChoice::userfaultfd},  {"memhooks", MonitorChoice::memhooks},
+    {"external", MonitorChoice::external}, {"import", MonitorChoice::external},
+    {"none", MonitorChoice::none},         {"no", MonitorChoice::none}};
 
 constexpr Word<MrClose> mr_close_words[] = {{"revoke", MrClose::revoke}, {"lazy", MrClose::lazy}};
 
 constexpr Word<MrKeys> mr_keys_words[] = {{"provider", MrKeys::provider},
                                           {"application", MrKeys::application}};
 
-constexpr Word<ProgressChoice> progress_words[] = {{"manual", ProgressChoice::manual},
-                                                   {"thread", ProgressChoice::thread}};
+// libfabric calls progress without the application's help FI_PROGRESS_AUTO.
+constexpr Word<ProgressChoice> progress_words[] = {
+    {"manual", ProgressChoice::manual}, {"no", ProgressChoice::manual},
+    {"thread", ProgressChoice::thread}, {"yes", ProgressChoice::thread},
+    {"auto", ProgressChoice::thread},   {"automatic", ProgressChoice::thread}};
 
+constexpr Word<bool> switch_words[] = {{"yes", true}, {"no", false}};
+
+// Each reader returns whether it could read `text`, and changes nothing if not.
 template <auto Field, const auto& Words>
 bool read_word(std::string_view text, Settings& settings) {
-  const std::string word = lower_case(text);
   for (const auto& [spelling, choice] : Words) {
-    if (spelling != word) continue;
+    if (spelling != lower_case(text) && spelling != usual_word(text)) continue;
     settings.*Field = choice;
     return true;
   }
   return false;
 }
 
-template <auto Field, auto Parse, uint64_t Min = 0, uint64_t Max = UINT64_MAX>
-bool read_number(std::string_view text, Settings& settings) {
-  const std::optional<uint64_t> value = Parse(text);
-  if (!value || std::clamp(*value, Min, Max) != *value) return false;
-  settings.*Field = *value;
-  return true;
-}
-
 template <auto Field, auto Parse>
-bool read_cache_limit(std::string_view text, Settings& settings) {
-  const std::string word = lower_case(text);
-  if (word == "auto") return true;
-  if (word != "unlimited") return read_number<Field, Parse>(text, settings);
-  settings.*Field = SIZE_MAX;
-  return true;
-}
-
-template <auto Field>
-bool read_switch(std::string_view text, Settings& settings) {
-  const std::optional<bool> value = parse_yes_or_no(text);
-  settings.*Field = value.value_or(false);
+bool read_limit(std::string_view text, Settings& settings) {
+  const std::optional<uint64_t> value = usual_word(text) == "unlimited" ? SIZE_MAX : Parse(text);
+  if (value) settings.*Field = *value;
   return value.has_value();
 }
 
+// "off" turns the cache off, and "on" leaves the limit to Pinion.
+template <auto Field, auto Parse>
+bool read_cache_limit(std::string_view text, Settings& settings) {
+  const std::string word = usual_word(text);
+  return read_limit<Field, Parse>(word == "no" ? "0" : text, settings) || word == "yes";
+}
+
+bool read_tos(std::string_view text, Settings& settings) {
+  const std::optional<uint64_t> value = parse_count(text);
+  if (!value || *value > UINT8_MAX) return usual_word(text) == "no";
+  settings.tos = static_cast<uint8_t>(*value);
+  return true;
+}
+
+// Some programs take 0 for "at once" and others for "never", so it is refused.
+bool read_peer_timeout(std::string_view text, Settings& settings) {
+  std::optional<uint64_t> value = parse_duration_ns(text);
+  if (!value && (usual_word(text) == "unlimited" || usual_word(text) == "no")) value = endless_timeout_ns;
+  if (!value || *value < millisecond_ns) return false;
+  settings.peer_timeout_ns = std::min(*value, endless_timeout_ns);
+  return true;
+}
+
 bool read_device(std::string_view text, Settings& settings) {
-  if (lower_case(text) == "auto") return true;
+  const std::string word = usual_word(text);
+  if (word == "default" || word == "any") return true;
+  // A number may be meant as the place of a device in a list.
+  if (word == "yes" || parse_count(text)) return false;
+  if (word == "no") {
+    if (settings.link == LinkChoice::automatic) settings.link = LinkChoice::local;
+    return settings.link == LinkChoice::local;
+  }
   const size_t colon = text.find(':');
-  const std::string_view name = trimmed(text.substr(0, colon));
-  if (name.empty() || name.size() > 63 || name.find_first_of(" ,/") != std::string_view::npos) return false;
-  settings.device = name;
-  if (colon == std::string_view::npos) return true;
-  const uint64_t port = parse_count(trimmed(text.substr(colon + 1))).value_or(0);
-  settings.device += ":" + std::to_string(port);
-  return port >= 1 && port <= UINT8_MAX;
+  std::string device(trimmed(text.substr(0, colon)));
+  if (device.empty() || device.size() > 63 || device.find_first_of(" ,/") != std::string::npos) return false;
+  if (colon != std::string_view::npos) {
+    const uint64_t port = parse_count(trimmed(text.substr(colon + 1))).value_or(0);
+    if (port < 1 || port > UINT8_MAX) return false;
+    device += ":" + std::to_string(port);
+  }
+  settings.device = device;
+  return true;
 }
 
 bool read_trace_path(std::string_view text, Settings& settings) {
-  settings.trace_path = text;
-  return text.size() < PATH_MAX;
+  const std::string word = usual_word(text);
+  if (text.size() >= PATH_MAX) return false;
+  if (word != "no" && word != "default") settings.trace_path = word == "yes" ? "pinion.%h.%p.trace" : text;
+  return true;
 }
 
 struct Knob {
@@ -107,23 +129,24 @@ constexpr std::array knobs{
           "The link that carries traffic. auto takes shared memory for peers on this node and verbs for the "
           "rest"},
          read_word<&Settings::link, link_words>},
-    Knob{{"device", "auto, or a device with an optional port, such as mlx5_0 or mlx5_0:1", "auto",
-          "The RDMA port to use. auto takes the active port nearest by NUMA"},
+    Knob{{"device", "auto, none, or a device with an optional port, such as mlx5_0 or mlx5_0:1", "auto",
+          "The RDMA port to use. auto takes the active port nearest by NUMA, and none keeps the job on one "
+          "node"},
          read_device},
-    Knob{{"tos", "a number from 0 to 255", "the system's", "The RoCE traffic class"},
-         read_number<&Settings::tos, parse_count, 0, UINT8_MAX>},
+    Knob{{"tos", "a number from 0 to 255", "the system's", "The RoCE traffic class"}, read_tos},
     Knob{{"monitor", "auto, userfaultfd, memhooks, external or none", "auto",
           "How the registration cache learns that memory was unmapped; none turns caching off. Overrides "
           "FI_MR_CACHE_MONITOR"},
          read_word<&Settings::monitor, monitor_words>,
          "FI_MR_CACHE_MONITOR"},
-    Knob{{"cache_max_size", "auto, unlimited, or a size such as 65536, 64K, 64MiB or 1.5G", "auto",
-          "The most bytes that a process pins for transfers. auto derives it from the memlock limit and the "
+    Knob{{"cache_max_size", "auto, off, unlimited, or a size such as 65536, 64K, 64MiB or 1.5G", "auto",
+          "The most bytes that a process pins for transfers; off or 0 turns caching off. auto derives it "
+          "from the memlock limit and the "
           "process's share of RAM. Overrides FI_MR_CACHE_MAX_SIZE"},
          read_cache_limit<&Settings::cache_max_bytes, parse_bytes>,
          "FI_MR_CACHE_MAX_SIZE"},
-    Knob{{"cache_max_count", "auto, unlimited, or a whole number such as 1024", "auto",
-          "The most registrations that a domain caches; 0 turns caching off. auto derives it from the "
+    Knob{{"cache_max_count", "auto, off, unlimited, or a whole number such as 1024", "auto",
+          "The most registrations that a domain caches; off or 0 turns caching off. auto derives it from the "
           "device's limit. Overrides FI_MR_CACHE_MAX_COUNT"},
          read_cache_limit<&Settings::cache_max_count, parse_count>,
          "FI_MR_CACHE_MAX_COUNT"},
@@ -134,23 +157,24 @@ constexpr std::array knobs{
           "Who chooses the keys of regions. With application, addresses are offsets and all RMA goes as "
           "packets; every process of a job must agree"},
          read_word<&Settings::mr_keys, mr_keys_words>},
-    Knob{{"unexpected_max", "a size up to 1T, such as 65536, 64K, 64MiB or 1.5G", "64M",
-          "Each endpoint's budget for messages that arrive before their receives, of which 32G at most is "
-          "used"},
-         read_number<&Settings::unexpected_max_bytes, parse_bytes, 0, uint64_t{1} << 40>},
+    Knob{{"unexpected_max", "unlimited, or a size such as 65536, 64K, 64MiB or 1.5G", "64M",
+          "Each endpoint's budget for messages that arrive before their receives"},
+         read_limit<&Settings::unexpected_max_bytes, parse_bytes>},
     Knob{{"unexpected_strict", "yes or no", "no",
           "Never exceed the budget for unexpected messages, even to end a deadlock"},
-         read_switch<&Settings::unexpected_strict>},
-    Knob{{"peer_timeout", "a time from 1ms to 1000h, such as 500ms, 5s or 2min", "5s",
+         read_word<&Settings::unexpected_strict, switch_words>},
+    Knob{{"peer_timeout", "inf, or a time of 1ms or more, such as 500ms, 5s or 2min", "5s",
           "How long a peer's node may be unreachable before operations that name the peer fail"},
-         read_number<&Settings::peer_timeout_ns, parse_duration_ns, millisecond_ns, 3'600'000 * second_ns>},
+         read_peer_timeout},
     Knob{{"progress", "manual or thread", "manual",
           "Whether a background thread makes progress while the application does not call libfabric"},
          read_word<&Settings::progress, progress_words>},
     Knob{{"stats", "yes or no", "no", "Print a summary of the counters at close"},
-         read_switch<&Settings::stats>},
-    Knob{{"trace", "a file's path, in which %h stands for the host and %p for the process id", "off",
-          "Record cache and request events in this file, for pinion trace"},
+         read_word<&Settings::stats, switch_words>},
+    Knob{{"trace", "yes, no, or a file's path, in which %h stands for the host and %p for the process id",
+          "no",
+          "Record cache and request events in this file, for pinion trace. yes names pinion.%h.%p.trace in "
+          "the working directory"},
          read_trace_path},
 };
 
@@ -167,14 +191,18 @@ std::string variable_of(const Knob& knob) {
   return name;
 }
 
-// False if the variable is unset or blank.
-bool read_variable(const std::string& name, const Knob& knob, Settings& settings) {
-  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe): there is no other way
-  const std::string_view text = trimmed(value != nullptr ? value : "");
-  if (text.empty()) return false;
-  if (knob.read(text, settings)) return true;
-  const std::string shown = text.size() > 80 ? std::string(text.substr(0, 77)) + "..." : std::string(text);
-  throw Error(FI_EINVAL, name + "=" + shown + " is not valid: use " + knob.description.accepted);
+std::string_view value_of(const std::string& variable) {
+  const char* value = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe): there is no other way
+  return trimmed(value != nullptr ? value : "");
+}
+
+std::string as_one_message(const std::vector<std::string>& sentences) {
+  std::string all;
+  for (const std::string& sentence : sentences) {
+    if (!all.empty()) all += all.ends_with('?') ? " Also, " : ". Also, ";
+    all += sentence;
+  }
+  return all;
 }
 
 // Empty if `name` is a setting, or is nothing like one.
@@ -207,20 +235,31 @@ std::string complaint_about(std::string_view name) {
 // Settings are read at each fi_getinfo, so the same complaint is made only once.
 void warn_about_misspellings() {
   static std::atomic<size_t> last_hash{0};
-  std::string all;
-  for (const std::string& complaint : misspelt_settings()) all += (all.empty() ? "" : " Also, ") + complaint;
+  const std::string all = as_one_message(misspelt_settings());
   const size_t hash = std::hash<std::string>{}(all);
   if (last_hash.exchange(hash) != hash && !all.empty()) PINION_WARN("{}", all);
 }
 
 }  // namespace
 
+Settings read_valid_settings(std::vector<std::string>& refusals) {
+  Settings settings;
+  for (const Knob& knob : knobs) {
+    std::string variable = variable_of(knob);
+    if (value_of(variable).empty() && knob.fallback != nullptr) variable = knob.fallback;
+    const std::string_view text = value_of(variable);
+    if (text.empty() || knob.read(text, settings) || usual_word(text) == "default") continue;
+    const std::string shown = text.size() > 80 ? std::string(text.substr(0, 77)) + "..." : std::string(text);
+    refusals.push_back(fmt::format("{}={} is not valid: use {}", variable, shown, knob.description.accepted));
+  }
+  return settings;
+}
+
 Settings read_settings() {
   warn_about_misspellings();
-  Settings settings;
-  for (const Knob& knob : knobs)
-    if (!read_variable(variable_of(knob), knob, settings) && knob.fallback != nullptr)
-      read_variable(knob.fallback, knob, settings);
+  std::vector<std::string> refusals;
+  Settings settings = read_valid_settings(refusals);
+  if (!refusals.empty()) throw Error(FI_EINVAL, as_one_message(refusals));
   return settings;
 }
 

@@ -17,6 +17,9 @@ enum class MrClose : uint8_t { revoke, lazy };
 enum class MrKeys : uint8_t { provider, application };
 enum class ProgressChoice : uint8_t { manual, thread };
 
+// FI_PINION_PEER_TIMEOUT=inf. Nine years: it can be multiplied by 16 and added to a clock without overflow.
+inline constexpr uint64_t endless_timeout_ns = uint64_t{1} << 58;
+
 struct Settings {
   LinkChoice link = LinkChoice::automatic;
   std::string device;  // "mlx5_0" or "mlx5_0:1"; empty means the nearest active port
@@ -31,12 +34,16 @@ struct Settings {
   uint64_t peer_timeout_ns = 5'000'000'000;
   ProgressChoice progress = ProgressChoice::manual;
   bool stats = false;
-  std::string trace_path;
+  std::string trace_path;  // empty means no trace
+
+  bool operator==(const Settings&) const = default;
 };
 
 // Reads the environment as it is now. Throws Error(FI_EINVAL) with the name, the value and the accepted
-// forms of an unreadable setting, and warns about a misspelt name.
+// forms of each unreadable setting, and warns about a misspelt name.
 Settings read_settings();
+// The same without the warning. An unreadable setting keeps its default, and adds a sentence to `refusals`.
+Settings read_valid_settings(std::vector<std::string>& refusals);
 // One sentence, with a suggestion, for each variable that looks like a setting and is none.
 std::vector<std::string> misspelt_settings();
 

@@ -25,7 +25,8 @@ constexpr Unit time_units[] = {{"|us|usec|", 1000},
                                {"|ms|msec|millisecond|milliseconds|", millisecond_ns},
                                {"||s|sec|secs|second|seconds|", second_ns},
                                {"|m|min|mins|minute|minutes|", 60 * second_ns},
-                               {"|h|hr|hour|hours|", 3600 * second_ns}};
+                               {"|h|hr|hour|hours|", 3600 * second_ns},
+                               {"|d|day|days|", 86400 * second_ns}};
 
 bool is_one_of(std::string_view text, std::string_view spellings) {
   return text.find('|') == std::string_view::npos &&
@@ -90,10 +91,11 @@ std::optional<uint64_t> parse_bytes(std::string_view text) {
 
 std::optional<uint64_t> parse_duration_ns(std::string_view text) { return parse_quantity(text, time_units); }
 
-std::optional<bool> parse_yes_or_no(std::string_view text) {
-  if (is_one_of(text, "|yes|y|true|on|1|enable|enabled|")) return true;
-  if (is_one_of(text, "|no|n|false|off|0|disable|disabled|")) return false;
-  return std::nullopt;
+std::string usual_word(std::string_view text) {
+  if (is_one_of(text, "|yes|y|true|on|1|enable|enabled|")) return "yes";
+  if (is_one_of(text, "|no|n|false|off|0|disable|disabled|none|")) return "no";
+  if (is_one_of(text, "|unlimited|inf|infinite|infinity|never|forever|max|")) return "unlimited";
+  return is_one_of(text, "|default|auto|automatic|") ? "default" : lower_case(text);
 }
 
 size_t edit_distance(std::string_view a, std::string_view b) {

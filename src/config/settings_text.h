@@ -19,7 +19,9 @@ std::optional<uint64_t> parse_count(std::string_view text);
 std::optional<uint64_t> parse_bytes(std::string_view text);
 // 500ms, 5s, 1.5 min. A bare number is seconds.
 std::optional<uint64_t> parse_duration_ns(std::string_view text);
-std::optional<bool> parse_yes_or_no(std::string_view text);
+// The usual word for what `text` means: yes, no, unlimited or default. Any other text comes back in lower
+// case.
+std::string usual_word(std::string_view text);
 
 // The number of insertions, deletions, changes and swaps of neighbours that turn one text into the other.
 size_t edit_distance(std::string_view a, std::string_view b);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -100,7 +101,7 @@ void leave_parent() noexcept {
       std::ignore = mmap(current, segment_bytes, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
     }
-    segment_file.take();
+    segment_file.close();
     disown(current->caches);
     disown(current->endpoints);
     current->generation.store(0, std::memory_order_relaxed);

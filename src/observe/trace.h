@@ -18,6 +18,7 @@ enum class TraceEvent : uint8_t {
   pin_failure = 7,     // address, length, detail: PinFailure
   request = 8,         // subject: an id unique among live requests, amount: length,
                        // detail: RequestKind << 8 | RequestState
+  cancel = 9,          // fi_cancel is what ended the latest receive; subject: its context
 };
 
 // Stored in trace files: never renumber. Each kind of request uses a few of them.
@@ -45,11 +46,13 @@ const char* name_of(RequestState state) noexcept;
 
 // Opens the process's trace file, once; %h and %p in `path` stand for host and process id. Throws Error.
 void start_trace(const std::string& path);
+// Throws the Error that start_trace would, and leaves every file as it is.
+void check_trace_path(const std::string& path);
 // Stops recording, marks the file as complete and trims it. Runs by itself when the process exits.
 void finish_trace() noexcept;
 
 extern std::atomic<bool> tracing;
-// Safe on any thread; neither allocates nor locks.
+// Safe on any thread. It does not allocate, and takes no lock but its own.
 [[gnu::cold]] void record_trace(TraceEvent event, uint64_t subject, uint64_t amount,
                                 uint16_t detail) noexcept;
 

@@ -31,7 +31,7 @@ struct TraceRecord {
   uint16_t detail;
   TraceEvent event;
   uint8_t reserved;
-  uint32_t stamp;  // written last, so that a record cut short by a crash is recognised
+  uint32_t stamp;  // tells a whole record of this turn of the ring from any other
 };
 static_assert(sizeof(TraceRecord) == 32);
 

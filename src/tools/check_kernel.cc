@@ -19,6 +19,9 @@ namespace {
 constexpr uint64_t default_map_count = 65530;
 // An MPI library alone takes several hundred mappings.
 constexpr uint64_t least_map_count = 1024;
+// For an MPI library, its launcher and a few endpoints, before any peer.
+constexpr uint64_t least_descriptors = 128;
+constexpr uint64_t descriptors_per_local_peer = 2;
 
 std::string read_word_of(pid_t other) {
   static uint64_t word = 0;  // at the same address in both children
@@ -74,6 +77,18 @@ void check_map_count(const Node& node, DoctorReport& report) {
                    count_text(*limit)),
                "Run `sysctl -w vm.max_map_count=1048576` as root, and add it to /etc/sysctl.conf.");
   }
+}
+
+void check_descriptors(uint64_t limit, uint64_t cpus, DoctorReport& report) {
+  const uint64_t wanted = least_descriptors + descriptors_per_local_peer * cpus;
+  const std::string text = fmt::format("A process may open {}", counted(limit, "file"));
+  if (limit >= wanted) return report.add(Severity::ok, "files", text + ".");
+  report.add(
+      limit < least_descriptors ? Severity::problem : Severity::warning, "files",
+      fmt::format("{}, and each peer on the node takes {}. With a rank on each of {}, allow {} or more.",
+                  text, descriptors_per_local_peer, counted(cpus, "CPU"), count_text(wanted)),
+      "Run `ulimit -n hard` before the job. If that is too few, raise `nofile` in "
+      "/etc/security/limits.conf, or LimitNOFILE in the systemd unit of slurmd or sshd.");
 }
 
 void check_cross_memory(const Node& node, DoctorReport& report) {

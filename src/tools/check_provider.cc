@@ -4,12 +4,9 @@
 #include <link.h>
 #include <unistd.h>
 
-#include <cerrno>
-
 #include "base/error.h"
-#include "base/os/system.h"
 #include "config/settings_text.h"
-#include "observe/log.h"
+#include "observe/trace.h"
 #include "tools/doctor_report.h"
 #include "tools/files.h"
 #include "tools/probe.h"
@@ -20,10 +17,6 @@ namespace pinion {
 namespace {
 
 constexpr const char* plugin_name = "/libpinion-fi.so";
-
-// The report says what read_settings would warn about.
-constexpr LogSink silence{[](LogLevel) noexcept { return true; },
-                          [](LogLevel, const LogSite&, const char*) noexcept {}};
 
 std::vector<std::string> settings_in_force() {
   std::vector<std::string> found;
@@ -40,17 +33,15 @@ std::vector<std::string> settings_in_force() {
   return found;
 }
 
-void check_trace_path(const std::string& path, DoctorReport& report) {
-  const std::string directory = directory_of(path);
-  if (path.empty() || directory.find('%') != std::string::npos) return;
-  if (access(directory.c_str(), W_OK | X_OK) != 0) {
-    report.add(Severity::problem, "settings",
-               fmt::format("FI_PINION_TRACE cannot be written in {}: {}.", directory, error_text(errno)),
-               "Name a directory that exists on every node and that you may write to.");
-  } else if (path.find("%p") == std::string::npos) {
+void check_trace(const std::string& path, DoctorReport& report) try {
+  check_trace_path(path);
+  if (path.find("%p") == std::string::npos) {
     report.add(Severity::note, "settings", "FI_PINION_TRACE gives every rank the same file name.",
                "Put %h and %p in it.");
   }
+} catch (const Error& error) {
+  report.add(Severity::problem, "settings", std::string(error.what()) + ".",
+             "Name a new file in a directory that you may write to on every node, such as /tmp/job.%h.%p.");
 }
 
 void check_selection(DoctorReport& report) {
@@ -119,39 +110,51 @@ void report_missing(const std::string& library, DoctorReport& report) {
                  : "export FI_PROVIDER_PATH=" + shell_word(directory));
 }
 
+// The answer is the plugin's path, or empty if libfabric did not load it.
+ProbeResult ask_for_provider(uint32_t api_version) {
+  return Probe([api_version] {
+           // A device that these name wrongly has a finding of its own.
+           set_variable("FI_PINION_LINK", "local");
+           set_variable("FI_PINION_DEVICE", nullptr);
+           try {
+             find_provider(api_version);
+           } catch (const Error&) {
+             if (!loaded_plugin().empty()) throw;
+           }
+           return loaded_plugin();
+         })
+      .wait();
+}
+
 }  // namespace
 
-std::optional<Settings> check_settings(DoctorReport& report) {
+bool check_settings(Settings& settings, DoctorReport& report) {
   for (const std::string& complaint : misspelt_settings())
     report.add(Severity::warning, "settings", complaint);
-  set_log_sink(&silence);
-  try {
-    const Settings settings = read_settings();
+  std::vector<std::string> refusals;
+  settings = read_valid_settings(refusals);
+  for (const std::string& refusal : refusals) {
+    report.add(Severity::problem, "settings", refusal + ".",
+               "Correct it or unset it, then run the doctor again: it cannot try the provider until then.");
+  }
+  if (refusals.empty()) {
     const std::vector<std::string> set = settings_in_force();
     report.add(Severity::ok, "settings", set.empty() ? "All have their defaults." : joined(set, " "));
-    check_trace_path(settings.trace_path, report);
-    return settings;
-  } catch (const Error& error) {
-    report.add(Severity::problem, "settings", std::string(error.what()) + ".",
-               "Correct it or unset it, then run the doctor again: it cannot try the provider until then.");
-    return std::nullopt;
   }
+  if (!settings.trace_path.empty()) check_trace(settings.trace_path, report);
+  return refusals.empty();
 }
 
 bool check_provider(DoctorReport& report) {
-  const ProbeResult result = Probe([] {
-                               // A device that these name wrongly has a finding of its own.
-                               set_variable("FI_PINION_LINK", "local");
-                               set_variable("FI_PINION_DEVICE", nullptr);
-                               try {
-                                 find_provider();
-                               } catch (const Error&) {
-                                 if (!loaded_plugin().empty()) throw;
-                               }
-                               return loaded_plugin();
-                             }).wait();
+  const ProbeResult result = ask_for_provider(fi_version());
   const std::string library = fmt::format("libfabric {}.{}", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
-  if (!result.ok) {
+  if (!result.ok && ask_for_provider(FI_VERSION(1, 5)).ok) {
+    report.add(Severity::problem, "provider",
+               fmt::format("{} offers Pinion only at older API versions, so a program that asks for the "
+                           "library's own, as MPICH does, will not find it.",
+                           library),
+               "Upgrade Pinion, or run the job with an older libfabric.");
+  } else if (!result.ok) {
     report.add(Severity::problem, "provider",
                fmt::format("{} offers no endpoint: {}.", library, result.reason()),
                "`FI_LOG_LEVEL=info fi_info -p pinion` gives the reason.");

@@ -1,4 +1,6 @@
+// `pinion doctor`: the order of its checks, and its reports for people.
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <array>
 
@@ -37,17 +39,18 @@ void examine(DoctorReport& report) {
     check();
     return report.count(Severity::problem) == problems;
   };
-  const std::optional<Settings> settings = check_settings(report);
-  const bool offered = settings && check_provider(report);
+  Settings settings;
+  const bool offered = check_settings(settings, report) && check_provider(report);
   bool sound = passes([&] {
-    check_devices(node, settings.value_or(Settings{}), report);
+    check_devices(node, settings, report);
     check_memlock(report);
   });
   check_translation_table(node, report);
   check_map_count(node, report);
-  sound = offered && sound && passes([&] { check_monitors(*settings, report); });
+  check_descriptors(sysconf(_SC_OPEN_MAX), sysconf(_SC_NPROCESSORS_ONLN), report);
+  sound = offered && sound && passes([&] { check_monitors(settings, report); });
   check_cross_memory(node, report);
-  if (offered && settings->link != LinkChoice::verbs) check_loopback(LinkChoice::local, report);
+  if (offered && settings.link != LinkChoice::verbs) check_loopback(LinkChoice::local, report);
   if (sound && !report.ports.empty()) check_loopback(LinkChoice::verbs, report);
 }
 

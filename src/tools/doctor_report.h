@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,14 +39,15 @@ struct Node {
   std::vector<Interface> interfaces;
 };
 
-// Empty if the provider would refuse them.
-std::optional<Settings> check_settings(DoctorReport& report);
+// Fills in `settings`. False if the provider would refuse them.
+bool check_settings(Settings& settings, DoctorReport& report);
 // Whether libfabric offers the provider.
 bool check_provider(DoctorReport& report);
 // Fills in `ports`.
 void check_devices(const Node& node, const Settings& settings, DoctorReport& report);
 void check_translation_table(const Node& node, DoctorReport& report);
 void check_map_count(const Node& node, DoctorReport& report);
+void check_descriptors(uint64_t limit, uint64_t cpus, DoctorReport& report);
 void check_cross_memory(const Node& node, DoctorReport& report);
 // Fills in `memlock`.
 void check_memlock(DoctorReport& report);

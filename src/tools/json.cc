@@ -129,6 +129,7 @@ Json map_json(const std::map<Enum, Value>& entries, Convert convert = {}) {
 Json requests_json(const RequestHistory& history) {
   return {{"done", history.done},
           {"failed", history.failed},
+          {"cancelled", history.cancelled},
           {"unfinished", map_json(history.unfinished)},
           {"longest_seconds", seconds(history.longest_ns)}};
 }

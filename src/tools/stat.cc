@@ -1,3 +1,4 @@
+// `pinion stat`: chooses the processes and the format, and repeats under --watch.
 #include <fmt/core.h>
 #include <unistd.h>
 

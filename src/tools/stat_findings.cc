@@ -166,17 +166,30 @@ Advice advice_for_wait(WaitReason reason) {
   return {"an answer from", "If the peer computes without polling, give it FI_PINION_PROGRESS=thread."};
 }
 
+void diagnose_polling(const Snapshot& snapshot, Findings& findings) {
+  const std::vector<const EndpointStats*> endpoints = snapshot.endpoints();
+  const auto idle_ns = [&snapshot](const EndpointStats* each) { return snapshot.ns_since(each->polled_ns); };
+  const auto has_peers = [](const EndpointStats* each) { return each->connected_peers.get() > 0; };
+  // MPI libraries open endpoints that they never use. One without peers is worth a word only in a process
+  // that shows no other sign of life.
+  const bool dormant = std::ranges::none_of(endpoints, [&](const EndpointStats* each) {
+    return has_peers(each) || idle_ns(each) < notable_wait_ns;
+  });
+  for (const EndpointStats* endpoint : endpoints) {
+    if (idle_ns(endpoint) < notable_wait_ns || !(has_peers(endpoint) || dormant)) continue;
+    findings.push_back(
+        {Severity::note, "polling",
+         fmt::format("The application has not polled endpoint {} for {}: it is computing, or asleep in a "
+                     "blocking call. {}",
+                     endpoint->address.text(), duration_text(idle_ns(endpoint)),
+                     dormant ? "No peer has connected to it." : "Its figures by peer are as old."),
+         dormant ? "" : "If peers wait for it while it computes, set FI_PINION_PROGRESS=thread."});
+  }
+}
+
 void diagnose_stalls(const Snapshot& snapshot, const EndpointStats& endpoint, Findings& findings) {
   const std::string name = endpoint.address.text();
   const uint64_t idle_ns = snapshot.ns_since(endpoint.polled_ns);
-  if (idle_ns >= notable_wait_ns && !snapshot.stopped) {
-    findings.push_back(
-        {Severity::note, "polling",
-         fmt::format("The application has not polled endpoint {} for {}, so nothing moves there, "
-                     "and its figures by peer are as old.",
-                     name, duration_text(idle_ns)),
-         "If peers are waiting for it, set FI_PINION_PROGRESS=thread."});
-  }
   for (const PeerStats& peer : listed_peers(endpoint)) {
     const WaitReason reason = waiting_for(peer);
     const uint64_t waited_ns = snapshot.ns_since(peer.waiting_since_ns);
@@ -208,6 +221,7 @@ Findings diagnose(const Snapshot& snapshot) {
   diagnose_misses(snapshot.cache(), findings);
   diagnose_growth(snapshot, findings);
   for (const EndpointStats* endpoint : snapshot.endpoints()) diagnose_stalls(snapshot, *endpoint, findings);
+  if (!snapshot.stopped) diagnose_polling(snapshot, findings);
   const uint64_t unlisted =
       snapshot.segment->endpoints.unlisted.get() + snapshot.segment->caches.unlisted.get();
   if (unlisted > 0) {

@@ -1,3 +1,4 @@
+// `pinion trace`, and its report for people.
 #include <fmt/core.h>
 
 #include "tools/commands.h"
@@ -11,7 +12,7 @@ namespace {
 std::string cache_text(const TraceReport& report, const Style& style) {
   std::vector<std::string> totals;
   for (const auto& [event, count] : report.events) {
-    if (event == TraceEvent::request) continue;
+    if (event == TraceEvent::request || event == TraceEvent::cancel) continue;
     totals.push_back(counted(count, event == TraceEvent::pin_failure ? "refusal" : name_of(event)));
   }
   const std::string heading = style.bold("Registration cache");
@@ -31,15 +32,17 @@ std::string cache_text(const TraceReport& report, const Style& style) {
 
 std::string requests_text(const TraceReport& report, const Style& style) {
   if (report.requests.empty()) return "";
-  std::vector<Row> rows{{"KIND", "DONE", "FAILED", "UNFINISHED", "LONGEST"}};
+  std::vector<Row> rows{{"KIND", "DONE", "FAILED", "CANCELLED", "UNFINISHED", "LONGEST"}};
   for (const auto& [kind, history] : report.requests) {
     uint64_t unfinished = 0;
     for (const auto& [state, count] : history.unfinished) unfinished += count;
-    rows.push_back({name_of(kind), count_text(history.done), count_text(history.failed),
-                    count_text(unfinished),
-                    history.done + history.failed > 0 ? duration_text(history.longest_ns) : "-"});
+    rows.push_back(
+        {name_of(kind), count_text(history.done), count_text(history.failed), count_text(history.cancelled),
+         count_text(unfinished),
+         history.done + history.failed + history.cancelled > 0 ? duration_text(history.longest_ns) : "-"});
   }
-  return "\n" + style.bold("Requests") + "\n" + table_text("lrrrr", rows, style);
+  return "\n" + style.bold("Requests") + " (an operation that completes at once makes none)\n" +
+         table_text("lrrrrr", rows, style);
 }
 
 std::string trace_text(const TraceFile& trace, const TraceReport& report, const Style& style) {

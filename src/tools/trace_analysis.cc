@@ -1,3 +1,4 @@
+// Turns the events of a trace into counts and findings.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -53,8 +54,14 @@ void follow_requests(const TraceFile& trace, TraceReport& report) {
     const TraceRecord* last;
   };
   std::unordered_map<uint64_t, Live> live;
+  bool receive_failed = false;
   for (const TraceRecord& record : trace.records) {
+    if (record.event == TraceEvent::cancel && std::exchange(receive_failed, false)) {
+      --report.requests[RequestKind::receive].failed;
+      ++report.requests[RequestKind::receive].cancelled;
+    }
     if (record.event != TraceEvent::request) continue;
+    if (kind_of(record) == RequestKind::receive) receive_failed = state_of(record) == RequestState::failed;
     Live& request = live.try_emplace(record.subject, Live{record.time_ns, &record}).first->second;
     request.last = &record;
     if (!is_final(state_of(record))) continue;
@@ -71,10 +78,11 @@ void follow_requests(const TraceFile& trace, TraceReport& report) {
 
 void explain_gaps(const TraceFile& trace, Findings& findings) {
   if (trace.cut_off > 0) {
-    findings.push_back({Severity::problem, "file",
-                        fmt::format("The file is truncated and lacks {}. It was read up to the cut.",
-                                    counted(trace.cut_off, "event")),
-                        "If it was copied, copy it again."});
+    findings.push_back(
+        {Severity::problem, "file",
+         fmt::format("The file is truncated and lacks {}. What is left was read.",
+                     counted(trace.cut_off, "event")),
+         "If it was copied, copy it again. If it was emptied during the job, those events are gone."});
   } else if (trace.header.finished == 0) {
     findings.push_back({Severity::note, "file",
                         "The process crashed, was killed or is still running. The trace was read up to its "
@@ -124,15 +132,24 @@ void explain_pin_failures(const TraceReport& report, Findings& findings) {
 }
 
 void explain_requests(const TraceReport& report, Findings& findings) {
+  std::vector<std::string> failed;
   std::vector<std::string> unfinished;
   for (const auto& [kind, history] : report.requests) {
+    // A source or a sink that fails takes its operation with it, if it has one in this process.
+    const bool operation = kind != RequestKind::source && kind != RequestKind::sink;
+    if (operation && history.failed > 0) failed.push_back(counted(history.failed, name_of(kind)));
     for (const auto& [state, count] : history.unfinished) {
       unfinished.push_back(fmt::format("{} in state {}", counted(count, name_of(kind)), name_of(state)));
     }
   }
+  if (!failed.empty()) {
+    findings.push_back({Severity::warning, "requests", "Ended in an error: " + joined(failed) + ".",
+                        "The application got the cause from fi_cq_readerr. A lost peer is also named in the "
+                        "job's error output."});
+  }
   if (unfinished.empty()) return;
-  findings.push_back(
-      {Severity::note, "requests", "Still unfinished where the trace ends: " + joined(unfinished) + "."});
+  findings.push_back({Severity::note, "requests",
+                      "Unfinished where the trace ends, or dropped by a close: " + joined(unfinished) + "."});
 }
 
 }  // namespace
@@ -152,7 +169,8 @@ TraceReport analyse(const TraceFile& trace) {
   explain_requests(report, report.findings);
   if (report.findings.empty()) {
     report.findings.push_back(
-        {Severity::ok, "trace", "No buffer keeps missing, no pin was refused, and every request ended."});
+        {Severity::ok, "trace",
+         "No buffer keeps missing, no pin was refused, and no request failed or is unfinished."});
   }
   explain_gaps(trace, report.findings);
   return report;

@@ -72,7 +72,8 @@ TraceFile read_trace(const std::string& path) {
   trace.overwritten = header.events - ring.size();
   for (uint64_t number = trace.overwritten; number < header.events; ++number) {
     const size_t slot = number % header.capacity;
-    if (slot >= present) {
+    // A file that is emptied and written again has a hole. A crash leaves at most the last record blank.
+    if (slot >= present || (ring[slot].time_ns == 0 && number + 1 < header.events)) {
       ++trace.cut_off;
     } else if (ring[slot].stamp != trace_stamp(number)) {
       ++trace.half_written;

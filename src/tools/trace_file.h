@@ -16,7 +16,7 @@ struct TraceFile {
   std::vector<TraceRecord> records;  // whole ones, oldest first
   uint64_t overwritten = 0;          // by later events, once the ring was full
   uint64_t half_written = 0;
-  uint64_t cut_off = 0;  // past the end of a truncated file
+  uint64_t cut_off = 0;  // lost when the file was truncated
 
   [[nodiscard]] uint64_t ns_since_start(const TraceRecord& record) const {
     return record.time_ns > header.start_ns ? record.time_ns - header.start_ns : 0;

@@ -21,6 +21,7 @@ struct BufferHistory {
 struct RequestHistory {
   uint64_t done = 0;
   uint64_t failed = 0;
+  uint64_t cancelled = 0;
   std::map<RequestState, uint64_t> unfinished;  // by the last state seen
   uint64_t longest_ns = 0;                      // of those that ended
 };

@@ -43,6 +43,8 @@ class Timeline {
     now_ns_ = trace_.ns_since_start(record);
     if (record.event == TraceEvent::request) {
       add_request(record);
+    } else if (record.event == TraceEvent::cancel) {
+      event('i', name_of(record.event), R"("cat":"request","s":"t")");
     } else {
       add_cache_event(record);
     }

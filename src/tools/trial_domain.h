@@ -26,7 +26,7 @@ FabricObject<T> open_object(const char* call, Open open, Args... args) {
   return FabricObject<T>(object);
 }
 
-FabricObject<fi_info> find_provider();
+FabricObject<fi_info> find_provider(uint32_t api_version);
 
 struct TrialDomain {
   TrialDomain();

@@ -1,4 +1,5 @@
 // `pinion doctor` on this node, and its checks on made-up nodes that have the hardware which this one lacks.
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -6,6 +7,7 @@
 
 #include "command.h"
 #include "tools/doctor_report.h"
+#include "tools/files.h"
 #include "tools/text.h"
 #include "unit/base/scratch.h"
 
@@ -29,7 +31,7 @@ TEST(Doctor, FindsThisNodeHealthyAndLeavesTheJobsTraceAlone) {
   } else {
     EXPECT_TRUE(says(run.out, {"no RDMA device", "Healthy for jobs on this one node"}));
   }
-  EXPECT_NE(access(scratch.path("trace").c_str(), F_OK), 0);
+  EXPECT_TRUE(list_directory(scratch.root()).empty());
 }
 
 TEST(Doctor, SaysWhereTheProviderIs) {
@@ -52,8 +54,58 @@ TEST(Doctor, NamesASettingThatWouldStopTheJob) {
       doctor(
           {{"FI_PROVIDER", "^tcp,Pinion"}, {"FI_PINION_DEVICE", "mlx9_9"}, {"FI_PINION_TRACE", "/missing/t"}})
           .out,
-      {"hides Pinion", "FI_PINION_DEVICE=mlx9_9 does not exist", "cannot be written in /missing",
+      {"hides Pinion", "FI_PINION_DEVICE=mlx9_9 does not exist", "cannot write /missing/t: No such file",
        "3 problems"}));
+}
+
+TEST(Doctor, NamesEveryBadSetting) {
+  const Result run = doctor({{"FI_PINION_TOS", "high"},
+                             {"FI_MR_CACHE_MAX_COUNT", "many"},
+                             {"FI_PINION_STATS", "maybe"},
+                             {"FI_PINION_DEVICE", "mlx9_9"},
+                             {"FI_PINION_TRACE", "/tmp"}});
+  EXPECT_TRUE(says(run.out, {"FI_PINION_TOS=high is not", "FI_MR_CACHE_MAX_COUNT=many is not",
+                             "FI_PINION_STATS=maybe is not", "mlx9_9 does not exist",
+                             "cannot write /tmp: Is a directory", "5 problems"}));
+}
+
+TEST(Doctor, RefusesEveryTracePathThatTheProviderWould) {
+  const Scratch scratch;
+  const std::string precious = scratch.write("thesis", "four years of work");
+  for (const auto& [path, cause] : {std::pair{precious, "is not a Pinion trace"},
+                                    {precious + "/trace", "Not a directory"},
+                                    {scratch.path("%p/trace"), "No such file"},
+                                    {scratch.path("%j"), "after % only"},
+                                    {"/proc/trace", "No such file"}}) {
+    const Result run = doctor({{"FI_PINION_TRACE", path}, {"FI_PINION_LINK", "local"}});
+    EXPECT_EQ(run.status, 1);
+    EXPECT_TRUE(says(run.out, {"FI_PINION_TRACE: cannot write", cause}));
+  }
+  EXPECT_EQ(contents_of(precious), "four years of work");
+}
+
+TEST(Doctor, TooFewDescriptorsAreAProblem) {
+  const Result run = doctor({}, [] {
+    const rlimit few{64, 64};
+    setrlimit(RLIMIT_NOFILE, &few);
+  });
+  EXPECT_EQ(run.status, 1);
+  EXPECT_TRUE(says(run.out, {"may open 64 files", "ulimit -n"}));
+  for (const auto& [cpus, severity] : {std::pair{128, Severity::ok}, {512, Severity::warning}}) {
+    DoctorReport report;
+    check_descriptors(1024, cpus, report);
+    EXPECT_EQ(report.count(severity), 1) << cpus;
+  }
+}
+
+TEST(Doctor, NoticesAProviderThatIsOlderThanTheLibrary) {
+  const Scratch scratch;
+  ASSERT_EQ(symlink(PINION_BUILD_DIR "/test/tools/.libs/older_provider.so",
+                    scratch.path("libpinion-fi.so").c_str()),
+            0);
+  const Result run = doctor({{"FI_PROVIDER_PATH", scratch.root()}});
+  EXPECT_EQ(run.status, 1);
+  EXPECT_TRUE(says(run.out, {"only at older API versions", "Upgrade Pinion"}));
 }
 
 TEST(Doctor, DeniedCrossMemoryAttachOnlySlowsTheJob) {

@@ -5,9 +5,11 @@
 #include <thread>
 
 #include "api/harness/rank.h"
+#include "base/os/system.h"
 #include "command.h"
 #include "observe/stats_segment.h"
 #include "tools/files.h"
+#include "tools/stat_report.h"
 
 namespace pinion::test {
 namespace {
@@ -95,11 +97,41 @@ TEST(Stat, ShowsNoWaitThatHasEndedSinceTheLastRefresh) {
 }
 
 TEST(Stat, SaysThatABusyProcessIsNotPolling) {
-  run_ranks({.job = {.ranks = 1}}, [](Rank& r) {
+  run_ranks([](Rank& r) {
+    r.connect_all();
     r.poll_for(200ms);
     std::this_thread::sleep_for(1100ms);
     EXPECT_TRUE(says(stat_of(getpid()), {"has not polled", "FI_PINION_PROGRESS=thread"}));
+    r.barrier();
   });
+}
+
+TEST(Stat, AdvisesNoProgressThreadForAnEndpointWithoutPeers) {
+  const Snapshot snapshot{.taken_ns = 100 * second_ns};
+  auto& table = snapshot.segment->endpoints;
+  const auto findings = [&] { return findings_text(diagnose(snapshot), {}); };
+  table.states[0] = SlotState::live;
+  table.slots[0].stats.polled_ns.set(second_ns);
+  EXPECT_TRUE(says(findings(), {"has not polled", "No peer has connected"}));
+  EXPECT_TRUE(omits(findings(), "PROGRESS"));
+  // As under Open MPI, which polls its endpoint for messages and not the one for windows.
+  table.states[1] = SlotState::live;
+  table.slots[1].stats.polled_ns.set(snapshot.taken_ns);
+  EXPECT_TRUE(omits(findings(), "polling"));
+  table.slots[0].stats.connected_peers.set(1);
+  EXPECT_TRUE(says(findings(), {"FI_PINION_PROGRESS=thread"}));
+}
+
+TEST(Stat, NobodyCanTruncateTheCounters) {
+  const Subject subject(use_pinion);
+  const std::string directory = "/proc/" + subject.id() + "/fd/";
+  int refusals = 0;
+  for (const std::string& number : list_directory(directory)) {
+    if (contains(read_link(directory + number), stats_segment_name))
+      refusals += truncate((directory + number).c_str(), 0) != 0 ? 1 : 0;
+  }
+  EXPECT_EQ(refusals, 1);
+  EXPECT_TRUE(says(stat_of(subject.pid()), {"12,345"}));
 }
 
 TEST(Stat, TheSummaryIsPrintedAtCloseOnRequest) {

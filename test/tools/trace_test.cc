@@ -4,6 +4,7 @@
 #include <cstring>
 #include <random>
 
+#include "api/harness/rank.h"
 #include "command.h"
 #include "observe/stats.h"
 #include "observe/trace_format.h"
@@ -112,12 +113,50 @@ TEST_F(TraceCommand, ATruncatedFileIsNamedAndReadAsFarAsItGoes) {
   const std::string bytes = contents_of(fixture);
   const size_t cut = sizeof(TraceHeader) + 10 * sizeof(TraceRecord) + 7;
   const Result run = run_pinion({"trace", scratch_.write("cut", bytes.substr(0, cut))});
-  EXPECT_TRUE(says(run.out, {"10 events", "read up to the cut"}));
+  EXPECT_TRUE(says(run.out, {"10 events", "What is left was read"}));
   EXPECT_TRUE(refused({run.status, "", run.err}, 1, "is truncated: it holds 10 of"));
   for (const size_t length : {3, 127}) {
     EXPECT_TRUE(
         refused(run_pinion({"trace", scratch_.write("cut", bytes.substr(0, length))}), 3, "is truncated"));
   }
+}
+
+TEST_F(TraceCommand, AJobOutlivesTheEmptyingOfItsTrace) {
+  run_ranks({.job = {.settings = {{"FI_PINION_TRACE", scratch_.path("%p")}}}}, [this](Rank& r) {
+    const std::string path = scratch_.path(std::to_string(getpid()));
+    Bytes bytes(mib);
+    const auto transfer = [&] { r.rank == 0 ? r.send(1, bytes) : void(r.receive(0, bytes)); };
+    transfer();
+    const uint64_t before = read_trace(path).header.events;
+    ASSERT_EQ(truncate(path.c_str(), 0), 0);
+    transfer();
+    const TraceFile trace = read_trace(path);
+    EXPECT_EQ(trace.cut_off, before);
+    EXPECT_EQ(analyse(trace).requests[r.rank == 0 ? RequestKind::send : RequestKind::receive].done, 1);
+    EXPECT_TRUE(says(run_pinion({"trace", path}).out, {"emptied during the job"}));
+  });
+}
+
+TEST_F(TraceCommand, ACancelledReceiveIsNoFailure) {
+  const std::string path = scratch_.path("trace");
+  run_ranks({.job = {.ranks = 1, .settings = {{"FI_PINION_TRACE", path}}}}, [](Rank& r) {
+    Bytes bytes(8);
+    r.start_receive(0, bytes);
+    ASSERT_EQ(fi_cancel(&r.ep->fid, bytes.data()), 0);
+    EXPECT_EQ(r.result(bytes.data()).err, FI_ECANCELED);
+  });
+  TraceReport report = analyse(read_trace(path));
+  EXPECT_EQ(report.requests[RequestKind::receive].cancelled, 1);
+  EXPECT_EQ(report.requests[RequestKind::receive].failed, 0);
+  EXPECT_EQ(report.findings.front().severity, Severity::ok);
+}
+
+TEST_F(TraceCommand, AFailedRequestIsAFinding) {
+  const std::string path = record([] {
+    trace(TraceEvent::request, 1, 64,
+          static_cast<uint16_t>(RequestKind::send) << 8 | static_cast<uint16_t>(RequestState::failed));
+  });
+  EXPECT_TRUE(says(run_pinion({"trace", path}).out, {"warning", "Ended in an error: 1 send."}));
 }
 
 TEST_F(TraceCommand, AForeignFileGetsOneLineThatNamesTheCause) {

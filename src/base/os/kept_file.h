@@ -3,7 +3,7 @@
 #pragma once
 
 #include <sys/resource.h>
-#include <sys/stat.h>
+#include <unistd.h>
 
 #include <cstdint>
 
@@ -11,32 +11,29 @@
 
 namespace pinion {
 
+// The file's offset marks it as ours, so it is for pread, pwrite and mmap only. Asking fstat for the inode
+// instead would make NFS write the file back at each check.
 class KeptFile {
  public:
   void keep(FileDescriptor file) noexcept {
-    struct stat status {};
-    if (fstat(file.get(), &status) != 0) return;
-    fd_ = file.release();
-    device_ = status.st_dev;
-    inode_ = status.st_ino;
+    mark_ = 0x5a5a'0001 + 2 * file.get();
+    if (lseek(file.get(), mark_, SEEK_SET) == mark_) fd_ = file.release();
   }
 
-  // Empty if the number is no longer ours.
-  FileDescriptor take() noexcept {
-    const int fd = std::exchange(fd_, -1);
-    struct stat status {};
-    const bool ours =
-        fd >= 0 && fstat(fd, &status) == 0 && status.st_dev == device_ && status.st_ino == inode_;
-    return FileDescriptor(ours ? fd : -1);
+  // -1 if the number is no longer ours.
+  [[nodiscard]] int get() const noexcept { return lseek(fd_, 0, SEEK_CUR) == mark_ ? fd_ : -1; }
+
+  void close() noexcept {
+    const FileDescriptor file(get());
+    fd_ = -1;
   }
 
  private:
   int fd_ = -1;
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  off_t mark_ = 0;
 };
 
-// Growing any file past this, a memfd included, kills the process with SIGXFSZ.
+// Writing to any file past this, a memfd included, kills the process with SIGXFSZ.
 inline uint64_t file_size_limit_bytes() noexcept {
   rlimit limit{};
   return getrlimit(RLIMIT_FSIZE, &limit) == 0 ? limit.rlim_cur : RLIM_INFINITY;

@@ -1,3 +1,4 @@
+// Addresses: their forms, their text and their identity.
 #include "base/address.h"
 
 #include <arpa/inet.h>

@@ -1,3 +1,4 @@
+// Runs part of a test in a process of its own.
 #pragma once
 
 #include <gtest/gtest.h>

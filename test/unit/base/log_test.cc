@@ -1,3 +1,4 @@
+// Log lines: where they go, and how repeats are counted.
 #include "observe/log.h"
 
 #include <gtest/gtest.h>

@@ -1,3 +1,4 @@
+// The shared segment of counters, and the summary at close.
 #include "observe/stats.h"
 
 #include <fcntl.h>

@@ -1,5 +1,7 @@
+// The trace's writer, on files and limits that work against it.
 #include "observe/trace.h"
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -173,6 +175,47 @@ TEST_F(Trace, NeverWritesOverAnythingElse) {
   });
   EXPECT_EQ(contents_of(precious), "four years of work");
   EXPECT_EQ(contents_of(empty), "");
+}
+
+TEST_F(Trace, GoesOnInAFileThatWasEmptied) {
+  in_child([this] {
+    start_trace(path_);
+    trace(TraceEvent::hit, 1, 1);
+    ASSERT_EQ(truncate(path_.c_str(), 0), 0);
+    trace(TraceEvent::miss, 2, 2);
+    const Written written(path_);
+    EXPECT_EQ(written.header.magic, trace_magic);
+    EXPECT_EQ(written.records.at(1).event, TraceEvent::miss);
+    ASSERT_EQ(truncate(path_.c_str(), 0), 0);
+    finish_trace();
+  });
+  EXPECT_EQ(Written(path_).header.finished, 1);
+}
+
+TEST_F(Trace, NeverWritesToADescriptorThatTheProgramReused) {
+  const std::string precious = scratch_.write("thesis", "four years of work");
+  in_child([&] {
+    const int number = dup(STDOUT_FILENO);
+    close(number);
+    start_trace(path_);
+    ASSERT_EQ(close(number), 0);
+    ASSERT_EQ(open(precious.c_str(), O_RDWR), number);
+    trace(TraceEvent::hit, 1, 1);
+    EXPECT_FALSE(tracing);
+    finish_trace();
+    EXPECT_EQ(close(number), 0);
+  });
+  EXPECT_EQ(contents_of(precious), "four years of work");
+}
+
+TEST_F(Trace, EndsWhenTheFileSizeLimitDropsBelowIt) {
+  in_child([this] {
+    start_trace(path_);
+    ASSERT_EQ(dup2(open("/dev/null", O_WRONLY), STDERR_FILENO), STDERR_FILENO);  // it may be a long log
+    limit_file_size(sizeof(TraceHeader) + 3 * sizeof(TraceRecord));
+    for (int i = 0; i < 10; ++i) trace(TraceEvent::hit, 1, 1);
+  });
+  EXPECT_EQ(Written(path_).header.events, 3);
 }
 
 TEST_F(Trace, FitsAFileSizeLimit) {

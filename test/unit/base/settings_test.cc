@@ -1,17 +1,27 @@
+// Settings as people type them.
 #include "config/settings.h"
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <map>
 #include <utility>
 
-#include "api/harness/job.h"
-#include "api/harness/process.h"
 #include "base/error.h"
+#include "in_child.h"
+#include "observe/log.h"
 
 namespace pinion::test {
 namespace {
+
+using Environment = std::map<std::string, std::string>;
+
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
 
 // Sets variables for the length of one call.
 template <class Call>
@@ -56,6 +66,65 @@ TEST(Settings, WordsTimesAndDevicesAreToo) {
   EXPECT_EQ(read("TRACE", "/tmp/My Trace.%p").trace_path, "/tmp/My Trace.%p");
 }
 
+TEST(Settings, OffMeansOff) {
+  for (const char* text : {"off", "No", "false", "none", "disabled"}) {
+    SCOPED_TRACE(text);
+    EXPECT_EQ(read("TRACE", text).trace_path, "");
+    EXPECT_EQ(read("CACHE_MAX_SIZE", text).cache_max_bytes, 0U);
+    EXPECT_EQ(read("CACHE_MAX_COUNT", text).cache_max_count, 0U);
+    EXPECT_EQ(read("MONITOR", text).monitor, MonitorChoice::none);
+    EXPECT_EQ(read("PEER_TIMEOUT", text).peer_timeout_ns, endless_timeout_ns);
+    EXPECT_EQ(read("PROGRESS", text).progress, ProgressChoice::manual);
+    EXPECT_EQ(read("DEVICE", text).link, LinkChoice::local);
+    EXPECT_FALSE(read("TOS", text).tos);
+  }
+  EXPECT_EQ(read("TRACE", "0").trace_path, "");
+  EXPECT_EQ(read("TOS", "0").tos, 0);
+  EXPECT_THROW(under({{"FI_PINION_DEVICE", "none"}, {"FI_PINION_LINK", "verbs"}}, read_settings), Error);
+}
+
+TEST(Settings, OnMeansOn) {
+  for (const char* text : {"yes", "ON", "true"}) {
+    SCOPED_TRACE(text);
+    EXPECT_EQ(read("TRACE", text).trace_path, "pinion.%h.%p.trace");
+    EXPECT_FALSE(read("CACHE_MAX_SIZE", text).cache_max_bytes);
+    EXPECT_EQ(read("MONITOR", text).monitor, MonitorChoice::automatic);
+    EXPECT_EQ(read("PROGRESS", text).progress, ProgressChoice::thread);
+  }
+  EXPECT_EQ(read("TRACE", "1").trace_path, "pinion.%h.%p.trace");
+  EXPECT_EQ(read("TRACE", "./yes").trace_path, "./yes");
+  EXPECT_EQ(read("CACHE_MAX_COUNT", "1").cache_max_count, 1U);
+  EXPECT_EQ(read("PROGRESS", "auto").progress, ProgressChoice::thread);
+}
+
+TEST(Settings, EveryLimitCanBeLifted) {
+  for (const char* text : {"unlimited", "inf", "Infinity", "max"}) {
+    SCOPED_TRACE(text);
+    EXPECT_EQ(read("CACHE_MAX_SIZE", text).cache_max_bytes, SIZE_MAX);
+    EXPECT_EQ(read("CACHE_MAX_COUNT", text).cache_max_count, SIZE_MAX);
+    EXPECT_EQ(read("UNEXPECTED_MAX", text).unexpected_max_bytes, SIZE_MAX);
+    EXPECT_EQ(read("PEER_TIMEOUT", text).peer_timeout_ns, endless_timeout_ns);
+  }
+  EXPECT_EQ(read("UNEXPECTED_MAX", "2T").unexpected_max_bytes, size_t{2} << 40);
+  EXPECT_EQ(read("PEER_TIMEOUT", "100000 days").peer_timeout_ns, endless_timeout_ns);
+}
+
+TEST(Settings, EachTakesTheWordDefault) {
+  for (const SettingDescription& setting : setting_descriptions()) {
+    std::string name = setting.name;
+    std::ranges::transform(name, name.begin(), toupper);
+    EXPECT_EQ(read(name, "Default"), Settings{}) << name;
+  }
+}
+
+TEST(Settings, OneRefusalNamesEveryUnreadableValue) {
+  EXPECT_THAT(
+      [] {
+        under({{"FI_PINION_TOS", "high"}, {"FI_PINION_STATS", "maybe"}}, read_settings);
+      },
+      testing::ThrowsMessage<Error>(testing::ContainsRegex("TOS=high.*STATS=maybe")));
+}
+
 TEST(Settings, AnUnreadableValueIsRefusedWithNameValueAndForms) {
   const std::vector<std::array<std::string, 3>> cases{{"FI_PINION_CACHE_MAX_SIZE", "lots", "64MiB"},
                                                       {"FI_PINION_CACHE_MAX_SIZE", "-1", "64MiB"},
@@ -65,6 +134,8 @@ TEST(Settings, AnUnreadableValueIsRefusedWithNameValueAndForms) {
                                                       {"FI_MR_CACHE_MAX_COUNT", "1.5", "whole number"},
                                                       {"FI_PINION_TOS", "256", "0 to 255"},
                                                       {"FI_PINION_PEER_TIMEOUT", "0", "500ms"},
+                                                      {"FI_PINION_UNEXPECTED_MAX", "off", "unlimited"},
+                                                      {"FI_PINION_DEVICE", "0", "mlx5_0"},
                                                       {"FI_PINION_MONITOR", "magic", "userfaultfd"},
                                                       {"FI_PINION_STATS", "yes|y", "yes or no"},
                                                       {"FI_PINION_DEVICE", "mlx5_0:one", "mlx5_0:1"}};
@@ -112,11 +183,13 @@ TEST(Settings, AMisspeltNameGetsASuggestion) {
 }
 
 TEST(Settings, AMisspeltNameIsWarnedAboutOnce) {
-  const Job job{.ranks = 1, .settings = {{"FI_PINION_LNIK", "verbs"}}, .must_warn = {"FI_PINION_LINK?"}};
-  const Outcome outcome = run_processes(job, [](Process&) {
-    for (int i = 0; i < 1000; ++i) read_settings();
+  in_child([] {
+    const uint64_t before = warning_count();
+    testing::internal::CaptureStderr();
+    for (int i = 0; i < 1000; ++i) read("LNIK", "verbs");
+    EXPECT_TRUE(contains(testing::internal::GetCapturedStderr(), "FI_PINION_LINK?"));
+    EXPECT_EQ(warning_count(), before + 1);
   });
-  EXPECT_EQ(outcome.warnings.size(), 1U);
 }
 
 }  // namespace
