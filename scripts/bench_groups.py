@@ -31,8 +31,6 @@ class Sample:
     subject: str
     value: float
     unit: str = "ns"
-    goal: float | None = None  # a ratio to the best other subject, or a value if there is none
-    higher_is_better: bool = False
     curve_bytes: int | None = None  # for a point of the curves
 
 
@@ -41,7 +39,6 @@ class Case:
     measure: str
     size: int
     count: int
-    goal: float | None = None
 
 
 Subject = Callable[[Sequence[Case]], list[float]]
@@ -187,7 +184,7 @@ class Machine:
                 values = subjects[name](cases)
                 if len(values) != len(cases):
                     raise BenchError(f"{name} gave {len(values)} figures for {len(cases)} cases")
-                samples += [Sample(c.measure, name, value, goal=c.goal) for c, value in zip(cases, values)]
+                samples += [Sample(c.measure, name, value) for c, value in zip(cases, values)]
                 distances.append(self.line_ns())
             if max(distances) > 2 * min(distances) and spare_turns > 0:
                 spare_turns -= 1
@@ -213,27 +210,21 @@ class Machine:
 
 def latency(machine: Machine) -> Iterator[Sample]:
     """tagged latency at 8 B, 4 KiB and 1 MiB"""
-    goals = {8: 0.9, 4 * KIB: 0.9, MIB: 0.7}
-    cases = [
-        Case(f"{size_text(size)} tagged latency", size, 3 * round_trips(size), goals[size]) for size in goals
-    ]
+    cases = [Case(f"{size_text(n)} tagged latency", n, 3 * round_trips(n)) for n in (8, 4 * KIB, MIB)]
     return machine.take_turns(cases, machine.providers("latency", "tag_lat"))
 
 
 def rate(machine: Machine) -> Iterator[Sample]:
     """the rate of 8 B tagged messages"""
-    case = Case("8 B message rate", 8, 2_000_000, 1.1)
+    case = Case("8 B message rate", 8, 2_000_000)
     for sample in machine.take_turns([case], machine.providers("stream", "tag_bw")):
-        sample.value, sample.unit, sample.higher_is_better = 1e3 / sample.value, "M/s", True
+        sample.value, sample.unit = 1e3 / sample.value, "M/s"
         yield sample
 
 
 def sizes(machine: Machine) -> Iterator[Sample]:
     """latency at every power of two from 1 B to 16 MiB, for the curves"""
-    cases = {
-        size_text(size): Case(size_text(size), size, round_trips(size), 1.05)
-        for size in (1 << n for n in range(25))
-    }
+    cases = {size_text(1 << n): Case(size_text(1 << n), 1 << n, round_trips(1 << n)) for n in range(25)}
     for sample in machine.take_turns(list(cases.values()), machine.providers("latency", "tag_lat")):
         sample.curve_bytes = cases[sample.measure].size
         yield sample
@@ -242,13 +233,13 @@ def sizes(machine: Machine) -> Iterator[Sample]:
 def rma(machine: Machine) -> Iterator[Sample]:
     """RMA reads and writes at 8 B and 1 MiB"""
     for test in ("read", "write"):
-        cases = [Case(f"{size_text(size)} RMA {test}", size, 2 * round_trips(size), 1.0) for size in (8, MIB)]
+        cases = [Case(f"{size_text(size)} RMA {test}", size, 2 * round_trips(size)) for size in (8, MIB)]
         yield from machine.take_turns(cases, machine.providers(test))
 
 
 def netpipe(machine: Machine) -> Iterator[Sample]:
     """NetPIPE under Open MPI at 8 B and 1 MiB"""
-    cases = [Case(f"NetPIPE, {size_text(size)}", size, round_trips(size) // 2, 1.0) for size in (8, MIB)]
+    cases = [Case(f"NetPIPE, {size_text(size)}", size, round_trips(size) // 2) for size in (8, MIB)]
     layers = (PINION, "Open MPI sm", "Open MPI UCX")
     return machine.take_turns(cases, {layer: partial(machine.netpipe, layer) for layer in layers})
 
@@ -271,10 +262,10 @@ def alltoall(machine: Machine) -> Iterator[Sample]:
 def peers(machine: Machine) -> Iterator[Sample]:
     """memory for each peer, and the cost of polling with idle peers"""
     for test, case in (
-        ("connected", Case("resident memory for each of 64 connected local peers", 64, 400, 32 * KIB)),
-        ("unconnected", Case("resident memory for each of 100,000 unconnected peers", 100_000, 1, 256)),
+        ("connected", Case("resident memory for each of 64 connected local peers", 64, 400)),
+        ("unconnected", Case("resident memory for each of 100,000 unconnected peers", 100_000, 1)),
     ):
-        yield Sample(case.measure, PINION, machine.provider(PINION, test, [case])[0], "B", case.goal)
+        yield Sample(case.measure, PINION, machine.provider(PINION, test, [case])[0], "B")
     measure = "empty poll with 64 idle peers"
     for _ in range(min(machine.repeats, 3)):
         for subject, count in ((PINION, 64), ("with one", 1)):

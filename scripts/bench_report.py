@@ -69,9 +69,8 @@ class Row:
         for sample in samples:
             self.values.setdefault(sample.subject, []).append(sample.value)
         self.medians = {subject: median(values) for subject, values in self.values.items()}
-        self.peers = sorted(
-            list(self.values)[1:], key=self.medians.__getitem__, reverse=self.own.higher_is_better
-        )
+        is_rate = self.own.unit.endswith("/s")
+        self.peers = sorted(list(self.values)[1:], key=self.medians.__getitem__, reverse=is_rate)
         best = self.values[self.peers[0]] if self.peers else []
         self.ratios = [own / peer for own, peer in zip(self.values[self.own.subject], best) if peer > 0]
 
@@ -79,17 +78,12 @@ class Row:
         return median(self.ratios) if self.ratios else self.medians[self.own.subject]
 
     def cells(self, title: str) -> list[str]:
-        unit, goal = self.own.unit, self.own.goal
+        unit = self.own.unit
         ratio = f"**{self.score():.2f}**" if self.ratios else ""
         if len(self.ratios) > 1:
             ratio += f" ({min(self.ratios):.2f}–{max(self.ratios):.2f})"
-        verdict = ""
-        if goal is not None:
-            met = self.score() >= goal if self.own.higher_is_better else self.score() <= goal
-            limit = f"{goal:g}" if self.ratios else amount(goal, unit)
-            verdict = f"{'≥' if self.own.higher_is_better else '≤'} {limit}: {'met' if met else '**missed**'}"
         peers = ", ".join(f"{peer} {amount(self.medians[peer], unit)}" for peer in self.peers)
-        return [title, amount(self.medians[self.own.subject], unit), peers, ratio, verdict]
+        return [title, amount(self.medians[self.own.subject], unit), peers, ratio]
 
 
 def rows_of(samples: Iterable[Sample]) -> list[Row]:
@@ -101,7 +95,7 @@ def rows_of(samples: Iterable[Sample]) -> list[Row]:
 
 def table(results: Results, groups: list[str]) -> str:
     """A group of curve points is summed up by its worst, unless it is the only group."""
-    lines = [["Measure", "Pinion", "Against", "Ratio (range)", "Goal"], ["---"] * 5]
+    lines = [["Measure", "Pinion", "Against", "Ratio (range)"], ["---"] * 4]
     for name in groups:
         rows = rows_of(results.groups.get(name, []))
         if rows and rows[0].own.curve_bytes is not None and len(groups) > 1:

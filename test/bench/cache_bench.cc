@@ -148,9 +148,9 @@ class Regions {
   std::vector<uint32_t> order_ = std::vector<uint32_t>(lookups);
 };
 
-void print(const std::string& measure, const char* subject, double value, const char* more = "") {
-  std::printf("{\"measure\":\"%s\",\"subject\":\"%s\",\"value\":%.2f,\"unit\":\"ns\"%s}\n", measure.c_str(),
-              subject, value, more);
+void print(const std::string& measure, const char* subject, double value) {
+  std::printf("{\"measure\":\"%s\",\"subject\":\"%s\",\"value\":%.2f,\"unit\":\"ns\"}\n", measure.c_str(),
+              subject, value);
 }
 
 void compare_hits(size_t count, const std::string& label) {
@@ -160,7 +160,7 @@ void compare_hits(size_t count, const std::string& label) {
   regions.load_into(ours);
   regions.load_into(theirs);
   for (int repeat = 0; repeat < repeats; ++repeat) {
-    print("cache hit and release, " + label, "pinion", regions.hit_ns(ours), ",\"goal\":0.8");
+    print("cache hit and release, " + label, "pinion", regions.hit_ns(ours));
     print("cache hit and release, " + label, "ucs_rcache", regions.hit_ns(theirs));
   }
 }

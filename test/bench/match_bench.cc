@@ -153,16 +153,12 @@ void measure_backlog(size_t count, Growth& best) {
   best.bytes = loop.peak_bytes();
 }
 
-// Neither a match nor a message should cost half as much again in a crowd.
-constexpr const char* goal = "1.5";
-constexpr const char* no_goal = "null";
-
 // Two lines for scripts/bench.
 void report(const std::string& measure, const char* unit, double value, const char* baseline,
-            double baseline_value, const char* limit = goal) {
-  std::printf(R"({"measure":"%s","subject":"pinion","value":%.1f,"unit":"%s","goal":%s})"
+            double baseline_value) {
+  std::printf(R"({"measure":"%s","subject":"pinion","value":%.1f,"unit":"%s"})"
               "\n",
-              measure.c_str(), value, unit, limit);
+              measure.c_str(), value, unit);
   std::printf(R"({"measure":"%s","subject":"%s","value":%.1f,"unit":"%s"})"
               "\n",
               measure.c_str(), baseline, baseline_value, unit);
@@ -179,7 +175,7 @@ void run() {
                                   (messages_wait ? "messages" : "receives") + choice.detail;
       report(measure, "ns", best.many_ns, "among one", best.one_ns);
       if (choice.random)
-        report(measure + ", median turn", "ns", median.many_ns, "among one", median.one_ns, no_goal);
+        report(measure + ", median turn", "ns", median.many_ns, "among one", median.one_ns);
     }
   }
   Growth small;

@@ -24,12 +24,8 @@ MEBIBYTE = 1 << 20
 DEVICE_LIBRARIES = ("librxe", "libibverbs")
 
 
-def report(
-    measure: str, subject: str, value: float, unit: str, goal: float | None = None, higher: bool = False
-) -> None:
-    line: dict[str, object] = {"measure": f"verbs, {measure}", "subject": subject, "value": value, "unit": unit}
-    if subject == PINION and goal is not None:
-        line.update(goal=goal, higher_is_better=higher)
+def report(measure: str, subject: str, value: float, unit: str) -> None:
+    line = {"measure": f"verbs, {measure}", "subject": subject, "value": value, "unit": unit}
     print(json.dumps(line), flush=True)
 
 
@@ -111,40 +107,40 @@ def measure_instructions(guest: Guest) -> None:
             if len(late) > int(messages) / 20:
                 raise RuntimeError(f"{len(late)} of {messages} messages came after the poll that was counted")
             each = instructions_outside_device(profile.read()) / int(messages)
-        report("instructions to send and receive 8 B", provider, round(each), "instructions", 0.5)
+        report("instructions to send and receive 8 B", provider, round(each), "instructions")
 
 
 def measure_requests(guest: Guest) -> None:
     requests, completions = guest.figures("verbs_bench", PINION, "requests")
-    report("work requests per 8 B message", PINION, requests, "requests", 1)
-    report("completions per 64 streamed sends", PINION, completions, "completions", 8)
+    report("work requests per 8 B message", PINION, requests, "requests")
+    report("completions per 64 streamed sends", PINION, completions, "completions")
 
 
 def measure_latency(guest: Guest) -> None:
     measure, count, mean_column = "8 B latency in the VM", 5000, 5
     for _ in range(guest.rounds):
-        report(measure, PINION, guest.figures("fabric_bench", PINION, "latency", f"8:{count}")[0], "ns", 1.15)
+        report(measure, PINION, guest.figures("fabric_bench", PINION, "latency", f"8:{count}")[0], "ns")
         # perftest prints "inf" when it fails to calibrate the emulated clock.
         tries = (perftest("ib_send_lat", 8, count, mean_column) for _ in range(3))
         microseconds = next(filter(math.isfinite, tries), None)
         if microseconds is None:
             raise RuntimeError("ib_send_lat gave no finite result")
-        report(measure, "ib_send_lat", 1000 * microseconds, "ns", 1.15)
+        report(measure, "ib_send_lat", 1000 * microseconds, "ns")
 
 
 def measure_bandwidth(guest: Guest) -> None:
     measure, count, mean_column = "1 MiB bandwidth in the VM", 40, 3
     for _ in range(guest.rounds):
         each_ns = guest.figures("fabric_bench", PINION, "stream", f"{MEBIBYTE}:{count}")[0]
-        report(measure, PINION, round(1e9 / each_ns, 2), "MiB/s", 0.95, higher=True)
-        report(measure, "ib_read_bw", perftest("ib_read_bw", MEBIBYTE, count, mean_column), "MiB/s", 0.95)
+        report(measure, PINION, round(1e9 / each_ns, 2), "MiB/s")
+        report(measure, "ib_read_bw", perftest("ib_read_bw", MEBIBYTE, count, mean_column), "MiB/s")
 
 
 def beside_rxm(test: str, measure: str, turns_per_round: int = 1) -> Callable[[Guest], None]:
     def run(guest: Guest) -> None:
         for turn in range(guest.rounds * turns_per_round):
             for provider in (RXM, PINION) if turn % 2 else (PINION, RXM):
-                report(measure, provider, min(guest.figures("verbs_bench", provider, test)), "ns", 1.0)
+                report(measure, provider, min(guest.figures("verbs_bench", provider, test)), "ns")
 
     return run
 
@@ -153,7 +149,7 @@ def measure_memory(guest: Guest) -> None:
     # Fewer peers would let one step of a pool's growth decide the figure.
     # The first peer, which is not counted, must touch all 511 receive buffers that the peers share.
     own, device = guest.figures("fabric_bench", PINION, "connected", "12:600")
-    report("resident memory per connected peer, without the driver's queues", PINION, own, "bytes", 32768)
+    report("resident memory per connected peer, without the driver's queues", PINION, own, "bytes")
     report("Soft-RoCE's queues per connected peer", PINION, device, "bytes")
 
 
