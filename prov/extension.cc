@@ -1,4 +1,5 @@
 #include "prov/extension.h"
+#include "memory/monitor/unmap_log.h"
 
 #include <algorithm>
 #include <array>

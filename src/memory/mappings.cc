@@ -1,16 +1,15 @@
+// Asks /proc and the kernel about the process's mappings.
 #include "memory/mappings.h"
 
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <sys/utsname.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cinttypes>
 #include <cstdio>
 #include <tuple>
-#include <utility>
 
 namespace pinion {
 namespace {
@@ -26,13 +25,14 @@ struct MappingQuery {
   uint64_t name_address, build_id_address;
 };
 constexpr unsigned long query_request = _IOWR('f', 17, MappingQuery);
+constexpr uint64_t query_protection = 0x07;  // the same bits as PROT_READ, PROT_WRITE and PROT_EXEC
 constexpr uint64_t query_shared = 0x08;
 constexpr uint64_t query_covering_or_next = 0x10;
 
-Mapping classify(Range range, bool shared, uint64_t inode, std::string_view name) noexcept {
+Mapping classify(Range range, int protection, bool shared, uint64_t inode, std::string_view name) noexcept {
   const bool plain = name.empty() || name == "[heap]" || name == "[stack]" || name.starts_with("[anon:");
   const bool anonymous = (inode == 0 && plain) || name == "/anon_hugepage (deleted)";
-  return {range, anonymous && !shared, name == "[heap]"};
+  return {range, anonymous && !shared, name == "[heap]", shared, protection};
 }
 
 }  // namespace
@@ -49,7 +49,8 @@ std::optional<Mapping> MappingReader::at_or_after(uintptr_t address) noexcept {
                        .name_size = name.size(),
                        .name_address = reinterpret_cast<uintptr_t>(name.data())};
     if (ioctl(maps_.fd(), query_request, &query) == 0)
-      return classify({query.start, query.end}, (query.flags & query_shared) != 0, query.inode, name.data());
+      return classify({query.start, query.end}, static_cast<int>(query.flags & query_protection),
+                      (query.flags & query_shared) != 0, query.inode, name.data());
     if (errno == ENOENT) return std::nullopt;
     can_query_ = false;
   }
@@ -61,11 +62,13 @@ std::optional<Mapping> MappingReader::scan_to(uintptr_t address) noexcept {
     const std::string_view bounds = take_word(*line);
     const Range range{leading_number(bounds, 16), leading_number(bounds.substr(bounds.find('-') + 1), 16)};
     if (range.end <= address) continue;
-    const bool shared = !take_word(*line).ends_with('p');
+    const std::string_view mode = take_word(*line);
+    const auto if_mode = [mode](char letter, int bit) { return mode.find(letter) != mode.npos ? bit : 0; };
+    const int protection = if_mode('r', PROT_READ) | if_mode('w', PROT_WRITE) | if_mode('x', PROT_EXEC);
     take_word(*line);  // offset
     take_word(*line);  // device
     const uint64_t inode = leading_number(take_word(*line));
-    return classify(range, shared, inode, *line);
+    return classify(range, protection, !mode.ends_with('p'), inode, *line);
   }
   return std::nullopt;
 }
@@ -111,13 +114,5 @@ size_t count_mappings() noexcept {
 }
 
 size_t max_mappings() noexcept { return read_proc_number("/proc/sys/vm/max_map_count").value_or(65530); }
-
-bool kernel_is_at_least(unsigned major, unsigned minor) noexcept {
-  utsname system{};
-  uname(&system);
-  const std::string_view release = system.release;
-  return std::pair(leading_number(release), leading_number(release.substr(release.find('.') + 1))) >=
-         std::pair<uint64_t, uint64_t>(major, minor);
-}
 
 }  // namespace pinion

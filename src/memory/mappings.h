@@ -14,6 +14,8 @@ struct Mapping {
   // No file or other process stands behind it, so only this process's own calls can replace its pages.
   bool private_anonymous = false;
   bool heap = false;
+  bool shared = false;
+  int protection = 0;  // as for mmap
 };
 
 // Costs one system call for each mapping on Linux 6.11 and later, and a pass over /proc/self/maps before.
@@ -37,7 +39,5 @@ bool is_mapped(Range pages) noexcept;
 bool is_accessible(Range pages, bool for_writing) noexcept;
 size_t count_mappings() noexcept;
 size_t max_mappings() noexcept;
-
-bool kernel_is_at_least(unsigned major, unsigned minor) noexcept;
 
 }  // namespace pinion

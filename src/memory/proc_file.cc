@@ -1,3 +1,4 @@
+// Splits the kernel's text files into lines, words and numbers.
 #include "memory/proc_file.h"
 
 #include <fcntl.h>

@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 #include <linux/capability.h>
 #include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -29,8 +30,9 @@ constexpr uint64_t least_bytes = uint64_t{1} << 20;
 constexpr uint64_t ample_bytes = uint64_t{1} << 30;
 
 constexpr const char* userfaultfd_cure =
-    "Allow the userfaultfd system call in the seccomp profile. Before Linux 5.11, also run `sysctl -w "
-    "vm.unprivileged_userfaultfd=1` as root.";
+    "Allow the userfaultfd system call in the seccomp profile, or give the job access to /dev/userfaultfd. "
+    "Or name a monitor that would work: FI_PINION_MONITOR=memhooks is safe if the program unmaps memory only "
+    "through glibc.";
 
 MemlockLimit read_memlock() {
   rlimit limit{};
@@ -120,7 +122,11 @@ void check_userfaultfd(DoctorReport& report) {
   const ProbeResult result = Probe([]() -> std::string {
                                if (syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY) < 0 &&
                                    syscall(SYS_userfaultfd, O_CLOEXEC) < 0) {
-                                 throw Error(errno, error_text(errno));
+                                 const int error = errno;
+                                 const FileDescriptor device(open("/dev/userfaultfd", O_RDWR | O_CLOEXEC));
+                                 constexpr unsigned long new_userfaultfd = _IO(0xaa, 0);
+                                 if (ioctl(device.get(), new_userfaultfd, O_CLOEXEC) < 0)
+                                   throw Error(error, error_text(error));
                                }
                                return {};
                              }).wait();

@@ -1,4 +1,5 @@
 // The registration cache, end to end over real verbs.
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
@@ -132,6 +133,78 @@ TEST_F(Pinning, NoMonitorLetsReplacedPagesGoStale) {
                 std::string_view(monitor) == "none" ? 0 : replacements.size());
     });
   }
+}
+
+// Rank 0 sends from and receives into a buffer, replaces its pages, and does both again. Says how many pages
+// were wrong the second time, at this rank.
+size_t stale_pages_after(Rank& r, void (*replace)(Span)) {
+  const Span buffer = map(256 * kib);
+  for (const int from : {0, 1}) transfer(r, buffer, 1, from);
+  if (r.rank == 0) replace(buffer);
+  size_t stale = 0;
+  for (const int from : {0, 1}) {
+    if (r.rank == from) {
+      transfer(r, buffer, 2 + from, from);
+    } else {
+      r.receive(r.other, buffer);
+    }
+    stale += wrong_marks(buffer, 2 + from);
+  }
+  return stale;
+}
+
+#ifdef __x86_64__
+void discard_by_a_raw_instruction(Span pages) {
+  long result = SYS_madvise;
+  asm volatile("syscall"
+               : "+a"(result)
+               : "D"(pages.data()), "S"(pages.size()), "d"(MADV_DONTNEED)
+               : "rcx", "r11", "memory");
+  must(result);
+}
+
+TEST_F(Pinning, WithoutUserfaultfdARawCallLeavesNothingStaleUnlessHooksAreNamed) {
+  for (const bool named : {false, true}) {
+    const Job job =
+        named ? Job{.settings = {{"FI_PINION_MONITOR", "memhooks"}}} : Job{.must_warn = {"not cached"}};
+    run_ranks({.job = job, .prepare = [](Process&) { deny_userfaultfd(); }}, [named](Rank& r) {
+      EXPECT_EQ(stale_pages_after(r, discard_by_a_raw_instruction) != 0, named);
+      EXPECT_EQ(r.link_stats().zero_copy_bytes, 512 * kib);
+    });
+  }
+}
+#endif
+
+TEST_F(Pinning, GuardPagesLeaveNothingStaleUnlessTheMonitorIsBlind) {
+  constexpr int guard_install = 102;
+  constexpr int guard_remove = 103;
+  if (madvise(nullptr, 0, guard_install) != 0) GTEST_SKIP() << "guard pages need Linux 6.13";
+  for (const bool blind : {false, true}) {
+    run_ranks({.job = {.settings = {{"FI_PINION_MONITOR", blind ? "external" : "auto"}}}}, [blind](Rank& r) {
+      const auto guard_for_a_moment = [](Span pages) {
+        for (const int advice : {guard_install, guard_remove})
+          must(madvise(pages.data(), pages.size(), advice));
+      };
+      EXPECT_EQ(stale_pages_after(r, guard_for_a_moment) != 0, blind);
+      EXPECT_STREQ(r.home->cache_stats().monitor, blind ? "external" : "userfaultfd");
+    });
+  }
+}
+
+TEST_F(Pinning, AChildHasItsHeapThoughAnotherLibraryCalledForkInit) {
+  const auto call_fork_init = [](Process&) {
+    must(reinterpret_cast<int (*)()>(dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_fork_init"))());
+  };
+  run_ranks({.prepare = call_fork_init}, [](Rank& r) {
+    const Span buffer = map(256 * kib);
+    transfer(r, buffer, 1);
+    const Region region(r.domain, buffer.first(mark_bytes));
+    const pid_t child = fork();
+    if (child == 0) _exit(wrong_marks(buffer, 1) == 0 ? 0 : 1);
+    int status = -1;
+    EXPECT_TRUE(waitpid(child, &status, 0) == child && status == 0);
+    transfer(r, buffer, 2);
+  });
 }
 
 TEST_F(Pinning, ABlindedMonitorDoesSendStaleData) {

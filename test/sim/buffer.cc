@@ -1,4 +1,5 @@
 #include "test/sim/buffer.h"
+#include "memory/monitor/unmap_log.h"
 
 #include <sys/mman.h>
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "api/memory_privileges.h"
 #include "command.h"
 #include "tools/doctor_report.h"
 #include "tools/files.h"
@@ -124,7 +125,7 @@ TEST(Doctor, AFailedTransferIsAProblem) {
 }
 
 TEST(Doctor, SaysWhenUserfaultfdIsRefused) {
-  const auto deny = [] { deny_system_call(SYS_userfaultfd, EPERM); };
+  const auto deny = [] { deny_userfaultfd(); };
   if (!has_rdma_device()) {
     EXPECT_TRUE(says(doctor({}, deny).out, {"refuses userfaultfd", "Healthy"}));
     return;
@@ -132,6 +133,8 @@ TEST(Doctor, SaysWhenUserfaultfdIsRefused) {
   EXPECT_TRUE(says(doctor({{"FI_PINION_MONITOR", "userfaultfd"}}, deny).out,
                    {"userfaultfd monitor does not work: the userfaultfd system call failed",
                     "Unset FI_PINION_MONITOR", "1 problem"}));
+  EXPECT_TRUE(
+      says(doctor({}, deny).out, {"Nothing is cached", "/dev/userfaultfd", "FI_PINION_MONITOR=memhooks"}));
 }
 
 TEST(Doctor, BriefIsOneLineForEachHost) {

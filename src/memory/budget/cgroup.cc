@@ -1,3 +1,4 @@
+// Reads the memory limits of both versions of cgroups.
 #include "memory/budget/cgroup.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Slurm, systemd and containers limit a job's memory by a cgroup, and the kernel kills a job that passes it.
+// The memory limit that Slurm, systemd or a container has set by a cgroup. A job that passes it is killed.
 #pragma once
 
 #include <cstddef>

@@ -1,10 +1,14 @@
+// Reads how much RAM is left, and counts the pages that pinning would add.
 #include "memory/budget/free_ram.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdint>
 
 #include "base/os/system.h"
@@ -37,6 +41,10 @@ bool has_more_absent_than(Range pages, size_t allowed_bytes) noexcept {
   return absent_bytes > allowed_bytes;
 }
 
+bool fits(Range pages, size_t allowed_bytes) noexcept {
+  return pages.size() <= allowed_bytes || !has_more_absent_than(pages, allowed_bytes + reserved_huge_bytes());
+}
+
 }  // namespace
 
 size_t available_ram_bytes() noexcept {
@@ -44,11 +52,33 @@ size_t available_ram_bytes() noexcept {
   return std::min<size_t>(kibibytes ? *kibibytes * 1024 : SIZE_MAX, cgroup_room_bytes());
 }
 
-bool ram_can_hold(Range pages) noexcept {
-  if (pages.size() < least_checked_bytes || !has_more_absent_than(pages, least_checked_bytes - 1))
-    return true;
-  const size_t allowed_bytes = available_ram_bytes() / 2;
-  return pages.size() <= allowed_bytes || !has_more_absent_than(pages, allowed_bytes + reserved_huge_bytes());
+size_t online_cores() noexcept { return static_cast<size_t>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L)); }
+
+bool fits_ram_share(Range pages) noexcept {
+  return pages.size() < least_checked_bytes || !has_more_absent_than(pages, least_checked_bytes - 1) ||
+         fits(pages, available_ram_bytes() / 2 / online_cores());
+}
+
+RamClaim::RamClaim(Range pages) noexcept
+    : granted_(fits_ram_share(pages) || (fits(pages, available_ram_bytes() / 2) && wait_for_turn() &&
+                                         fits(pages, available_ram_bytes() / 2))) {}
+
+// Closing would not unlock while a forked child has a copy of the descriptor.
+RamClaim::~RamClaim() {
+  if (turn_) flock(turn_.get(), LOCK_UN);
+}
+
+// Every process of the node can open this file, and a lock on it ends with its holder. The wait is bounded,
+// since the holder may be stopped in a debugger.
+bool RamClaim::wait_for_turn() noexcept {
+  const Uncancellable uncancellable;
+  turn_.reset(open(meminfo_path, O_RDONLY | O_CLOEXEC));
+  const uint64_t deadline = now_ns() + 10 * second_ns;
+  while (flock(turn_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (now_ns() > deadline) return false;
+    usleep(1000);
+  }
+  return true;
 }
 
 }  // namespace pinion

@@ -1,8 +1,10 @@
-// Pinning makes every page of a range resident, so a sparse mapping could get the process killed.
+// How much RAM the job has left. Pinning makes every page of a range resident, so a sparse mapping could get
+// the process killed.
 #pragma once
 
 #include <cstddef>
 
+#include "base/os/file_descriptor.h"
 #include "memory/range.h"
 
 namespace pinion {
@@ -11,8 +13,30 @@ namespace pinion {
 // SIZE_MAX if there is neither.
 size_t available_ram_bytes() noexcept;
 
-// Whether the untouched part of `pages` fits half of that. The rest is for processes that pin at the same
-// time. A small part always fits, so that it costs no look at /proc.
-bool ram_can_hold(Range pages) noexcept;
+// A node may run a rank on each of these, so shares of its resources are divided by it.
+size_t online_cores() noexcept;
+
+// Whether a rank on every core could pin this many untouched pages at once, within half of what is available.
+// A small number always fits, so that it costs no look at /proc.
+bool fits_ram_share(Range pages) noexcept;
+
+// Leave to make the untouched part of `pages` resident, which may take half of what is available. Processes
+// that want more than their share take turns, so each sees what the one before has left. Hold it while
+// pinning.
+class RamClaim {
+ public:
+  explicit RamClaim(Range pages) noexcept;
+  RamClaim(const RamClaim&) = delete;
+  RamClaim& operator=(const RamClaim&) = delete;
+  ~RamClaim();
+
+  explicit operator bool() const noexcept { return granted_; }
+
+ private:
+  bool wait_for_turn() noexcept;
+
+  FileDescriptor turn_;
+  bool granted_;
+};
 
 }  // namespace pinion

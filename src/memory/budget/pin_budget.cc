@@ -1,3 +1,4 @@
+// The arithmetic of the pin budget and the memlock limit.
 #include "memory/budget/pin_budget.h"
 
 #include <linux/capability.h>
@@ -8,6 +9,7 @@
 #include <array>
 
 #include "base/os/system.h"
+#include "memory/budget/free_ram.h"
 #include "memory/proc_file.h"
 #include "memory/range.h"
 #include "observe/stats.h"
@@ -37,7 +39,7 @@ bool may_ignore_memlock() noexcept {
 // With a rank on every core, all caches together pin half of RAM at most.
 size_t share_of_ram() noexcept {
   const size_t ram = static_cast<size_t>(std::max(sysconf(_SC_PHYS_PAGES), 1L)) * page_bytes();
-  return ram / 2 / static_cast<size_t>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L));
+  return ram / 2 / online_cores();
 }
 
 }  // namespace
@@ -76,7 +78,7 @@ bool PinBudget::try_charge(size_t bytes, Purpose purpose) noexcept {
 
 void PinBudget::note_peak() noexcept {
   const std::lock_guard lock(mutex_);
-  pin_stats().peak_bytes.raise_to(transfer_bytes_ + standing_bytes_ + queue_bytes_);
+  pin_stats().peak_bytes.raise_to(transfer_bytes_ + application_bytes_ + queue_bytes_);
 }
 
 void PinBudget::refund(size_t bytes, Purpose purpose) noexcept {
@@ -112,7 +114,7 @@ size_t PinBudget::queue_allowance() const noexcept {
 // An eighth is kept for queues, including those that a driver pins without telling us.
 size_t PinBudget::memlock_room(Purpose purpose) const noexcept {
   const size_t kept = purpose == Purpose::queue ? 0 : std::min(memlock_bytes_ / 8, 64 * mebibyte);
-  return minus(memlock_bytes_, kept + standing_bytes_ + queue_bytes_);
+  return minus(memlock_bytes_, kept + application_bytes_ + queue_bytes_);
 }
 
 size_t PinBudget::room(Purpose purpose) const noexcept {
@@ -123,14 +125,14 @@ size_t PinBudget::room(Purpose purpose) const noexcept {
 
 size_t& PinBudget::charged(Purpose purpose) noexcept {
   if (purpose == Purpose::transfer) return transfer_bytes_;
-  return purpose == Purpose::standing ? standing_bytes_ : queue_bytes_;
+  return purpose == Purpose::application ? application_bytes_ : queue_bytes_;
 }
 
 void PinBudget::publish() const noexcept {
   PinStats& stats = pin_stats();
-  stats.pinned_bytes.set(transfer_bytes_ + standing_bytes_ + queue_bytes_);
+  stats.pinned_bytes.set(transfer_bytes_ + application_bytes_ + queue_bytes_);
   stats.queue_bytes.set(queue_bytes_);
-  stats.budget_bytes.set(std::min(memlock_bytes_, cache_max_bytes_ + standing_bytes_ + queue_bytes_));
+  stats.budget_bytes.set(std::min(memlock_bytes_, cache_max_bytes_ + application_bytes_ + queue_bytes_));
   stats.memlock_bytes.set(memlock_bytes_);
 }
 

@@ -9,9 +9,9 @@
 namespace pinion {
 
 enum class Purpose : uint8_t {
-  transfer,  // made by the cache, and bounded by its size
-  standing,  // asked for by the application, which decides how long it lasts
-  queue      // a link's own buffers
+  transfer,     // made by the cache, and bounded by its size
+  application,  // asked for by the application, which decides how long it lasts
+  queue         // a link's own buffers
 };
 
 inline constexpr size_t no_limit = SIZE_MAX;
@@ -26,7 +26,7 @@ class PinBudget {
   void reread_memlock() noexcept;
 
   [[nodiscard]] bool try_charge(size_t bytes, Purpose purpose) noexcept;
-  // Apart from try_charge, so that an attempt which fails does not count.
+  // Called once a registration has succeeded, so that one which fails does not count towards the peak.
   void note_peak() noexcept;
   void refund(size_t bytes, Purpose purpose) noexcept;
   // The kernel or the adapter refused what the budget allowed. Other processes share the adapter, so for a
@@ -35,7 +35,9 @@ class PinBudget {
 
   // The most that could be charged if no transfer held anything.
   [[nodiscard]] size_t room_for(Purpose purpose) const noexcept;
+  // Whether the memlock limit, rather than the cache's size, is what refuses this charge.
   [[nodiscard]] bool memlock_refuses(size_t bytes, Purpose purpose) const noexcept;
+  // See RegistrationCache.
   [[nodiscard]] size_t queue_allowance() const noexcept;
 
  private:
@@ -50,7 +52,7 @@ class PinBudget {
   size_t backed_off_bytes_ = no_limit;
   uint64_t backed_off_until_ns_ = 0;
   size_t transfer_bytes_ = 0;
-  size_t standing_bytes_ = 0;
+  size_t application_bytes_ = 0;
   size_t queue_bytes_ = 0;
 };
 

@@ -1,3 +1,4 @@
+// A bounded map from ranges to the reason why they left the cache.
 #include "memory/cache/miss_history.h"
 
 #include <new>

@@ -1,3 +1,4 @@
+// Searches and updates the radix tree of pages.
 #include "memory/cache/page_index.h"
 
 #include <new>

@@ -21,7 +21,6 @@ class PageIndex {
   // An address beyond address_limit aliases a lower one.
   [[nodiscard]] Registration* find(uintptr_t address) const noexcept {
     Slot slot = root_;
-#pragma GCC unroll 5
     for (unsigned shift = root_shift; shift > granule_shift; shift -= level_bits) {
       if (!holds_node(slot)) break;
       slot = node_of(slot)->slots[(address >> (shift - level_bits)) % fan_out];

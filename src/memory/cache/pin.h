@@ -7,38 +7,29 @@
 #include <utility>
 
 #include "memory/cache/registrar.h"
-#include "observe/stats.h"
+#include "memory/range.h"
 
 namespace pinion {
 
-// The part of a registration's owner that a release touches.
-struct RegistrationOwner {
-  Stat busy_bytes;  // of transfer registrations that are in use
-};
-
+// What a Pin sees of a registration. Only `references` changes once it has been made.
 struct Registration {
-  uintptr_t start = 0;
-  uintptr_t end = 0;
-  RegistrationOwner* owner = nullptr;  // null once its cache is gone
-  // Only the cache's user writes it. At zero, any thread that needs the room may evict the registration.
-  std::atomic<uint32_t> references{0};
+  Range range;
   Access access = Access::local_read;
-  bool cached = false;
-  bool reused = false;  // since the eviction sweep last passed it
   MemoryKeys keys;
+  std::atomic<uint32_t> references{1};
 };
 
-void deregister(Registration& registration) noexcept;
+// Drops one reference. Defined by the region store.
+void release(Registration& registration) noexcept;
 
+// Different Pins of one registration may be copied and released on different threads at once.
 class Pin {
  public:
   Pin() = default;
   // Takes over a reference that has been counted already.
   explicit Pin(Registration* registration) noexcept : registration_(registration) {}
   Pin(const Pin& other) noexcept : registration_(other.registration_) {
-    if (registration_ == nullptr) return;
-    std::atomic<uint32_t>& references = registration_->references;
-    references.store(references.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    if (registration_ != nullptr) registration_->references.fetch_add(1, std::memory_order_relaxed);
   }
   Pin(Pin&& other) noexcept : registration_(std::exchange(other.registration_, nullptr)) {}
   Pin& operator=(Pin other) noexcept {
@@ -51,22 +42,15 @@ class Pin {
   [[nodiscard]] const MemoryKeys& keys() const noexcept { return registration_->keys; }
 
   void reset() noexcept {
-    Registration* registration = std::exchange(registration_, nullptr);
-    if (registration == nullptr) return;
-    const uint32_t left = registration->references.load(std::memory_order_relaxed) - 1;
-    if (left == 0) {
-      if (!registration->cached) [[unlikely]]
-        return deregister(*registration);
-      registration->owner->busy_bytes.sub(registration->end - registration->start);
-    }
-    registration->references.store(left, std::memory_order_release);
+    if (registration_ != nullptr) release(*std::exchange(registration_, nullptr));
   }
 
   // How many bytes from `address` on it covers with `access`; 0 if none.
   [[nodiscard]] size_t covered_from(const void* address, Access access) const noexcept {
     const auto from = reinterpret_cast<uintptr_t>(address);
     if (registration_ == nullptr || !allows(registration_->access, access)) return 0;
-    return from >= registration_->start && from < registration_->end ? registration_->end - from : 0;
+    const Range range = registration_->range;
+    return from >= range.start && from < range.end ? range.end - from : 0;
   }
 
  private:

@@ -1,3 +1,4 @@
+// The diagnosis of a failed registration, and the warning for each cause.
 #include "memory/cache/pin_failure.h"
 
 #include <sys/resource.h>

@@ -1,3 +1,4 @@
+// The loop of charging, registering and evicting that makes one registration.
 #include "memory/cache/pinner.h"
 
 #include <rdma/fi_errno.h>
@@ -11,12 +12,14 @@ namespace pinion {
 
 PinnedRegion* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin& failure) noexcept {
   if (range.size() > limits_.max_region_bytes) {
-    failure = explain(range, ENOMEM);
+    failure = classify(range, ENOMEM);
     return nullptr;
   }
   // Queues are small, and a transfer would touch its pages anyway.
-  if (purpose == Purpose::standing && range.size() <= member_.budget().room_for(purpose) &&
-      !ram_can_hold(range.whole_pages())) {
+  const bool may_exhaust_ram =
+      purpose == Purpose::application && range.size() <= member_.budget().room_for(purpose);
+  const RamClaim ram(may_exhaust_ram ? range.whole_pages() : Range{});
+  if (!ram) {
     failure = {range.address(), range.size(), ENOMEM, PinFailure::ram};
     record(failure);
     return nullptr;
@@ -26,7 +29,7 @@ PinnedRegion* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin
     PinnedRegion* region = nullptr;
     const int error = member_.store().create(range, access, purpose, region);
     if (error == 0) return region;
-    failure = explain(range, error);
+    failure = classify(range, error);
     if (failure.cause == PinFailure::bad_range) break;
     member_.budget().back_off();
     if (!member_.reclaim(to_free)) break;
@@ -57,7 +60,7 @@ bool Pinner::charge(Range range, Purpose purpose, FailedPin& failure) noexcept {
   return true;
 }
 
-FailedPin Pinner::explain(Range range, int error) noexcept {
+FailedPin Pinner::classify(Range range, int error) noexcept {
   // rdma-core's fork protection turns unmapped memory into ENOMEM.
   if (is_exhaustion(error) && !is_mapped(range.whole_pages())) error = EFAULT;
   FailedPin failure{range.address(), range.size(), error, PinFailure::bad_range};

@@ -1,4 +1,5 @@
 // Makes one registration within the budget, evicting where that helps, and accounts for failures.
+// Thread-safe.
 #pragma once
 
 #include <atomic>
@@ -18,12 +19,12 @@ class Pinner {
   [[nodiscard]] PinnedRegion* pin(Range range, Access access, Purpose purpose, FailedPin& failure) noexcept;
   // For a failure that nothing could work around. Returns the negative FI_E code.
   int report(const FailedPin& failure) noexcept;
-  // See RegistrationCache. Any thread.
+  // See RegistrationCache.
   [[nodiscard]] bool make_room(size_t wanted_bytes) noexcept;
 
  private:
   bool charge(Range range, Purpose purpose, FailedPin& failure) noexcept;
-  FailedPin explain(Range range, int error) noexcept;
+  FailedPin classify(Range range, int error) noexcept;
   PinFailure diagnose(int error, size_t wanted_bytes) noexcept;
 
   ProcessMemory::Member& member_;

@@ -1,11 +1,11 @@
 // What all caches of a process share: the budget, the monitor, and each other's idle registrations. It exists
-// while any cache does. The child of a fork leaves it behind and starts afresh.
+// while any cache does. The child of a fork leaves it behind and starts afresh. Thread-safe.
 #pragma once
 
-#include <array>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <vector>
 
 #include "memory/budget/pin_budget.h"
 #include "memory/cache/region_store.h"
@@ -28,10 +28,9 @@ class ProcessMemory {
     [[nodiscard]] Monitor* monitor() const noexcept { return monitor_; }
     [[nodiscard]] PinBudget& budget() const noexcept { return process_->budget_; }
     // Evicts idle registrations of any cache until `bytes` are free or none is left; false if there was none.
-    bool reclaim(size_t bytes) noexcept;
+    bool reclaim(size_t bytes) noexcept { return process_->reclaim(bytes); }
 
    private:
-    friend class ProcessMemory;
     struct Leave {
       void operator()(ProcessMemory* process) const noexcept;
     };
@@ -39,24 +38,29 @@ class ProcessMemory {
     std::unique_ptr<ProcessMemory, Leave> process_;
     Monitor* monitor_ = nullptr;
     RegionStore store_;
-    // A cache that has lain unused through many evictions gives way first.
-    uint64_t lookups_seen_ = 0;
-    uint64_t evictions_slept_through_ = 0;
-    ListHook hook_;
   };
 
  private:
+  struct Cache {
+    RegionStore* store;
+    bool hidden_from_children;
+    uint64_t lookups_seen = 0;
+    uint64_t evictions_since_use = 0;  // in any cache, since `lookups_seen` last changed
+  };
+
   static ProcessMemory* join();
+  static void before_fork() noexcept;
   static void after_fork_in_child() noexcept;
   Monitor* monitor_for(MonitorChoice choice);
+  bool reclaim(size_t bytes) noexcept;
   size_t evict_one() noexcept;
 
   size_t users_ = 0;
   PinBudget budget_;
-  // By choice. All domains read one environment, so in practice one is set.
-  std::array<std::optional<std::unique_ptr<Monitor>>, static_cast<size_t>(MonitorChoice::none) + 1> monitors_;
-  std::mutex members_mutex_;
-  List<Member, &Member::hook_> members_;
+  // All domains read one environment, so in practice there is one entry. Null where nothing is cached.
+  std::map<MonitorChoice, std::unique_ptr<Monitor>> monitors_;
+  std::mutex caches_mutex_;
+  std::vector<Cache> caches_;
 };
 
 }  // namespace pinion

@@ -1,59 +1,96 @@
+// Finding, adding and removing the registrations of one cache.
 #include "memory/cache/region_store.h"
 
-#include <sched.h>
-
 #include <cerrno>
-#include <ctime>
 #include <new>
 
-#include "base/os/cancel_state.h"
 #include "observe/trace.h"
 
 namespace pinion {
 namespace {
 
-bool in_use(const PinnedRegion& region) noexcept {
-  return region.references.load(std::memory_order_acquire) != 0;
+bool in_use(const PinnedRegion& region) noexcept { return region.references.load() != 0; }
+
+// A region's last page is left out of the index, so that neighbouring buffers which share a page do not
+// replace each other. Searches make up for it by starting one page early.
+Range indexed_part(Range pages) noexcept {
+  const size_t page = page_bytes();
+  return {pages.start, std::max(pages.end - page, pages.start + page)};
 }
 
 }  // namespace
 
-// Yielding is not enough when the holder has a lower real-time priority.
-void SpinLock::wait() const noexcept {
-  constexpr int yields_before_sleeping = 64;
-  constexpr timespec nap{0, 20'000};
-  for (int yields = 0; yields < yields_before_sleeping; ++yields) {
-    if (!locked_.load(std::memory_order_relaxed)) return;
-    sched_yield();
+// Holds the store's lock while regions are taken out, and deregisters the idle ones after unlocking.
+class RegionStore::Removal {
+ public:
+  explicit Removal(RegionStore& store) noexcept : store_(store) { store_.mutex_.lock(); }
+  Removal(const Removal&) = delete;
+  Removal& operator=(const Removal&) = delete;
+  ~Removal() {
+    store_.mutex_.unlock();
+    idle_.clear_and_dispose([this](PinnedRegion* region) {
+      store_.deregister(*region);
+      delete region;
+    });
   }
-  const Uncancellable uncancellable;
-  nanosleep(&nap, nullptr);
-}
 
-void deregister(Registration& registration) noexcept {
+  void take(PinnedRegion& region) noexcept {
+    if (region.cached.exchange(false)) {
+      store_.index_.erase(indexed_part(region.range));
+      store_.stats_->regions.sub();
+      if (!in_use(region)) store_.idle_bytes_.sub(region.range.size());
+    }
+    region.hook.unlink();
+    (in_use(region) ? store_.uncached_ : idle_).push_back(region);
+  }
+
+ private:
+  RegionStore& store_;
+  Regions idle_;
+};
+
+void release(Registration& registration) noexcept {
   auto& region = static_cast<PinnedRegion&>(registration);
-  if (region.owner == nullptr) {
+  for (uint32_t count = region.references.load(); count > 1;)
+    if (region.references.compare_exchange_weak(count, count - 1)) return;
+  if (region.store == nullptr) {
     delete &region;
   } else {
-    static_cast<RegionStore*>(region.owner)->destroy(region);
+    region.store->release(region);
   }
 }
 
-// The protection domain is about to go, so even regions in use are deregistered. Their pins stay valid
+// The protection domain is about to go, so even regions in use are deregistered. Their Pins stay valid
 // objects.
 RegionStore::~RegionStore() {
-  displace(all_addresses);
+  remove(all_addresses);
   uncached_.clear_and_dispose([this](PinnedRegion* region) {
-    unpin(*region);
-    region->owner = nullptr;
+    deregister(*region);
+    region->store = nullptr;
   });
 }
 
-// A region's last page is left out of the index, so that neighbouring buffers which share a page do not
-// displace each other. Searches make up for it by starting one page early.
-Range RegionStore::indexed_part(Range pages) noexcept {
-  const size_t page = page_bytes();
-  return {pages.start, std::max(pages.end - page, pages.start + page)};
+template <class Visit>
+void RegionStore::for_each_indexed(Range keys, Visit visit) noexcept {
+  while (auto* region = static_cast<PinnedRegion*>(index_.first_in(keys))) {
+    keys.start = indexed_part(region->range).end;
+    visit(*region);
+  }
+}
+
+PinnedRegion* RegionStore::find(Range range, Access access) noexcept {
+  const std::lock_guard lock(mutex_);
+  for (const uintptr_t address : {range.start, range.start - page_bytes()}) {
+    auto* region = static_cast<PinnedRegion*>(index_.find(address));
+    if (region == nullptr || !region->range.contains(range) || !allows(region->access, access)) continue;
+    if (region->references.fetch_add(1) == 0) {
+      idle_bytes_.sub(region->range.size());
+      busy_bytes_.add(region->range.size());
+    }
+    region->reused = true;
+    return region;
+  }
+  return nullptr;
 }
 
 int RegionStore::create(Range range, Access access, Purpose purpose, PinnedRegion*& region) noexcept {
@@ -65,18 +102,14 @@ int RegionStore::create(Range range, Access access, Purpose purpose, PinnedRegio
     budget_.refund(range.whole_pages().size(), purpose);
     return error;
   }
-  region->start = range.start;
-  region->end = range.end;
-  region->owner = this;
-  region->references.store(1, std::memory_order_relaxed);
+  region->range = range;
   region->access = access;
+  region->store = this;
   region->purpose = purpose;
-  uncached_.push_back(*region);
   budget_.note_peak();
-  if (purpose == Purpose::transfer) {
-    busy_bytes.add(range.size());
-    transfer_bytes_.add_shared(range.size());
-  }
+  const std::lock_guard lock(mutex_);
+  uncached_.push_back(*region);
+  if (purpose == Purpose::transfer) busy_bytes_.add(range.size());
   if (purpose != Purpose::queue) {
     stats_->registrations.add();
     trace(TraceEvent::registration, range.start, range.size());
@@ -84,117 +117,105 @@ int RegionStore::create(Range range, Access access, Purpose purpose, PinnedRegio
   return 0;
 }
 
-void RegionStore::cache(PinnedRegion& region) noexcept {
-  const std::lock_guard lock(lock_);
-  if (!index_.insert(indexed_part(region.range()), region)) return;
+// Another thread may have applied an unmap while this region was being pinned, and so could not remove it.
+// Read under the lock, the caller's own reader shows all such unmaps.
+void RegionStore::insert(PinnedRegion& region, UnmapReader& unmaps, size_t max_count) noexcept {
+  Removal removal(*this);
+  const Range keys = indexed_part(region.range);
+  bool unmapped = false;
+  unmaps.drain(
+      [&](UnmapEvent event) { unmapped = unmapped || event.range.whole_pages().overlaps(region.range); });
+  if (unmapped) return history_.note(keys, MissReason::unmapped);
+  for_each_indexed(keys, [&](PinnedRegion& other) { removal.take(other); });
+  if (stats_->regions.get() >= max_count || !index_.insert(keys, region)) return;
   region.cached = true;
   region.hook.unlink();
   cached_.push_back(region);
   stats_->regions.add();
 }
 
-void RegionStore::destroy(PinnedRegion& region) noexcept {
+void RegionStore::release(PinnedRegion& region) noexcept {
   if (abandoned_) return;
-  if (region.purpose == Purpose::transfer) {
-    transfer_bytes_.sub_shared(region.range().size());
-    busy_bytes.sub(region.range().size());
-  }
-  unpin(region);
-  delete &region;
-}
-
-Overlap RegionStore::survey(Range pages) noexcept {
-  const std::lock_guard lock(lock_);
-  Overlap overlap{.span = pages};
-  for (Range rest = indexed_part(pages);
-       const auto* region = static_cast<PinnedRegion*>(index_.first_in(rest));) {
-    overlap.any = true;
-    overlap.in_one_region = overlap.in_one_region || region->range().contains(pages);
-    overlap.span = overlap.span.joined(region->range());
-    overlap.access = overlap.access | region->access;
-    rest.start = indexed_part(region->range()).end;
-  }
-  return overlap;
-}
-
-void RegionStore::displace(Range pages) noexcept {
-  for (Range rest = indexed_part(pages);;) {
-    std::unique_lock lock(lock_);
-    auto* region = static_cast<PinnedRegion*>(index_.first_in(rest));
-    if (region == nullptr) return;
-    rest.start = indexed_part(region->range()).end;
-    uncache(*region, lock);
+  Removal removal(*this);
+  if (region.references.fetch_sub(1) != 1) return;
+  if (region.purpose == Purpose::transfer) busy_bytes_.sub(region.range.size());
+  if (region.cached) {
+    idle_bytes_.add(region.range.size());
+  } else {
+    removal.take(region);
   }
 }
 
-void RegionStore::invalidate(Range range) noexcept {
+void RegionStore::remove(Range pages) noexcept {
+  Removal removal(*this);
+  for_each_indexed(indexed_part(pages), [&](PinnedRegion& region) { removal.take(region); });
+}
+
+void RegionStore::apply_unmaps() noexcept {
+  if (applied_unmaps_.load(std::memory_order_acquire) == published_unmaps()) return;
+  Removal removal(*this);
+  unmaps_.drain([&](UnmapEvent event) { invalidate(event.range, removal); });
+  applied_unmaps_.store(unmaps_.position(), std::memory_order_release);
+}
+
+void RegionStore::invalidate(Range range, Removal& removal) noexcept {
   const Range pages = range.whole_pages();
-  for (Range rest{pages.start - std::min(pages.start, page_bytes()), pages.end};;) {
-    std::unique_lock lock(lock_);
-    auto* region = static_cast<PinnedRegion*>(index_.first_in(rest));
-    if (region == nullptr) return;
-    rest.start = indexed_part(region->range()).end;
-    if (!region->range().overlaps(pages)) continue;
+  for_each_indexed({pages.start - std::min(pages.start, page_bytes()), pages.end}, [&](PinnedRegion& region) {
+    if (!region.range.overlaps(pages)) return;
     stats_->invalidations.add();
-    trace(TraceEvent::unmap, region->start, region->range().size());
-    history_.note(indexed_part(region->range()), MissReason::unmapped);
-    uncache(*region, lock);
-  }
+    trace(TraceEvent::unmap, region.range.start, region.range.size());
+    history_.note(indexed_part(region.range), MissReason::unmapped);
+    removal.take(region);
+  });
 }
 
-// A second chance for regions that were reused approximates "least recently used" without reordering on a
-// hit.
+// The clock algorithm: a second chance for regions that were reused approximates "least recently used".
 size_t RegionStore::evict_one() noexcept {
   if (idle_bytes() == 0) return 0;
-  std::unique_lock lock(lock_);
+  Removal removal(*this);
   for (uint64_t steps = 2 * stats_->regions.get(); steps > 0; --steps) {
     PinnedRegion& region = cached_.front();
     if (std::exchange(region.reused, false) || in_use(region)) {
       cached_.splice(cached_.end(), cached_, cached_.begin());
       continue;
     }
-    const Range range = region.range();
     stats_->evictions.add();
-    trace(TraceEvent::eviction, range.start, range.size());
-    history_.note(indexed_part(range), MissReason::evicted);
-    uncache(region, lock);
-    return range.size();
+    trace(TraceEvent::eviction, region.range.start, region.range.size());
+    history_.note(indexed_part(region.range), MissReason::evicted);
+    removal.take(region);
+    return region.range.size();
   }
   return 0;
 }
 
-MissReason RegionStore::past_of(Range pages) noexcept {
-  const std::lock_guard lock(lock_);
-  return history_.reason_for(indexed_part(pages));
+// Bounded, since other threads may be filling the cache meanwhile.
+void RegionStore::evict_all() noexcept {
+  for (uint64_t left = stats_->regions.get(); left > 0 && evict_one() != 0; --left) {
+  }
+}
+
+Overlap RegionStore::overlap_with(Range pages) noexcept {
+  const std::lock_guard lock(mutex_);
+  Overlap overlap{.span = pages, .past_reason = history_.reason_for(indexed_part(pages))};
+  for_each_indexed(indexed_part(pages), [&](const PinnedRegion& region) {
+    overlap.any = true;
+    overlap.in_one_region = overlap.in_one_region || region.range.contains(pages);
+    overlap.span = overlap.span.joined(region.range);
+    overlap.access = overlap.access | region.access;
+  });
+  return overlap;
 }
 
 void RegionStore::note_miss(Range pages, MissReason reason) noexcept {
-  const std::lock_guard lock(lock_);
+  const std::lock_guard lock(mutex_);
   history_.note(indexed_part(pages), reason);
 }
 
-size_t RegionStore::idle_bytes() const noexcept {
-  const uint64_t held = transfer_bytes_.get();
-  return held - std::min(held, busy_bytes.get());
-}
-
-void RegionStore::uncache(PinnedRegion& region, std::unique_lock<SpinLock>& lock) noexcept {
-  index_.erase(indexed_part(region.range()));
-  stats_->regions.sub();
-  region.hook.unlink();
-  region.cached = false;
-  if (in_use(region)) return uncached_.push_back(region);
-  transfer_bytes_.sub_shared(region.range().size());
-  lock.unlock();
-  unpin(region);
-  delete &region;
-}
-
-void RegionStore::unpin(const PinnedRegion& region) noexcept {
-  const Range range = region.range();
+void RegionStore::deregister(const PinnedRegion& region) noexcept {
   registrar_.unpin(region.keys);
-  budget_.refund(range.whole_pages().size(), region.purpose);
-  if (region.purpose != Purpose::queue) trace(TraceEvent::deregistration, range.start, range.size());
+  budget_.refund(region.range.whole_pages().size(), region.purpose);
+  if (region.purpose != Purpose::queue)
+    trace(TraceEvent::deregistration, region.range.start, region.range.size());
 }
 
 }  // namespace pinion

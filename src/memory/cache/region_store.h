@@ -1,7 +1,7 @@
-// The registrations of one cache: their index, their order of eviction and their end.
+// The registrations of one cache: their index, their order of eviction, and their removal after an unmap.
 //
-// One thread at a time, the cache's user, makes all calls but those marked otherwise. Other threads only ever
-// take regions that are not in use, so the user needs the lock to start using a region but not to stop.
+// Thread-safe. Its lock is never held across a call of the registrar. A region's count of references leaves
+// or reaches zero only under that lock.
 #pragma once
 
 #include <atomic>
@@ -11,111 +11,92 @@
 #include "memory/budget/pin_budget.h"
 #include "memory/cache/miss_history.h"
 #include "memory/cache/page_index.h"
+#include "memory/monitor/unmap_log.h"
 #include "observe/stats.h"
 
 namespace pinion {
 
-// Never held across a registration. Unlocking is a plain store, which a mutex cannot offer.
-class SpinLock {
- public:
-  void lock() noexcept {
-    while (locked_.exchange(true, std::memory_order_acquire)) [[unlikely]] wait();
-  }
-  void unlock() noexcept { locked_.store(false, std::memory_order_release); }
+class RegionStore;
 
- private:
-  [[gnu::cold]] void wait() const noexcept;
-
-  std::atomic<bool> locked_{false};
-};
-
+// Only its store writes it.
 struct PinnedRegion : Registration {
-  [[nodiscard]] Range range() const noexcept { return {start, end}; }
-
+  RegionStore* store = nullptr;  // null once the cache is gone
   Purpose purpose = Purpose::transfer;
+  std::atomic<bool> cached{false};  // lookups can find it
+  bool reused = false;              // since the eviction sweep last passed it
   ListHook hook;
 };
 
-// What is cached where a new region would go.
+// What the store knows of the pages where a new region would go.
 struct Overlap {
-  bool any = false;
+  bool any = false;  // some cached region overlaps them
   bool in_one_region = false;
-  Range span;  // of those regions and the new one
-  Access access = Access::local_read;
+  Range span;                          // of those regions and the new one
+  Access access = Access::local_read;  // of those regions together
+  MissReason past_reason = MissReason::first_use;
 };
 
-class RegionStore : public RegistrationOwner {
+class RegionStore {
  public:
   RegionStore(Registrar& registrar, PinBudget& budget) : registrar_(registrar), budget_(budget) {}
   RegionStore(const RegionStore&) = delete;
   RegionStore& operator=(const RegionStore&) = delete;
   ~RegionStore();
 
-  // Counts a reference to the cached region that holds `length` bytes at `address` with these rights.
-  [[nodiscard, gnu::always_inline]] PinnedRegion* use(uintptr_t address, size_t length,
-                                                      Access access) noexcept {
-    const std::lock_guard lock(lock_);
-    auto* region = static_cast<PinnedRegion*>(index_.find(address));
-    if (!serves(region, address, length, access)) [[unlikely]] {
-      region = static_cast<PinnedRegion*>(index_.find(address - page_bytes()));
-      if (!serves(region, address, length, access)) return nullptr;
-    }
-    const uint32_t references = region->references.load(std::memory_order_relaxed);
-    region->references.store(references + 1, std::memory_order_relaxed);
-    if (references == 0) busy_bytes.add(region->end - region->start);
-    region->reused = true;
-    return region;
-  }
-
+  // Counts a reference to the cached region that holds `range` with these rights, if there is one.
+  [[nodiscard]] PinnedRegion* find(Range range, Access access) noexcept;
   // Registers a range that the budget has been charged for, and refunds that on failure. Returns 0 or a
-  // positive errno. The region is in use and not cached.
+  // positive errno. The region has one reference and is not cached.
   [[nodiscard]] int create(Range range, Access access, Purpose purpose, PinnedRegion*& region) noexcept;
-  // Makes a region findable, if there is memory. Nothing may overlap it.
-  void cache(PinnedRegion& region) noexcept;
-  // For a region that is neither cached nor in use any more.
-  void destroy(PinnedRegion& region) noexcept;
+  // Caches a new region in the place of any that it overlaps, unless `max_count` others are cached or
+  // `unmaps`, which started before its pages were pinned, shows that some of them have gone.
+  void insert(PinnedRegion& region, UnmapReader& unmaps, size_t max_count) noexcept;
+  void release(PinnedRegion& region) noexcept;
 
-  [[nodiscard]] Overlap survey(Range pages) noexcept;
   // These take regions out of the cache. One that is in use lives until its last reference goes.
-  void displace(Range pages) noexcept;
-  void invalidate(Range range) noexcept;
-  // Returns the bytes released, or 0 if nothing is idle. Any thread.
+  void remove(Range pages) noexcept;
+  // On return, every unmap published before the call has been applied, by this thread or another.
+  void apply_unmaps() noexcept;
+  // Returns the bytes released, or 0 if no region is idle.
   size_t evict_one() noexcept;
+  void evict_all() noexcept;
 
-  [[nodiscard]] MissReason past_of(Range pages) noexcept;
+  [[nodiscard]] Overlap overlap_with(Range pages) noexcept;
   void note_miss(Range pages, MissReason reason) noexcept;
 
-  // Any thread.
-  [[nodiscard]] size_t idle_bytes() const noexcept;
+  // Of the regions for transfers: those in use, and those that could be evicted.
+  [[nodiscard]] size_t busy_bytes() const noexcept { return busy_bytes_.get(); }
+  [[nodiscard]] size_t idle_bytes() const noexcept { return idle_bytes_.get(); }
   [[nodiscard]] CacheStats& stats() const noexcept { return *stats_; }
 
-  // In the child of a fork the keys are the parent's, and the lock may be held by a thread that is not there.
+  // For the child of a fork, where the keys are the parent's and the lock's holder may not exist. Callers
+  // test `abandoned` before any call but `release`.
   void abandon() noexcept { abandoned_ = true; }
   [[nodiscard]] bool abandoned() const noexcept { return abandoned_; }
 
  private:
   using Regions = List<PinnedRegion, &PinnedRegion::hook>;
+  class Removal;
 
-  static bool serves(const PinnedRegion* region, uintptr_t address, size_t length, Access access) noexcept {
-    return region != nullptr && address < region->end && length - 1 < region->end - address &&
-           allows(region->access, access);
-  }
-  static Range indexed_part(Range pages) noexcept;
+  template <class Visit>
+  void for_each_indexed(Range keys, Visit visit) noexcept;
+  void invalidate(Range range, Removal& removal) noexcept;
+  void deregister(const PinnedRegion& region) noexcept;
 
-  // Gives up the lock to deregister a region that is not in use.
-  void uncache(PinnedRegion& region, std::unique_lock<SpinLock>& lock) noexcept;
-  void unpin(const PinnedRegion& region) noexcept;
-
-  SpinLock lock_;
-  PageIndex index_;
-  StatsSlot<CacheStats> stats_;
   Registrar& registrar_;
   PinBudget& budget_;
+  StatsSlot<CacheStats> stats_;
+  bool abandoned_ = false;
+
+  std::mutex mutex_;  // for writing anything below
+  PageIndex index_;
   Regions cached_;    // the next to be considered for eviction first
   Regions uncached_;  // all in use
   MissHistory history_;
-  Stat transfer_bytes_;
-  bool abandoned_ = false;
+  UnmapReader unmaps_;
+  std::atomic<uint64_t> applied_unmaps_{unmaps_.position()};  // moves once the regions are out
+  Stat busy_bytes_;
+  Stat idle_bytes_;
 };
 
 }  // namespace pinion

@@ -23,12 +23,14 @@ struct MemoryKeys {
 struct RegistrarLimits {
   size_t max_regions;
   size_t max_region_bytes;
+  bool hidden_from_children = false;  // fork leaves pinned pages out of the child
 };
 
+// Several threads may call it at once.
 class Registrar {
  public:
   virtual ~Registrar() = default;
-  // Returns 0 or a positive errno. May be called from any thread.
+  // Returns 0 or a positive errno.
   [[nodiscard]] virtual int pin(void* address, size_t length, Access access, MemoryKeys& keys) noexcept = 0;
   virtual void unpin(const MemoryKeys& keys) noexcept = 0;
   [[nodiscard]] virtual RegistrarLimits limits() const noexcept = 0;

@@ -4,6 +4,7 @@
 #include <rdma/fi_errno.h>
 
 #include <cerrno>
+#include <optional>
 #include <tuple>
 
 #include "memory/budget/free_ram.h"
@@ -18,7 +19,11 @@ constexpr size_t chunk_bytes = size_t{2} << 20;
 // Below this, copying is cheaper than pinning.
 constexpr size_t least_chunk_bytes = size_t{16} << 10;
 
+// What acquire, acquire_prefix and acquire_if_cheap ask for.
 enum class Need : uint8_t { whole, prefix, cheap_prefix };
+
+// `unconfirmed`: a region was found, but the monitor could not tell in time whether its pages are current.
+enum class Lookup : uint8_t { hit, miss, unconfirmed };
 
 struct Request {
   Range range;
@@ -27,11 +32,11 @@ struct Request {
 };
 
 struct Plan {
-  Range own;    // the request's pages that are to be pinned
-  Range pages;  // those, with any cached regions that the new one replaces
+  Range wanted;  // the request's pages that are to be pinned
+  Range pages;   // those, with any cached regions that the new one replaces
   Access access;
   MissReason reason;
-  bool cacheable = false;
+  std::optional<UnmapReader> unmaps;  // since before the plan was made; empty if it is not to be cached
 };
 
 bool is_valid(const void* address, size_t length) noexcept {
@@ -45,8 +50,7 @@ Access without_remote_write(Access access) noexcept {
 // The adapter's keys serve all ranks of the node.
 size_t default_max_count(const RegistrarLimits& limits) noexcept {
   const size_t half = std::max<size_t>(limits.max_regions / 2, 1);
-  const auto cores = static_cast<size_t>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L));
-  return std::max(half / cores, std::min<size_t>(half, 1024));
+  return std::max(half / online_cores(), std::min<size_t>(half, 1024));
 }
 
 bool turns_caching_off(const Settings& settings) noexcept {
@@ -64,103 +68,82 @@ class RegistrationCache::Policy {
     member_.budget().configure(settings.cache_max_bytes);
   }
 
-  [[gnu::always_inline]] int acquire(const void* address, size_t length, Access access, Need need,
-                                     Pin& pin) noexcept {
-    if (!events_.behind() && hit(reinterpret_cast<uintptr_t>(address), length, length, access, pin))
-        [[likely]]
-      return 0;
-    return acquire_slowly(address, length, access, need, pin);
-  }
-
+  int acquire(const void* address, size_t length, Access access, Need need, Pin& pin) noexcept;
   int register_exact(const void* address, size_t length, Access access, Purpose purpose, Pin& pin) noexcept;
-  void collect() noexcept;
 
   RegionStore& store() noexcept { return member_.store(); }
   PinBudget& budget() noexcept { return member_.budget(); }
   Pinner& pinner() noexcept { return pinner_; }
 
  private:
-  // Looks for a region that holds `least` of the `length` bytes.
-  [[gnu::always_inline]] bool hit(uintptr_t address, size_t length, size_t least, Access access,
-                                  Pin& pin) noexcept {
-    PinnedRegion* region = store().use(address, least, access);
-    if (region == nullptr) return false;
-    Pin found(region);
-    length = std::min(length, region->end - address);
-    unsure_ = !member_.monitor()->is_current({address, address + length});
-    if (events_.behind()) [[unlikely]]
-      collect();
-    if (unsure_ || !region->cached) [[unlikely]]
-      return false;
-    store().stats().hits.add();
-    trace(TraceEvent::hit, address, length);
-    pin = std::move(found);
-    return true;
-  }
-
-  [[gnu::noinline]] int acquire_slowly(const void* address, size_t length, Access access, Need need,
-                                       Pin& pin) noexcept;
-  int refuse(const void* address, size_t length) noexcept;
+  // Looks for a region that holds the first `least_bytes` of the request.
+  [[nodiscard]] Lookup look_up(const Request& request, size_t least_bytes, Pin& pin) noexcept;
+  [[nodiscard]] int pin_after_miss(const Request& request, size_t room, bool may_cache, Pin& pin) noexcept;
   [[nodiscard]] Range first_pages(const Request& request, size_t room) noexcept;
-  [[nodiscard]] Plan plan(const Request& request, Range own, size_t room) noexcept;
-  [[nodiscard]] PinnedRegion* carry_out(const Request& request, Plan& plan, Purpose purpose,
-                                        FailedPin& failure) noexcept;
-  [[nodiscard]] bool has_room_for_one_more() noexcept;
+  [[nodiscard]] Plan make_plan(Range wanted, Access access, size_t room, bool may_cache) noexcept;
+  [[nodiscard]] PinnedRegion* pin_planned(const Request& request, Plan& plan, Purpose purpose,
+                                          FailedPin& failure) noexcept;
+  int refuse(const void* address, size_t length) noexcept;
   // The most that one region may take and leave the cache useful to others.
-  [[nodiscard]] size_t comfortable(size_t room) const noexcept {
+  [[nodiscard]] size_t largest_region(size_t room) const noexcept {
     return std::min(room / 2, pinner_.limits().max_region_bytes);
   }
 
-  UnmapReader events_;
-  bool unsure_ = false;  // the monitor could not vouch for the region that this lookup found
   ProcessMemory::Member member_;
   Pinner pinner_;
-  size_t max_count_;
+  const size_t max_count_;
 };
 
-void RegistrationCache::Policy::collect() noexcept {
-  if (store().abandoned()) return;
-  events_.drain([this](UnmapEvent event) {
-    if (store().stats().regions.get() != 0) store().invalidate(event.range);
-  });
-}
-
-int RegistrationCache::Policy::refuse(const void* address, size_t length) noexcept {
-  const FailedPin failure{address, length, EINVAL, PinFailure::bad_range};
-  record(failure);
-  return pinner_.report(failure);
-}
-
-int RegistrationCache::Policy::acquire_slowly(const void* address, size_t length, Access access, Need need,
-                                              Pin& pin) noexcept {
+int RegistrationCache::Policy::acquire(const void* address, size_t length, Access access, Need need,
+                                       Pin& pin) noexcept {
   if (store().abandoned()) return -FI_ENOMEM;
   if (!is_valid(address, length)) return need == Need::cheap_prefix ? -FI_EINVAL : refuse(address, length);
   const Request request{Range::of(address, length), access, need};
+  Lookup lookup = look_up(request, length, pin);
+  if (lookup == Lookup::hit) return 0;
   const size_t room = budget().room_for(Purpose::transfer);
   // A buffer that is too large for one region is served by the chunks that it has.
-  const bool in_chunks = need != Need::whole && request.range.whole_pages().size() > comfortable(room);
-  unsure_ = false;
-  collect();
-  if (hit(request.range.start, length, in_chunks ? std::min(length, least_chunk_bytes / 2) : length, access,
-          pin))
-    return 0;
+  if (lookup == Lookup::miss && need != Need::whole &&
+      request.range.whole_pages().size() > largest_region(room))
+    lookup = look_up(request, least_chunk_bytes / 2, pin);
+  return lookup == Lookup::hit ? 0 : pin_after_miss(request, room, lookup == Lookup::miss, pin);
+}
 
-  const Range own = first_pages(request, room);
-  const size_t busy = store().busy_bytes.get() + own.size();
-  if (need == Need::cheap_prefix && busy > room / 4) return -FI_EAGAIN;
+// The monitor's check is a system call, so it is made with a reference held and no lock.
+Lookup RegistrationCache::Policy::look_up(const Request& request, size_t least_bytes, Pin& pin) noexcept {
+  store().apply_unmaps();
+  PinnedRegion* region = store().find(request.range.prefix(least_bytes), request.access);
+  if (region == nullptr) return Lookup::miss;
+  Pin found(region);
+  const Range used = request.range.prefix(region->range.end - request.range.start);
+  if (!member_.monitor()->is_current(used)) return Lookup::unconfirmed;
+  store().apply_unmaps();
+  if (!region->cached) return Lookup::miss;
+  store().stats().hits.add_shared();
+  trace(TraceEvent::hit, used.start, used.size());
+  pin = std::move(found);
+  return Lookup::hit;
+}
+
+int RegistrationCache::Policy::pin_after_miss(const Request& request, size_t room, bool may_cache,
+                                              Pin& pin) noexcept {
+  const Range wanted = first_pages(request, room);
+  const size_t busy = store().busy_bytes() + wanted.size();
+  if (request.need == Need::cheap_prefix && busy > room / 4) return -FI_EAGAIN;
   // What the application holds must not use up the room that transfers need, nor RAM that it never touches.
-  const bool standing = need == Need::whole && (busy > room / 4 * 3 || !ram_can_hold(own));
-  const Purpose purpose = standing ? Purpose::standing : Purpose::transfer;
-  Plan chosen = plan(request, own, purpose == Purpose::transfer ? room : 0);
-  chosen.cacheable = chosen.cacheable && purpose == Purpose::transfer;
+  const bool outside_cache = request.need == Need::whole && (busy > room / 4 * 3 || !fits_ram_share(wanted));
+  Plan plan = make_plan(wanted, request.access, outside_cache ? 0 : room, may_cache);
+  if (outside_cache) plan.unmaps.reset();
   FailedPin failure{};
-  PinnedRegion* region = carry_out(request, chosen, purpose, failure);
-  if (region == nullptr && need == Need::cheap_prefix) return -FI_EAGAIN;
+  PinnedRegion* region =
+      pin_planned(request, plan, outside_cache ? Purpose::application : Purpose::transfer, failure);
+  if (region == nullptr && request.need == Need::cheap_prefix) return -FI_EAGAIN;
 
-  store().stats().misses[static_cast<size_t>(chosen.reason)].add();
-  trace(TraceEvent::miss, request.range.start, length, static_cast<uint16_t>(chosen.reason));
-  if (region == nullptr) return pinner_.report({address, length, failure.error, failure.cause});
-  if (region->end < request.range.end) store().stats().chunked.add();
+  store().stats().misses[static_cast<size_t>(plan.reason)].add_shared();
+  trace(TraceEvent::miss, request.range.start, request.range.size(), static_cast<uint16_t>(plan.reason));
+  if (region == nullptr)
+    return pinner_.report({request.range.address(), request.range.size(), failure.error, failure.cause});
+  if (region->range.end < request.range.end) store().stats().chunked.add_shared();
   pin = Pin(region);
   return 0;
 }
@@ -170,72 +153,77 @@ Range RegistrationCache::Policy::first_pages(const Request& request, size_t room
   const Range pages = request.range.whole_pages();
   if (request.need == Need::whole) return pages;
   const size_t page = page_bytes();
-  if (pages.size() <= comfortable(room) &&
-      (pages.size() <= chunk_bytes + page || store().survey(pages.prefix(page)).any))
+  if (pages.size() <= largest_region(room) &&
+      (pages.size() <= chunk_bytes + page || store().overlap_with(pages.prefix(page)).any))
     return pages;
   const size_t chunk =
       std::min(std::clamp(room / 4, least_chunk_bytes, chunk_bytes), pinner_.limits().max_region_bytes);
   return pages.prefix(std::max(chunk / page, size_t{1}) * page);
 }
 
-// Watching comes before pinning. No event is consumed from the survey on, so one that concerns the new region
-// is still in the log at the next lookup.
-Plan RegistrationCache::Policy::plan(const Request& request, Range own, size_t room) noexcept {
-  Plan result{own, own, request.access, MissReason::no_monitor};
+// The order matters: watch, start reading unmaps, look at the cached neighbours, and only then pin. Whatever
+// replaces a page of the new region from then on is seen when the region is inserted, or later.
+Plan RegistrationCache::Policy::make_plan(Range wanted, Access access, size_t room, bool may_cache) noexcept {
+  Plan plan{wanted, wanted, access, MissReason::no_monitor, {}};
   Monitor* monitor = member_.monitor();
-  if (monitor == nullptr || monitor->deaf()) return result;
-  result.reason = MissReason::unwatchable;
-  if (unsure_ || !monitor->watch(own)) return result;
-  collect();
+  if (monitor == nullptr) return plan;
+  plan.reason = MissReason::unwatchable;
+  if (may_cache && monitor->watch(wanted)) plan.unmaps.emplace();
+  if (monitor->stopped()) return {wanted, wanted, access, MissReason::no_monitor, {}};
+  if (!plan.unmaps) return plan;
+  store().apply_unmaps();
 
-  result.cacheable = true;
-  const MissReason past = store().past_of(own);
-  const Overlap overlap = store().survey(own);
-  result.reason = past;
-  if (!overlap.any) return result;
-  result.reason = overlap.in_one_region ? MissReason::more_rights : MissReason::larger_range;
-  if (overlap.span.size() > comfortable(room)) return result;
+  const Overlap overlap = store().overlap_with(wanted);
+  plan.reason = overlap.past_reason;
+  if (!overlap.any) return plan;
+  plan.reason = overlap.in_one_region ? MissReason::more_rights : MissReason::larger_range;
+  if (overlap.span.size() > largest_region(room)) return plan;
   // Pinning a large region anew for each small slice that sticks out of it would take quadratic time. Such a
   // slice goes uncached, unless it comes back.
-  const bool worth_it = overlap.in_one_region || past == MissReason::larger_range ||
-                        overlap.span.size() <= std::max(4 * own.size(), chunk_bytes);
-  if (worth_it) {
-    result.pages = overlap.span;
-    result.access = request.access | without_remote_write(overlap.access);
+  const bool merge = overlap.in_one_region || overlap.past_reason == MissReason::larger_range ||
+                     overlap.span.size() <= std::max(4 * wanted.size(), chunk_bytes);
+  if (merge) {
+    plan.pages = overlap.span;
+    plan.access = access | without_remote_write(overlap.access);
   } else {
-    result.cacheable = false;
-    store().note_miss(own, MissReason::larger_range);
+    plan.unmaps.reset();
+    store().note_miss(wanted, MissReason::larger_range);
   }
-  return result;
+  return plan;
 }
 
-PinnedRegion* RegistrationCache::Policy::carry_out(const Request& request, Plan& plan, Purpose purpose,
-                                                   FailedPin& failure) noexcept {
-  if (plan.cacheable) store().displace(plan.pages);
-  plan.cacheable = plan.cacheable && has_room_for_one_more();
+PinnedRegion* RegistrationCache::Policy::pin_planned(const Request& request, Plan& plan, Purpose purpose,
+                                                     FailedPin& failure) noexcept {
+  // The regions that the new one replaces go first, so that it can have their room and keys.
+  if (plan.unmaps) {
+    store().remove(plan.pages);
+    if (store().stats().regions.get() >= max_count_) store().evict_one();
+  }
   PinnedRegion* region = pinner_.pin(plan.pages, plan.access, purpose, failure);
   // The wider range or rights may be what failed: part of it can be read-only.
-  if (region == nullptr && (plan.pages != plan.own || plan.access != request.access))
-    region = pinner_.pin(plan.own, request.access, purpose, failure);
+  if (region == nullptr && (plan.pages != plan.wanted || plan.access != request.access))
+    region = pinner_.pin(plan.wanted, request.access, purpose, failure);
   const size_t least = std::max(least_chunk_bytes, page_bytes());
-  for (Range pages = plan.own; region == nullptr && request.need == Need::prefix &&
-                               failure.cause != PinFailure::bad_range && pages.size() > least;) {
+  for (Range pages = plan.wanted; region == nullptr && request.need == Need::prefix &&
+                                  failure.cause != PinFailure::bad_range && pages.size() > least;) {
     pages = pages.prefix(std::clamp(pages.size() / 2, least, chunk_bytes)).whole_pages();
     region = pinner_.pin(pages, request.access, purpose, failure);
   }
-  if (region != nullptr && plan.cacheable) store().cache(*region);
+  if (region != nullptr && plan.unmaps) store().insert(*region, *plan.unmaps, max_count_);
   return region;
 }
 
-bool RegistrationCache::Policy::has_room_for_one_more() noexcept {
-  return store().stats().regions.get() < max_count_ || store().evict_one() != 0;
+int RegistrationCache::Policy::refuse(const void* address, size_t length) noexcept {
+  const FailedPin failure{address, length, EINVAL, PinFailure::bad_range};
+  record(failure);
+  return pinner_.report(failure);
 }
 
 int RegistrationCache::Policy::register_exact(const void* address, size_t length, Access access,
                                               Purpose purpose, Pin& pin) noexcept {
   if (store().abandoned()) return -FI_ENOMEM;
   if (!is_valid(address, length)) return refuse(address, length);
-  collect();
+  store().apply_unmaps();
   FailedPin failure{};
   PinnedRegion* region = pinner_.pin(Range::of(address, length), access, purpose, failure);
   if (region == nullptr) return pinner_.report(failure);
@@ -265,7 +253,7 @@ bool RegistrationCache::acquire_if_cheap(const void* address, size_t length, Acc
 }
 
 int RegistrationCache::register_exact(const void* address, size_t length, Access access, Pin& pin) noexcept {
-  return policy_->register_exact(address, length, access, Purpose::standing, pin);
+  return policy_->register_exact(address, length, access, Purpose::application, pin);
 }
 
 int RegistrationCache::register_queue(const void* address, size_t length, Access access, Pin& pin) noexcept {
@@ -281,12 +269,13 @@ bool RegistrationCache::make_room(size_t wanted_bytes) noexcept {
 }
 
 void RegistrationCache::flush() noexcept {
-  policy_->collect();
-  while (!policy_->store().abandoned() && policy_->store().evict_one() != 0) {
-  }
+  collect();
+  if (!policy_->store().abandoned()) policy_->store().evict_all();
 }
 
-void RegistrationCache::collect() noexcept { policy_->collect(); }
+void RegistrationCache::collect() noexcept {
+  if (!policy_->store().abandoned()) policy_->store().apply_unmaps();
+}
 
 const CacheStats& RegistrationCache::stats() const noexcept { return policy_->store().stats(); }
 

@@ -1,5 +1,5 @@
-// The registrations of one protection domain. Calls on one cache and its pins are serialised by the
-// caller; different caches may be used from different threads at once.
+// The registrations of one protection domain. Any threads may call a cache and release its Pins at once,
+// but not while it is being destroyed. No lock is held across a registration or a hit's system call.
 #pragma once
 
 #include <cstddef>
@@ -38,7 +38,6 @@ class RegistrationCache {
   [[nodiscard]] size_t queue_allowance() const noexcept;
   // For memory that a driver pins itself (queue pairs, completion queues): evicts idle registrations to
   // make room after a failure. Returns false, having reported why, if there was nothing to evict.
-  // This call and queue_allowance are safe on any thread.
   [[nodiscard]] bool make_room(size_t wanted_bytes) noexcept;
   // Drops every registration that is not in use.
   void flush() noexcept;
@@ -51,8 +50,5 @@ class RegistrationCache {
   class Policy;
   std::unique_ptr<Policy> policy_;
 };
-
-// The external monitor's input: the host program is about to unmap or replace this range.
-void report_unmap(const void* address, size_t length) noexcept;
 
 }  // namespace pinion

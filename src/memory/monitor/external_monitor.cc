@@ -1,12 +1,12 @@
-// The host program reports unmaps: through report_unmap, or through the hooks of Open MPI or UCX.
+// The external monitor: the host program reports unmaps, by report_unmap or the hooks of Open MPI or UCX.
 #include <dlfcn.h>
 #include <link.h>
 
 #include <string>
 
 #include "base/error.h"
-#include "memory/cache/registration_cache.h"
-#include "memory/monitor/code_guard.h"
+#include "memory/monitor/patched_code.h"
+#include "memory/monitor/self_test.h"
 #include "observe/log.h"
 
 namespace pinion {
@@ -14,7 +14,7 @@ namespace {
 
 class ReportedMonitor final : public Monitor {
  public:
-  ReportedMonitor() noexcept : Monitor(MonitorChoice::external, false) {}
+  ReportedMonitor() noexcept : Monitor(MonitorChoice::external) {}
 };
 
 // Finds a function even in a library that was loaded privately, as Python loads MPI. The library then stays.
@@ -48,7 +48,7 @@ bool subscribe_to_open_mpi(bool /*may_install*/) {
   return true;
 }
 
-// Unasked, UCX is not made to install hooks, which might overwrite somebody else's.
+// UCX's hooks may overwrite another library's, so only the external monitor has it install them.
 bool subscribe_to_ucx(bool may_install) {
   struct Unmapped {
     void* address;
@@ -77,22 +77,18 @@ constexpr HostLibrary host_libraries[] = {{"Open MPI", subscribe_to_open_mpi}, {
 
 }  // namespace
 
-void report_unmap(const void* address, size_t length) noexcept {
-  if (length != 0) publish_unmap({Range::of(address, length)});
-}
-
 bool listen_to_host_libraries() {
   bool any = false;
   for (const HostLibrary& library : host_libraries) any = library.subscribe(false) || any;
   return any;
 }
 
-std::unique_ptr<Monitor> start_external_monitor(bool host_reports) {
+std::unique_ptr<Monitor> start_external_monitor() {
   std::string failures;
   for (const HostLibrary& library : host_libraries) {
-    if (!library.subscribe(host_reports)) continue;
+    if (!library.subscribe(true)) continue;
     try {
-      auto monitor = std::make_unique<GuardedMonitor>(MonitorChoice::external, std::vector<const uint8_t*>{});
+      auto monitor = std::make_unique<HookMonitor>(MonitorChoice::external, std::vector<const uint8_t*>{});
       self_test(*monitor);
       PINION_INFO("unmaps are reported by the hooks of {}", library.name);
       return monitor;
@@ -101,8 +97,6 @@ std::unique_ptr<Monitor> start_external_monitor(bool host_reports) {
                   error.what();
     }
   }
-  if (!host_reports)
-    throw Error(FI_EOPNOTSUPP, failures.empty() ? "neither Open MPI nor UCX is in use" : failures);
   if (!failures.empty())
     PINION_WARN("the external monitor relies on the program's own calls of report_unmap: {}", failures);
   return std::make_unique<ReportedMonitor>();

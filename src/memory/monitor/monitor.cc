@@ -1,3 +1,4 @@
+// What all monitors share: which mappings can be watched, and which are.
 #include "memory/monitor/monitor.h"
 
 #include <new>
@@ -13,7 +14,7 @@ constexpr size_t max_remembered_ranges = 16384;
 }  // namespace
 
 bool Monitor::watch(Range pages) noexcept {
-  if (deaf()) return false;
+  if (stopped()) return false;
   const std::lock_guard lock(mutex_);
   events_.drain([this](UnmapEvent event) {
     if (!event.mapping_stays) forget(event.range.whole_pages());
@@ -40,9 +41,9 @@ bool Monitor::watch_mappings(Range pages) {
       refused_[refusals_++ % refused_.size()] = mapping->range;
       return false;
     }
-    const Range armed = arm(*mapping, pages);
-    if (armed.size() == 0) return false;
-    remember(armed);
+    const Range watched = watch_mapping(*mapping, pages);
+    if (watched.size() == 0) return false;
+    remember(watched);
     next = mapping->range.end;
   }
   return true;
@@ -74,8 +75,8 @@ void Monitor::forget(Range range) noexcept {
   }
 }
 
-void Monitor::go_deaf(const char* why) noexcept {
-  const bool first = !deaf_.exchange(true);
+void Monitor::stop(const char* why) noexcept {
+  const bool first = !stopped_.exchange(true);
   publish_unmap({all_addresses});
   if (!first) return;
   pin_stats().monitor.set(static_cast<uint64_t>(MonitorChoice::none));

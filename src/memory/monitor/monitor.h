@@ -25,21 +25,21 @@ class Monitor {
   // Whether any change to these pages will be published from now on. A watch covers whole mappings and lasts
   // as long as they do, so no registration can take it away from another.
   [[nodiscard]] bool watch(Range pages) noexcept;
-  // Asked before each hit: whether every change so far to this watched range is in the log.
-  [[nodiscard]] bool is_current(Range range) noexcept { return !reports_late_ || catch_up(range); }
+  // Asked before each hit: whether every change so far to this watched range is in the log. Waits for no
+  // lock.
+  [[nodiscard]] virtual bool is_current(Range /*range*/) noexcept { return true; }
   // It has stopped for good, and watches nothing.
-  [[nodiscard]] bool deaf() const noexcept { return deaf_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool stopped() const noexcept { return stopped_.load(std::memory_order_acquire); }
   // For the child of a fork, which never uses or destroys the monitor.
   virtual void abandon() noexcept {}
 
  protected:
-  Monitor(MonitorChoice kind, bool reports_late) noexcept : kind_(kind), reports_late_(reports_late) {}
-  [[gnu::cold]] void go_deaf(const char* why) noexcept;
+  explicit Monitor(MonitorChoice kind) noexcept : kind_(kind) {}
+  [[gnu::cold]] void stop(const char* why) noexcept;
 
  private:
   // Starts to watch as much of `mapping` as is wise, and at least its part of `pages`. Empty on failure.
-  virtual Range arm(const Mapping& mapping, Range /*pages*/) noexcept { return mapping.range; }
-  virtual bool catch_up(Range /*range*/) noexcept { return true; }
+  virtual Range watch_mapping(const Mapping& mapping, Range /*pages*/) noexcept { return mapping.range; }
 
   bool watch_mappings(Range pages);
   [[nodiscard]] bool is_watched(Range pages) const noexcept;
@@ -47,27 +47,29 @@ class Monitor {
   void forget(Range range) noexcept;
 
   MonitorChoice kind_;
-  bool reports_late_;
-  std::atomic<bool> deaf_{false};
+  std::atomic<bool> stopped_{false};
 
   // What is known about mappings, since asking the kernel can take a pass over all of them.
   std::mutex mutex_;
   UnmapReader events_;
   std::map<uintptr_t, uintptr_t> watched_;  // end to start, with neighbours joined
-  std::array<Range, 16> refused_{};         // their ends go unreported, so each is confirmed before use
+  // File mappings that were refused lately. Their unmaps are not reported, so each is checked before use.
+  std::array<Range, 16> refused_{};
   size_t refusals_ = 0;
 };
 
-// Each throws Error with the cause and the cure.
-std::unique_ptr<Monitor> start_userfaultfd_monitor();
-std::unique_ptr<Monitor> start_memhooks_monitor();
-// Listens to Open MPI or UCX. With `host_reports`, it starts without either and relies on report_unmap.
-std::unique_ptr<Monitor> start_external_monitor(bool host_reports);
+// Held while a monitor starts, ends or patches code, and across fork, so that a child never inherits any of
+// that half done.
+inline constinit std::mutex monitor_setup_mutex;
 
-// Null for `none`, and for `automatic` when no monitor works. Throws Error if a named one cannot start.
+// Null for `none`, and for `automatic` without a complete monitor. Throws Error if a named one cannot start.
 std::unique_ptr<Monitor> start_monitor(MonitorChoice choice);
 
-// Replaces pages in several ways, and throws Error if `monitor` misses one.
-void self_test(Monitor& monitor);
+// Each throws Error with the cause and the cure. A userfaultfd monitor that the user has `named` also runs
+// where it cannot see guard pages.
+std::unique_ptr<Monitor> start_userfaultfd_monitor(bool named);
+std::unique_ptr<Monitor> start_memhooks_monitor();
+// Listens to Open MPI or UCX. Without either, it relies on the program to call report_unmap.
+std::unique_ptr<Monitor> start_external_monitor();
 
 }  // namespace pinion

@@ -1,6 +1,6 @@
-// Each patch replaces the one five-byte instruction before a `syscall` by a jump. No thread can be stopped in
-// the middle of a single instruction, nothing needs relocating, and the library keeps its own handling of
-// arguments and errno.
+// Patches the C library. Each patch replaces the one five-byte instruction before a `syscall` by a jump. No
+// thread can be stopped in the middle of a single instruction, nothing needs relocating, and the library
+// keeps its own handling of arguments and errno.
 #include "memory/monitor/syscall_patch.h"
 
 #include "base/error.h"
@@ -15,24 +15,26 @@
 
 #include <algorithm>
 #include <atomic>
-#include <csignal>
 #include <cstring>
 #include <span>
 #include <string>
 
 #include "base/os/system.h"
-#include "memory/monitor/code_guard.h"
+#include "base/os/thread.h"
+#include "memory/monitor/patched_code.h"
 
 extern "C" {
 [[gnu::used]] constinit std::atomic<long (*)(const pinion::SystemCall&) noexcept> pinion_syscall_hook{
     nullptr};
+[[gnu::used]] constinit std::atomic<bool> pinion_diverts_all{false};
 void pinion_syscall_entry();
 }
 
 // Entered with the registers set for a system call and %rcx pointing at its instruction. Like that
-// instruction it changes only %rax, %rcx and %r11, and leaves the red zone alone.
+// instruction it changes only %rax, %rcx and %r11, and leaves the red zone alone. A call that is not
+// diverted goes straight back to that instruction (label 1); one that is calls the hook (label 2).
 static_assert(SYS_mmap == 9 && SYS_munmap == 11 && SYS_brk == 12 && SYS_mremap == 25 && SYS_madvise == 28 &&
-              SYS_shmat == 30);
+              SYS_shmat == 30 && SYS_process_madvise == 440 && pinion::madv_guard_install == 102);
 asm(R"(
   .pushsection .text
   .globl pinion_syscall_entry
@@ -41,6 +43,21 @@ asm(R"(
 pinion_syscall_entry:
   .cfi_startproc
   .cfi_undefined rip
+  cmp $440, %rax
+  jne 3f
+  cmp $102, %r10d
+  jmp 4f
+3:
+  cmp $28, %rax
+  jne 5f
+  cmp $102, %edx
+4:
+  je 2f
+5:
+  cmpb $0, pinion_diverts_all(%rip)
+  je 1f
+  cmp $440, %rax
+  je 2f
   cmp $31, %rax
   ja 1f
   mov $(1 << 9 | 1 << 11 | 1 << 12 | 1 << 25 | 1 << 28 | 1 << 30), %r11d
@@ -78,23 +95,21 @@ namespace {
 constexpr size_t site_bytes = 5;
 constexpr size_t stub_bytes = 32;
 constexpr uint8_t jump_opcode = 0xe9;
-constexpr std::array<uint8_t, 6> diverted{SYS_mmap, SYS_munmap, SYS_brk, SYS_mremap, SYS_madvise, SYS_shmat};
+constexpr std::array<uint32_t, 5> mapping_calls{SYS_mmap, SYS_munmap, SYS_brk, SYS_mremap, SYS_shmat};
 constexpr std::array<uint8_t, 2> syscall_opcode{0x0f, 0x05};
 // mov 8(%rsp), %r9: the last instruction before the call in syscall(), which allocators and other libraries'
 // hooks use.
 constexpr std::array<uint8_t, site_bytes> load_sixth_argument{0x4c, 0x8b, 0x4c, 0x24, 0x08};
-constexpr size_t syscall_function_bytes = 48;
 
 struct Patch {
   const uint8_t* site;
   std::array<uint8_t, site_bytes> jump;
 
-  [[nodiscard]] bool stands() const noexcept {
+  [[nodiscard]] bool in_place() const noexcept {
     return site != nullptr && std::equal(jump.begin(), jump.end(), site);
   }
 };
 
-// Callers are serialised.
 constinit std::array<Patch, 128> patches{};
 
 // The executable segment that holds `address`, or that belongs to the object loaded there.
@@ -120,7 +135,10 @@ Range code_segment_of(uintptr_t address) noexcept {
 
 // mov $number, %eax
 bool loads_diverted_number(const uint8_t* site) noexcept {
-  return site[0] == 0xb8 && std::ranges::count(diverted, site[1]) != 0 && (site[2] | site[3] | site[4]) == 0;
+  uint32_t number = 0;
+  std::memcpy(&number, site + 1, sizeof number);
+  return site[0] == 0xb8 && (number == SYS_madvise || number == SYS_process_madvise ||
+                             (pinion_diverts_all && std::ranges::count(mapping_calls, number) != 0));
 }
 
 std::vector<uint8_t*> find_sites(Range code, const uint8_t* syscall_function) {
@@ -128,7 +146,7 @@ std::vector<uint8_t*> find_sites(Range code, const uint8_t* syscall_function) {
   if (code.size() <= site_bytes) return sites;
   auto* at = static_cast<uint8_t*>(code.address()) + site_bytes;
   const uint8_t* end = at + code.size() - site_bytes;
-  const Range generic = Range::of(syscall_function, syscall_function_bytes);
+  const Range generic = Range::of(syscall_function, syscall_wrapper_bytes);
   while (void* call =
              memmem(at, static_cast<size_t>(end - at), syscall_opcode.data(), syscall_opcode.size())) {
     uint8_t* site = static_cast<uint8_t*>(call) - site_bytes;
@@ -211,16 +229,14 @@ void write_jump(uint8_t* site, const uint8_t* stub, Range spare_page) noexcept {
 }
 
 void patch(uint8_t* site, const uint8_t* stub, Range spare_page) {
-  auto* record = std::ranges::find_if_not(patches, &Patch::stands);
+  auto* record = std::ranges::find_if_not(patches, &Patch::in_place);
   if (record == patches.end())
     throw Error(FI_EOPNOTSUPP, "this C library makes memory system calls in too many places");
   protect(Range::of(site, site_bytes), PROT_READ | PROT_WRITE | PROT_EXEC);
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  write_jump(site, stub, spare_page);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  {
+    const AllSignalsBlocked blocked;  // a handler on this thread could be parked for ever
+    write_jump(site, stub, spare_page);
+  }
   record->site = site;
   std::copy_n(site, site_bytes, record->jump.begin());
   protect(Range::of(site, site_bytes), PROT_READ | PROT_EXEC);
@@ -238,8 +254,9 @@ void patch_segment(Range code) {
 }
 
 bool holds_patch(Range code) noexcept {
-  return std::ranges::any_of(
-      patches, [&](const Patch& patch) { return patch.stands() && code.contains(Range::of(patch.site, 1)); });
+  return std::ranges::any_of(patches, [&](const Patch& patch) {
+    return patch.in_place() && code.contains(Range::of(patch.site, 1));
+  });
 }
 
 // A jump, or the load of an address to jump to, that is not ours.
@@ -271,20 +288,22 @@ long call_kernel(const SystemCall& call) noexcept {
   return result;
 }
 
-Diversion divert_memory_calls(long (*hook)(const SystemCall& call) noexcept) {
+Diversion divert_memory_calls(Diverted calls, long (*hook)(const SystemCall& call) noexcept) {
   const uint8_t* libc = libc_function("munmap");
   if (libc == nullptr) throw Error(FI_EOPNOTSUPP, "the program is not linked to a shared C library");
   keep_this_library_loaded();
   pinion_syscall_hook = hook;
+  if (calls == Diverted::all) pinion_diverts_all = true;
   call_kernel({SYS_membarrier, {MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE}});
   patch_segment(code_segment_of(reinterpret_cast<uintptr_t>(libc)));
   if (const uintptr_t loader = getauxval(AT_BASE)) patch_segment(code_segment_of(loader));
   Diversion result;
   for (const Patch& patch : patches)
-    if (patch.stands()) result.sites.push_back(patch.site);
+    if (patch.in_place()) result.sites.push_back(patch.site);
   for (const std::string_view name : unmapping_functions) {
     const uint8_t* entry = libc_function(name.data());
-    if (entry != nullptr && is_taken_over(entry)) {
+    if (entry == nullptr || (calls != Diverted::all && !name.ends_with("madvise"))) continue;
+    if (is_taken_over(entry)) {
       result.taken_over = name.data();
     } else if (name != "sbrk" && !holds_patch(body_of(entry))) {
       throw Error(FI_EOPNOTSUPP,
@@ -310,8 +329,8 @@ long call_kernel(const SystemCall& call) noexcept {
   return result == -1 ? -errno : result;
 }
 
-Diversion divert_memory_calls(long (* /*hook*/)(const SystemCall& call) noexcept) {
-  throw Error(FI_EOPNOTSUPP, "it exists only for glibc on x86-64");
+Diversion divert_memory_calls(Diverted /*calls*/, long (* /*hook*/)(const SystemCall& call) noexcept) {
+  throw Error(FI_EOPNOTSUPP, "code is patched only in glibc on x86-64");
 }
 
 }  // namespace pinion

@@ -1,3 +1,4 @@
+// The ring of unmap events. Each slot is a seqlock.
 #include "memory/monitor/unmap_log.h"
 
 #include <sched.h>
@@ -33,6 +34,10 @@ void publish_unmap(UnmapEvent event) noexcept {
   slot.end_and_kind.store(event.range.end | (event.mapping_stays ? mapping_stays_bit : 0),
                           std::memory_order_release);
   slot.stamp.store(number + 1, std::memory_order_release);
+}
+
+void report_unmap(const void* address, size_t length) noexcept {
+  if (length != 0) publish_unmap({Range::of(address, length)});
 }
 
 UnmapEvent UnmapReader::take(uint64_t head) noexcept {

@@ -1,5 +1,6 @@
-// The kernel reports unmaps of registered mappings, and holds the unmapping thread until the report is read.
-// Mappings are registered for write protection and never protected, so no page fault comes our way.
+// The userfaultfd monitor. The kernel reports unmaps of registered mappings, and holds the unmapping thread
+// until the report is read. Mappings are registered for write protection and never protected, so no page
+// fault comes our way.
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
@@ -11,43 +12,55 @@
 #include <sys/syscall.h>
 
 #include <cerrno>
+#include <optional>
 #include <string>
 
 #include "base/error.h"
 #include "base/os/system.h"
 #include "base/os/thread.h"
+#include "memory/monitor/guard_page_hooks.h"
 #include "memory/monitor/monitor.h"
+#include "memory/monitor/self_test.h"
+#include "memory/monitor/syscall_patch.h"
 #include "observe/log.h"
 
 namespace pinion {
 namespace {
 
-// How long a lookup waits for another thread's unmap before it goes round the cache.
-constexpr int settle_yields = 8;
-constexpr int settle_pauses = 8;
-constexpr size_t arms_between_counts = 1024;
-constexpr uint64_t feature_of_linux_5_18 = uint64_t{1} << 11;  // UFFD_FEATURE_EXACT_ADDRESS
+// How long a lookup waits for another thread's unmap before it does without the cache.
+constexpr int waiting_yields = 8;
+constexpr int waiting_pauses = 8;
+constexpr size_t watches_between_counts = 1024;
+constexpr const char* newer_kernel = "it needs Linux 5.15, or a kernel with its changes to userfaultfd";
 
 [[noreturn]] void fail(const char* call, int error, const char* cure) {
   throw Error(error, std::string(call) + " failed (" + error_text(error) + "); " + cure);
 }
 
-FileDescriptor open_userfaultfd() {
+// A seccomp profile or a sysctl may deny the system call to a process that has been given the device.
+int create_userfaultfd() {
   constexpr int flags = O_CLOEXEC | O_NONBLOCK;
+  constexpr unsigned long new_userfaultfd = _IO(0xaa, 0);  // USERFAULTFD_IOC_NEW, which older headers lack
   long fd = syscall(SYS_userfaultfd, flags | UFFD_USER_MODE_ONLY);
   if (fd < 0 && errno == EINVAL) fd = syscall(SYS_userfaultfd, flags);
-  if (fd < 0)
-    fail("the userfaultfd system call", errno,
-         "allow it in the container's seccomp profile or the unit's SystemCallFilter");
-  FileDescriptor file(static_cast<int>(fd));
+  if (fd >= 0) return static_cast<int>(fd);
+  const int error = errno;
+  const Uncancellable uncancellable;
+  if (const FileDescriptor device{open("/dev/userfaultfd", O_RDWR | O_CLOEXEC)})
+    fd = ioctl(device.get(), new_userfaultfd, flags | UFFD_USER_MODE_ONLY);
+  if (fd >= 0) return static_cast<int>(fd);
+  fail("the userfaultfd system call", error,
+       "allow it in the container's seccomp profile or the unit's SystemCallFilter, or give access to "
+       "/dev/userfaultfd");
+}
+
+FileDescriptor open_userfaultfd() {
+  FileDescriptor file(create_userfaultfd());
   uffdio_api api{.api = UFFD_API,
                  .features = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP};
-  if (ioctl(file.get(), UFFDIO_API, &api) != 0) fail("UFFDIO_API", errno, "it needs Linux 5.15 or later");
-  // Older kernels keep a flag where later ones count unread events, so two unmaps at once can hide one.
-  if ((api.features & feature_of_linux_5_18) == 0 && !kernel_is_at_least(5, 15))
-    throw Error(FI_EOPNOTSUPP, "it needs Linux 5.15 or later");
+  if (ioctl(file.get(), UFFDIO_API, &api) != 0) fail("UFFDIO_API", errno, newer_kernel);
   if ((api.features & UFFD_FEATURE_PAGEFAULT_FLAG_WP) == 0)
-    throw Error(FI_EOPNOTSUPP, "this kernel's userfaultfd has no write-protect mode");
+    throw Error(FI_EOPNOTSUPP, "this kernel's userfaultfd has no write-protect mode; use one that has");
   return file;
 }
 
@@ -55,38 +68,43 @@ class UserfaultfdMonitor final : public Monitor {
  public:
   UserfaultfdMonitor();
   ~UserfaultfdMonitor() override;
+  bool is_current(Range range) noexcept override;
   void abandon() noexcept override;
+  void hook_guard_pages(bool required);
 
  private:
   enum class Probe : uint8_t { registered, unregistered, changing, broken };
 
-  Range arm(const Mapping& mapping, Range pages) noexcept override;
-  bool catch_up(Range range) noexcept override;
+  Range watch_mapping(const Mapping& mapping, Range pages) noexcept override;
 
   [[nodiscard]] Probe probe(Range pages) const noexcept;
   [[nodiscard]] Probe probe_across_mappings(Range pages) const noexcept;
-  [[nodiscard]] Probe settle(Range pages) noexcept;
+  [[nodiscard]] Probe probe_once_quiet(Range pages) noexcept;
   [[nodiscard]] bool register_range(Range range) const noexcept;
+  bool unregister_range(Range range) const noexcept;
   [[nodiscard]] bool has_room_for_mappings() noexcept;
-  void check_probe();
+  void test_probe();
+  [[nodiscard]] bool counts_unread_events(Range from, Range to);
+  [[nodiscard]] bool guard_page_hooks_work() noexcept;
   void unregister_all() noexcept;
   void read_events() noexcept;
   void run() noexcept;
 
-  FileDescriptor faults_ = open_userfaultfd();
+  FileDescriptor userfaultfd_ = open_userfaultfd();
   FileDescriptor stop_{eventfd(0, EFD_CLOEXEC)};
-  std::atomic<bool> stopping_{false};  // orders our last use of `faults_` before the thread closes it
+  std::atomic<bool> stopping_{false};  // orders our last use of `userfaultfd_` before the thread closes it
   pthread_t thread_{};
   // Reading an event releases the unmapping thread, so from before the read until the event is published
   // the log cannot be trusted.
   std::atomic<int> readers_{0};
-  size_t arms_ = 0;
+  size_t watches_ = 0;
   bool room_for_mappings_ = true;
+  std::optional<GuardPageHooks> guard_page_hooks_;  // only on kernels that need them
 };
 
-UserfaultfdMonitor::UserfaultfdMonitor() : Monitor(MonitorChoice::userfaultfd, true) {
+UserfaultfdMonitor::UserfaultfdMonitor() : Monitor(MonitorChoice::userfaultfd) {
   if (!stop_) fail("eventfd", errno, "raise ulimit -n");
-  check_probe();
+  test_probe();
   thread_ = start_thread<&UserfaultfdMonitor::run>("pinion-unmaps", *this);
 }
 
@@ -98,7 +116,7 @@ UserfaultfdMonitor::~UserfaultfdMonitor() {
 }
 
 void UserfaultfdMonitor::abandon() noexcept {
-  faults_.reset();
+  userfaultfd_.reset();
   stop_.reset();
 }
 
@@ -107,7 +125,7 @@ void UserfaultfdMonitor::abandon() noexcept {
 // thread may be reusing it already. Is the range still registered? shmat with SHM_REMAP sends no event.
 UserfaultfdMonitor::Probe UserfaultfdMonitor::probe(Range pages) const noexcept {
   uffdio_continue request{.range = {pages.start, pages.size()}, .mode = UFFDIO_CONTINUE_MODE_DONTWAKE};
-  if (ioctl(faults_.get(), UFFDIO_CONTINUE, &request) == 0) return Probe::unregistered;
+  if (ioctl(userfaultfd_.get(), UFFDIO_CONTINUE, &request) == 0) return Probe::unregistered;
   switch (errno) {
     case EINVAL:
     case EFAULT:  // huge pages
@@ -133,12 +151,12 @@ UserfaultfdMonitor::Probe UserfaultfdMonitor::probe_across_mappings(Range pages)
   return first == Probe::registered ? probe_across_mappings({low.end, pages.end}) : first;
 }
 
-UserfaultfdMonitor::Probe UserfaultfdMonitor::settle(Range pages) noexcept {
-  for (int attempt = 0; attempt < settle_yields + settle_pauses; ++attempt) {
+UserfaultfdMonitor::Probe UserfaultfdMonitor::probe_once_quiet(Range pages) noexcept {
+  for (int attempt = 0; attempt < waiting_yields + waiting_pauses; ++attempt) {
     const Probe state = probe_across_mappings(pages);
     if (state != Probe::changing && readers_.load() == 0) return state;
     read_events();  // our thread may be starved
-    if (attempt < settle_yields) {
+    if (attempt < waiting_yields) {
       sched_yield();
     } else {
       pause_briefly();
@@ -147,28 +165,36 @@ UserfaultfdMonitor::Probe UserfaultfdMonitor::settle(Range pages) noexcept {
   return Probe::changing;
 }
 
-bool UserfaultfdMonitor::catch_up(Range range) noexcept {
+bool UserfaultfdMonitor::is_current(Range range) noexcept {
+  if (!guard_page_hooks_work()) return false;
   const Range pages = range.whole_pages();
-  const Probe state = settle(pages);
+  const Probe state = probe_once_quiet(pages);
   if (state == Probe::unregistered) publish_unmap({pages});
-  if (state == Probe::broken) go_deaf("the program closed its file descriptor");
+  if (state == Probe::broken) stop("the program closed its file descriptor");
   return state != Probe::changing;
 }
 
 bool UserfaultfdMonitor::register_range(Range range) const noexcept {
   uffdio_register request{.range = {range.start, range.size()}, .mode = UFFDIO_REGISTER_MODE_WP};
-  return ioctl(faults_.get(), UFFDIO_REGISTER, &request) == 0;
+  return ioctl(userfaultfd_.get(), UFFDIO_REGISTER, &request) == 0;
+}
+
+bool UserfaultfdMonitor::unregister_range(Range range) const noexcept {
+  uffdio_range request{range.start, range.size()};
+  return ioctl(userfaultfd_.get(), UFFDIO_UNREGISTER, &request) == 0;
 }
 
 // Always the whole mapping: a split would make the program's own mremap of it fail.
-Range UserfaultfdMonitor::arm(const Mapping& mapping, Range pages) noexcept {
+Range UserfaultfdMonitor::watch_mapping(const Mapping& mapping, Range pages) noexcept {
   Range range = mapping.range;
-  const Probe state = settle(range.prefix(page_bytes()));
+  const Probe state = probe_once_quiet(range.prefix(page_bytes()));
   if (state != Probe::registered) {
     if (!has_room_for_mappings()) return {};
-    // Except for the heap's last page. Without it to join, each growth would stay a mapping of its own.
+    // The heap's last page stays unregistered, so that the heap's growth can merge with it. Otherwise each
+    // growth would be a mapping of its own.
     if (mapping.heap && pages.end < range.end && state == Probe::unregistered) range.end -= page_bytes();
-    // Whatever is cached here predates the mapping, and the probe is about to stop saying so.
+    // A region cached here belongs to an earlier mapping, which the probe cannot tell once this is
+    // registered.
     publish_unmap({range, true});
   }
   if (register_range(range)) return range;
@@ -180,7 +206,7 @@ Range UserfaultfdMonitor::arm(const Mapping& mapping, Range pages) noexcept {
 
 // A registered mapping no longer merges with new neighbours, so watching uses up vm.max_map_count.
 bool UserfaultfdMonitor::has_room_for_mappings() noexcept {
-  if (++arms_ % arms_between_counts == 0) {
+  if (++watches_ % watches_between_counts == 0) {
     const size_t count = count_mappings();
     room_for_mappings_ = count < max_mappings() / 2;
     if (!room_for_mappings_)
@@ -192,22 +218,70 @@ bool UserfaultfdMonitor::has_room_for_mappings() noexcept {
   return room_for_mappings_;
 }
 
-// Runs before the thread does, so the page is unregistered before it is unmapped.
-void UserfaultfdMonitor::check_probe() {
-  void* page = mmap(nullptr, page_bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (page == MAP_FAILED) fail("mmap", errno, "the process is out of memory");
-  const Range range = Range::of(page, page_bytes());
-  const bool works =
-      probe(range) == Probe::unregistered && register_range(range) && probe(range) == Probe::registered;
-  uffdio_range request{range.start, range.size()};
-  const bool unregistered = ioctl(faults_.get(), UFFDIO_UNREGISTER, &request) == 0;
-  if (!works || !unregistered) faults_.reset();
-  munmap(page, range.size());
-  if (!faults_) throw Error(FI_EOPNOTSUPP, "this kernel cannot tell which memory is being watched");
+// Distributions backport, so the kernel's version says little. This runs before the reading thread does, so
+// the pages are unregistered before they are unmapped.
+void UserfaultfdMonitor::test_probe() {
+  const size_t page = page_bytes();
+  void* pages = mmap(nullptr, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) fail("mmap", errno, "the process is out of memory");
+  const Range first = Range::of(pages, page);
+  const Range second = Range::of(first.end, page);
+  const bool works = probe(first) == Probe::unregistered && register_range(first) &&
+                     probe(first) == Probe::registered && counts_unread_events(first, second) &&
+                     unregister_range(second);
+  if (!works) userfaultfd_.reset();
+  munmap(second.address(), page);
+  if (!works) throw Error(FI_EOPNOTSUPP, std::string("userfaultfd failed its test; ") + newer_kernel);
+}
+
+// Older kernels keep a flag where later ones count unread events, so one unmap can hide another. Moving a
+// mapping makes two events, and the probe must say "changing" for as long as either is unread. This consumes
+// the mapping at `from`.
+bool UserfaultfdMonitor::counts_unread_events(Range from, Range to) {
+  struct Move {
+    void run() noexcept {
+      call_kernel(call);
+      done.store(true);
+    }
+    SystemCall call;
+    std::atomic<bool> done{false};
+  } move{{SYS_mremap, {from.start, from.size(), to.size(), MREMAP_MAYMOVE | MREMAP_FIXED, to.start}}};
+  const Uncancellable uncancellable;
+  const pthread_t mover = start_thread<&Move::run>("pinion-test", move);
+  int events = 0;
+  int counted = 0;
+  while (!move.done.load()) {
+    pollfd file{userfaultfd_.get(), POLLIN, 0};
+    if (poll(&file, 1, 1) <= 0) continue;
+    counted += probe(to) == Probe::changing ? 1 : 0;
+    uffd_msg message{};
+    events += read(file.fd, &message, sizeof message) > 0 ? 1 : 0;
+  }
+  pthread_join(mover, nullptr);
+  return events >= 2 && counted == events;
+}
+
+void UserfaultfdMonitor::hook_guard_pages(bool required) try {
+  guard_page_hooks_.emplace();
+} catch (const Error& error) {
+  const std::string why =
+      std::string("userfaultfd does not report MADV_GUARD_INSTALL, and it cannot be hooked: ") + error.what();
+  if (required)
+    throw Error(error.code(),
+                why + "; set FI_PINION_MONITOR=userfaultfd if the program does not use it on buffers");
+  PINION_INFO("{}", why);
+}
+
+bool UserfaultfdMonitor::guard_page_hooks_work() noexcept try {
+  return !guard_page_hooks_ || guard_page_hooks_->check();
+} catch (const std::exception&) {
+  stop("another library has rewritten madvise() in a way that hides MADV_GUARD_INSTALL");
+  return false;
 }
 
 // Closing the descriptor is not enough: a child made by a raw clone may hold a copy, and then an unmap would
-// wait for a reader for ever. Registering first proves that a mapping is ours, which unregistering ignores.
+// wait for a reader for ever. Unregistering would also take a mapping from another userfaultfd, so each is
+// first registered again, which succeeds only for our own.
 void UserfaultfdMonitor::unregister_all() noexcept {
   MappingReader reader;
   for (uintptr_t next = 0; const std::optional<Mapping> mapping = reader.at_or_after(next);) {
@@ -215,10 +289,8 @@ void UserfaultfdMonitor::unregister_all() noexcept {
     next = range.end;
     if (!mapping->private_anonymous) continue;
     const Probe state = probe(range.prefix(page_bytes()));
-    uffdio_range request{range.start, range.size()};
     if (state == Probe::broken) return;
-    if (state != Probe::unregistered && register_range(range))
-      ioctl(faults_.get(), UFFDIO_UNREGISTER, &request);
+    if (state != Probe::unregistered && register_range(range)) unregister_range(range);
   }
 }
 
@@ -226,7 +298,7 @@ void UserfaultfdMonitor::read_events() noexcept {
   std::array<uffd_msg, 16> messages;
   readers_.fetch_add(1);
   // Not read(), which is a cancellation point.
-  const long bytes = syscall(SYS_read, faults_.get(), messages.data(), sizeof messages);
+  const long bytes = syscall(SYS_read, userfaultfd_.get(), messages.data(), sizeof messages);
   for (size_t i = 0; bytes > 0 && i < static_cast<size_t>(bytes) / sizeof(uffd_msg); ++i) {
     const uffd_msg& message = messages[i];
     if (message.event == UFFD_EVENT_REMAP) {
@@ -240,22 +312,23 @@ void UserfaultfdMonitor::read_events() noexcept {
 }
 
 void UserfaultfdMonitor::run() noexcept {
-  std::array<pollfd, 2> files{{{faults_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
+  std::array<pollfd, 2> files{{{userfaultfd_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
   while (!stopping_.load()) {
     if (poll(files.data(), files.size(), -1) <= 0) continue;
-    if ((files[0].revents & ~POLLIN) != 0) return;          // the program closed it
-    if (files[1].revents != 0 && !stopping_.load()) break;  // or the other one
+    if ((files[0].revents & ~POLLIN) != 0) return;          // the program closed the userfaultfd
+    if (files[1].revents != 0 && !stopping_.load()) break;  // or the eventfd
     read_events();
   }
-  // A thread that exits discards its stack, which nobody would be left to hear.
-  faults_.reset();
+  // Closed here: an exiting thread discards its stack, and would wait for ever for that event to be read.
+  userfaultfd_.reset();
 }
 
 }  // namespace
 
-std::unique_ptr<Monitor> start_userfaultfd_monitor() {
+std::unique_ptr<Monitor> start_userfaultfd_monitor(bool named) {
   auto monitor = std::make_unique<UserfaultfdMonitor>();
   self_test(*monitor);
+  if (!kernel_reports_guard_pages(*monitor)) monitor->hook_guard_pages(!named);
   return monitor;
 }
 

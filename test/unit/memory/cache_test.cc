@@ -1,4 +1,6 @@
 // What the cache pins, and why it says it missed.
+#include <sys/wait.h>
+
 #include <random>
 #include <thread>
 
@@ -179,6 +181,32 @@ TEST(Cache, ASizeOrCountOfZeroTurnsCachingOff) {
       EXPECT_EQ(books.send(map_apart(mib)), 1U);
       EXPECT_EQ(books.registrar.keys_now, 0U);
       EXPECT_EQ(misses(books.cache, MissReason::no_monitor), 1U);
+    }
+  });
+}
+
+TEST(Cache, WithoutAMonitorALargeBufferGoesInChunksThatEndWithTheirPins) {
+  without_memlock([] {
+    Books books(with_monitor(MonitorChoice::none));
+    const Span buffer = map_apart(32 * mib);
+    for (int i = 0; i < 2; ++i) EXPECT_EQ(books.send(buffer), 16U);
+    EXPECT_EQ(pin_stats().peak_bytes.get(), 2 * mib);
+    EXPECT_EQ(books.registrar.keys_now, 0U);
+  });
+}
+
+TEST(Cache, ForkReleasesIdleRegionsOnlyIfAChildWouldLackTheirPages) {
+  without_memlock([] {
+    for (const bool hidden : {false, true}) {
+      FakeRegistrar registrar;
+      registrar.advertised.hidden_from_children = hidden;
+      RegistrationCache cache(registrar, Books::sized(64 * mib));
+      Pin pin;
+      for (int i = 0; i < 3; ++i) must(cache.acquire(map_apart(page).data(), page, local_write, pin));
+      const pid_t child = fork();
+      if (child == 0) _exit(0);
+      waitpid(child, nullptr, 0);
+      EXPECT_EQ(registrar.keys_now, hidden ? 1U : 3U);
     }
   });
 }

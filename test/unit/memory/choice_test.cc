@@ -5,15 +5,18 @@
 #include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
+#include <sys/personality.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include <array>
 #include <cstring>
+#include <thread>
 
 #include "api/memory_privileges.h"
 #include "base/error.h"
-#include "memory/monitor/code_guard.h"
+#include "memory/monitor/patched_code.h"
+#include "memory/monitor/self_test.h"
 #include "memory/monitor/syscall_patch.h"
 #include "unit/memory/replacements.h"
 
@@ -38,19 +41,42 @@ void forbid(uint32_t call, uint32_t argument, uint32_t flags, int error) {
   must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program));
 }
 
-void forbid_userfaultfd(int error, uint32_t flags = UINT32_MAX) { forbid(SYS_userfaultfd, 0, flags, error); }
+void forbid_userfaultfd(int error, uint32_t flags = UINT32_MAX) {
+  forbid(SYS_userfaultfd, 0, flags, error);
+  deny_userfaultfd(false);
+}
 
-// Takes over munmap as other libraries do, and then goes straight to the kernel.
-void patch_munmap() {
-  int (*replacement)(uintptr_t, size_t) = [](uintptr_t address, size_t length) {
-    return static_cast<int>(call_kernel({SYS_munmap, {address, length}}));
+void forbid_patching() { forbid(SYS_mprotect, 2, PROT_EXEC, EACCES); }
+
+// Asks the kernel, and not the monitor.
+bool kernel_hides_guard_pages() {
+  if (!has_guard_pages()) return false;
+  const Span pages = map_apart(page);
+  FileDescriptor file(static_cast<int>(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY | O_NONBLOCK)));
+  uffdio_api api{.api = UFFD_API, .features = UFFD_FEATURE_EVENT_REMOVE};
+  uffdio_register request{{reinterpret_cast<uintptr_t>(pages.data()), page}, UFFDIO_REGISTER_MODE_WP};
+  must(ioctl(file.get(), UFFDIO_API, &api) | ioctl(file.get(), UFFDIO_REGISTER, &request));
+  std::atomic<bool> returned = false;
+  const std::jthread installer([&] { returned = madvise(pages.data(), page, madv_guard_install) <= 0; });
+  for (uffd_msg message{}; !returned; relax())
+    if (read(file.get(), &message, sizeof message) > 0) return false;
+  return true;
+}
+
+// Takes over a function as other libraries do, and then goes straight to the kernel.
+template <long Number>
+void take_over(const char* function) {
+  int (*replacement)(uintptr_t, size_t, uintptr_t) = [](uintptr_t address, size_t length, uintptr_t third) {
+    return static_cast<int>(call_kernel({Number, {address, length, third}}));
   };
   std::array<uint8_t, 14> jump{0xff, 0x25};
   std::memcpy(&jump[6], &replacement, sizeof replacement);
-  const Range entry = Range::of(libc_function("munmap"), jump.size());
+  const Range entry = Range::of(libc_function(function), jump.size());
   must(mprotect(entry.whole_pages().address(), entry.whole_pages().size(), read_write | PROT_EXEC));
   std::memcpy(entry.address(), jump.data(), jump.size());
 }
+
+void patch_munmap() { take_over<SYS_munmap>("munmap"); }
 
 std::string why_it_cannot_start(MonitorChoice monitor) {
   try {
@@ -78,19 +104,97 @@ TEST(MonitorChoice, AutoTakesUserfaultfdEvenWithoutPrivileges) {
   });
 }
 
-TEST(MonitorChoice, AutoFallsBackInOneLineWhenUserfaultfdIsForbidden) {
+TEST(MonitorChoice, AutoCachesNothingWithoutUserfaultfdAndSaysInOneLineWhatToDo) {
   for (const int error : {EPERM, ENOSYS}) {
-    const Outcome outcome = with_real_pins(memhooks,
-                                           [&] {
-                                             forbid_userfaultfd(error);
-                                             Rig rig(automatic);
-                                             const Rig second_domain(automatic);
-                                             EXPECT_EQ(monitor_in_use(), memhooks);
-                                             expect_to_survive(rig, Replacement::rare_call);
-                                           },
-                                           {"using the memhooks", "seccomp", std::strerror(error)});
+    const Outcome outcome = with_real_pins(
+        none,
+        [&] {
+          forbid_userfaultfd(error);
+          Rig rig(automatic);
+          const Rig second_domain(automatic);
+          EXPECT_EQ(monitor_in_use(), none);
+          expect_to_survive(rig, Replacement::raw_call);
+        },
+        {"not cached", "seccomp", "/dev/userfaultfd", "FI_PINION_MONITOR=memhooks", std::strerror(error)});
     EXPECT_EQ(outcome.warnings.size(), outcome.skipped.empty() ? 1U : 0U);
   }
+}
+
+// The control of the test above.
+TEST(MonitorChoice, NamedMemhooksCachesWithoutUserfaultfdButGoesStaleAfterARawCall) {
+  with_real_pins(memhooks, [] {
+    forbid_userfaultfd(EPERM);
+    Rig rig(memhooks);
+    for (const Replacement& way : replacements())
+      EXPECT_EQ(static_cast<bool>(survives(rig, way)), way.route != Replacement::raw_call) << way.name;
+  });
+}
+
+TEST(MonitorChoice, AutoTakesTheDeviceWhereTheSystemCallIsDenied) {
+  with_real_pins(userfaultfd, [] {
+    if (!FileDescriptor(open("/dev/userfaultfd", O_RDWR)))
+      GTEST_SKIP() << "/dev/userfaultfd cannot be opened";
+    forbid(SYS_userfaultfd, 0, UINT32_MAX, EPERM);
+    Rig rig(automatic);
+    EXPECT_EQ(monitor_in_use(), userfaultfd);
+    expect_to_survive(rig, Replacement::raw_call);
+  });
+}
+
+TEST(MonitorChoice, AKernelThatCallsItselfOldIsJudgedByWhatItDoes) {
+  with_real_pins(userfaultfd, [] {
+    ASSERT_NE(personality(UNAME26), -1);
+    const Rig rig(automatic);
+    EXPECT_EQ(monitor_in_use(), userfaultfd);
+  });
+}
+
+class GuardPages : public testing::Test {
+ protected:
+  static void run(const std::function<void()>& body, std::vector<std::string> must_warn = {}) {
+    with_real_pins(
+        userfaultfd,
+        [&] {
+          if (!kernel_hides_guard_pages()) GTEST_SKIP() << "this kernel lacks guard pages, or reports them";
+          body();
+        },
+        std::move(must_warn));
+  }
+};
+
+TEST_F(GuardPages, AutoCachesNothingWhereTheyCannotBeHooked) {
+  run(
+      [] {
+        forbid_patching();
+        Rig rig(automatic);
+        EXPECT_EQ(monitor_in_use(), none);
+        expect_to_survive(rig, Replacement::raw_call);
+      },
+      {"not cached", "does not let code be patched", "FI_PINION_MONITOR=userfaultfd"});
+}
+
+// The control of every test of them under userfaultfd.
+TEST_F(GuardPages, NamedUserfaultfdRunsWithoutTheHooksAndThenGoesStale) {
+  run([] {
+    forbid_patching();
+    Rig rig(userfaultfd);
+    for (const Replacement& way : guard_page_replacements())
+      EXPECT_EQ(static_cast<bool>(survives(rig, way)), !contains(way.name, "guard")) << way.name;
+  });
+}
+
+TEST_F(GuardPages, CachingStopsWhenAnotherLibraryHidesThem) {
+  run(
+      [] {
+        Rig rig(automatic);
+        const Span buffer = map_apart(8 * page);
+        EXPECT_TRUE(rig.transfers(buffer));
+        take_over<SYS_madvise>("madvise");
+        guard_page_replacements().front().replace(buffer);
+        EXPECT_TRUE(rig.transfers(buffer));
+        EXPECT_EQ(monitor_in_use(), none);
+      },
+      {"hides MADV_GUARD_INSTALL"});
 }
 
 TEST(MonitorChoice, UserfaultfdIsTriedAgainWithoutTheUserModeFlag) {
@@ -114,19 +218,7 @@ TEST(MonitorChoice, ANamedMonitorThatCannotStartIsAnErrorWithItsCause) {
 }
 
 TEST(MonitorChoice, TheSelfTestFailsAMonitorThatHearsNothing) {
-  in_child([] { EXPECT_THROW(self_test(*start_external_monitor(true)), Error); });
-}
-
-TEST(MonitorChoice, NothingIsCachedWhenNoMonitorWorks) {
-  with_real_pins(memhooks,
-                 [] {
-                   forbid_userfaultfd(EPERM);
-                   patch_munmap();
-                   Rig rig(automatic);
-                   EXPECT_EQ(monitor_in_use(), none);
-                   expect_to_survive(rig, Replacement::raw_call);
-                 },
-                 {"no memory monitor works"});
+  in_child([] { EXPECT_THROW(self_test(*start_external_monitor()), Error); });
 }
 
 TEST(OtherWatchers, MemhooksNoticesALaterPatcher) {
@@ -220,20 +312,33 @@ INSTANTIATE_TEST_SUITE_P(Of, BesideHooks,
 TEST_P(BesideHooks, UserfaultfdIsUnaffected) {
   run([] {
     Rig rig(automatic);
+    EXPECT_EQ(monitor_in_use(), userfaultfd);
     expect_to_survive(rig, Replacement::common_call);
+    for (const Replacement& way : guard_page_replacements()) EXPECT_TRUE(survives(rig, way));
   });
 }
 
-TEST_P(BesideHooks, AutoSubscribesToThemWhereCodeMayNotBePatched) {
-  run(
-      [] {
-        forbid(SYS_mprotect, 2, PROT_EXEC, EACCES);
-        forbid_userfaultfd(EPERM);
-        Rig rig(automatic);
-        EXPECT_EQ(monitor_in_use(), external);
-        expect_to_survive(rig, Replacement::common_call);
-      },
-      {"using the external", "does not let code be patched"});
+TEST_P(BesideHooks, UserfaultfdGoesOnCachingWhenTheyComeLater) {
+  if (sanitized) GTEST_SKIP() << "these hooks do not work under a sanitizer";
+  with_real_pins(userfaultfd, [] {
+    Rig rig(automatic);
+    const Span buffer = map_apart(4 * page);
+    EXPECT_TRUE(rig.transfers(buffer));
+    if (!GetParam().start()) GTEST_SKIP() << GetParam().name << " is not installed";
+    EXPECT_TRUE(rig.transfers(buffer));
+    EXPECT_EQ(monitor_in_use(), userfaultfd);
+    expect_to_survive(rig, Replacement::common_call);
+    for (const Replacement& way : guard_page_replacements()) EXPECT_TRUE(survives(rig, way));
+  });
+}
+
+TEST_P(BesideHooks, ExternalSubscribesToThemWhereCodeMayNotBePatched) {
+  run([] {
+    forbid_patching();
+    Rig rig(external);
+    EXPECT_EQ(monitor_in_use(), external);
+    expect_to_survive(rig, Replacement::common_call);
+  });
 }
 
 TEST_P(BesideHooks, ExternalNoticesWhenTheyAreOverwritten) {
@@ -250,14 +355,10 @@ TEST_P(BesideHooks, ExternalNoticesWhenTheyAreOverwritten) {
 }
 
 TEST_P(BesideHooks, MemhooksWorksBeneathThemAndSeesWhatTheyMiss) {
-  run(
-      [] {
-        forbid_userfaultfd(EPERM);
-        Rig rig(automatic);
-        EXPECT_EQ(monitor_in_use(), memhooks);
-        expect_to_survive(rig, GetParam().works_up_to);
-      },
-      {"using the memhooks"});
+  run([] {
+    Rig rig(memhooks);
+    expect_to_survive(rig, GetParam().works_up_to);
+  });
 }
 
 }  // namespace

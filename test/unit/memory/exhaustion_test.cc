@@ -1,5 +1,7 @@
 // What happens when pinning fails, and what the user is told.
+#include <fcntl.h>
 #include <rdma/fi_errno.h>
+#include <sys/file.h>
 
 #include "base/os/system.h"
 #include "memory/budget/free_ram.h"
@@ -159,6 +161,22 @@ TEST(MemlockCrash, OneLineNamesHostLimitsBytesAndCures) {
       {"memlock limit on " + host_name(), "soft 0 bytes, hard unlimited",
        "0 bytes are pinned and 123456 more", "ulimit -l unlimited", "LimitMEMLOCK=infinity", "slurm.conf"});
   EXPECT_EQ(outcome.warnings.size(), 1U);
+}
+
+TEST(SparseRegion, ThatNeedsMoreThanItsShareOfRamIsPinnedByOneProcessAtATime) {
+  if (online_cores() < 2) GTEST_SKIP() << "on one core the share is all that may be taken";
+  without_memlock([] {
+    const auto turn_is_taken = [] {
+      return flock(FileDescriptor(open("/proc/meminfo", O_RDONLY)).get(), LOCK_EX | LOCK_NB) != 0;
+    };
+    Books books;
+    const Span sparse = map_apart(available_ram_bytes() / 8 * 3 / page * page);
+    std::vector<bool> taken;
+    books.registrar.before_pin = [&](Range, Access) { return taken.push_back(turn_is_taken()), 0; };
+    books.hold(sparse, local_write);
+    books.hold(sparse.first(8 * mib), local_write);
+    EXPECT_EQ(taken, (std::vector{true, false}));
+  });
 }
 
 TEST(SparseRegion, IsNotPinnedWhenRamCannotHoldItAndOneLineSaysSo) {

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "memory/mappings.h"
+#include "memory/monitor/syscall_patch.h"
 #include "unit/memory/monitors.h"
 
 namespace pinion::test {
@@ -69,6 +70,9 @@ TEST_P(NeverIntrusive, CallsKeepTheirResultsAndErrno) {
     EXPECT_EQ(errno, EINVAL);
     EXPECT_EQ(mremap(buffer.data(), buffer.size(), 2 * buffer.size(), 0), MAP_FAILED);
     EXPECT_EQ(errno, ENOMEM);
+    const FileDescriptor self(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+    EXPECT_EQ(syscall(SYS_process_madvise, self.get(), &buffer[0] - page, 1L, madv_guard_install, 0), -1);
+    EXPECT_EQ(errno, EFAULT);
     errno = EDOM;
     EXPECT_EQ(madvise(buffer.data(), page, MADV_DONTNEED), 0);
     EXPECT_EQ(syscall(SYS_getpid), getpid());

@@ -3,8 +3,10 @@
 #include <malloc.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/utsname.h>
 
-#include "memory/mappings.h"
+#include "memory/monitor/patched_code.h"
 #include "memory/monitor/syscall_patch.h"
 
 namespace pinion::test {
@@ -27,11 +29,57 @@ void unmap_raw(Span pages) {
   must(call_kernel({SYS_munmap, {reinterpret_cast<uintptr_t>(pages.data()), pages.size()}}));
 }
 
+constexpr int madv_guard_remove = 103;
+
+// The buffer comes second in the list, after a range of no importance.
+void advise_process(Span pages, int advice, bool by_syscall_function) {
+  using Function = ssize_t(int, const iovec*, size_t, int, unsigned);
+  const auto function = reinterpret_cast<Function*>(const_cast<uint8_t*>(libc_function("process_madvise")));
+  const FileDescriptor self(static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0)));
+  const iovec list[] = {{map_apart(page).data(), page}, {pages.data(), pages.size()}};
+  EXPECT_EQ(by_syscall_function || function == nullptr
+                ? syscall(SYS_process_madvise, self.get(), list, 2L, advice, 0)
+                : function(self.get(), list, 2, advice, 0),
+            static_cast<ssize_t>(page + pages.size()));
+  must(madvise(pages.data(), pages.size(), madv_guard_remove));
+}
+
+void guard_for_a_moment(Span pages) {
+  must(madvise(pages.data(), pages.size(), madv_guard_install));
+  must(madvise(pages.data(), pages.size(), madv_guard_remove));
+}
+
 using enum Replacement::Route;
 
 }  // namespace
 
-bool can_pin_system_v() { return kernel_is_at_least(6, 5); }
+bool can_pin_system_v() {
+  utsname system{};
+  uname(&system);
+  return strverscmp(system.release, "6.5") >= 0;
+}
+
+bool has_guard_pages() { return madvise(nullptr, 0, madv_guard_remove) == 0; }
+
+std::vector<Replacement> guard_page_replacements() {
+  if (!has_guard_pages()) return {};
+  return {
+      {"guard_pages", rare_call, guard_for_a_moment},
+      {"guard_on_a_middle_page", rare_call,
+       [](Span pages) { guard_for_a_moment(pages.subspan(3 * page, page)); }},
+      {"guard_pages_by_the_syscall_function", rare_call,
+       [](Span pages) {
+         for (const int advice : {madv_guard_install, madv_guard_remove})
+           must(syscall(SYS_madvise, pages.data(), pages.size(), advice));
+       }},
+      {"guard_pages_by_process_madvise", rare_call,
+       [](Span pages) { advise_process(pages, madv_guard_install, false); }},
+      {"guard_pages_by_process_madvise_and_the_syscall_function", rare_call,
+       [](Span pages) { advise_process(pages, madv_guard_install, true); }},
+      {"process_madvise_dontneed", rare_call,
+       [](Span pages) { advise_process(pages, MADV_DONTNEED, false); }},
+  };
+}
 
 std::vector<Replacement> replacements() {
   std::vector<Replacement> all{
@@ -81,6 +129,7 @@ std::vector<Replacement> replacements() {
        }},
   };
   if (can_pin_system_v()) all.insert(all.begin(), {"shmat_remap", rare_call, attach_over});
+  for (const Replacement& way : guard_page_replacements()) all.insert(all.begin(), way);
   return all;
 }
 

@@ -24,6 +24,10 @@ struct Replacement {
 
 // Before Linux 6.5, io_uring refuses System V memory, so ways that end in it are left out.
 bool can_pin_system_v();
+bool has_guard_pages();
+// The ways that Linux 6.13 added: guard pages, and process_madvise on the caller's own memory.
+std::vector<Replacement> guard_page_replacements();
+// All that this kernel has.
 std::vector<Replacement> replacements();
 
 // Caches a buffer, replaces its pages, and transfers again. Unless `blind`, an external monitor is told.

@@ -11,6 +11,7 @@
 #include "api/harness/job.h"
 #include "api/harness/process.h"
 #include "memory/cache/registration_cache.h"
+#include "memory/monitor/unmap_log.h"
 #include "unit/memory/registrars.h"
 
 namespace pinion::test {

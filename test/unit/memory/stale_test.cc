@@ -42,6 +42,19 @@ TEST_P(NeverStale, AfterAnyReplacementOfPages) {
   });
 }
 
+// The control below and the test above include these ways too, but say nothing where the kernel lacks them.
+TEST_P(NeverStale, AfterGuardPagesWhileOtherBuffersStayCached) {
+  if (!has_guard_pages()) GTEST_SKIP() << "guard pages need Linux 6.13";
+  run([](Rig& rig) {
+    const Span other = map_apart(4 * page);
+    EXPECT_TRUE(rig.transfers(other));
+    for (const Replacement& way : guard_page_replacements()) EXPECT_TRUE(survives(rig, way));
+    const uint64_t hits = rig.cache.stats().hits.get();
+    EXPECT_TRUE(rig.transfers(other));
+    EXPECT_EQ(rig.cache.stats().hits.get() - hits, caches() ? 1U : 0U);
+  });
+}
+
 TEST(BlindedMonitor, SendsStaleDataAfterEveryReplacement) {
   with_real_pins(MonitorChoice::external, [] {
     Rig rig(MonitorChoice::external);

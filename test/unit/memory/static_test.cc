@@ -1,5 +1,7 @@
 // In a statically linked program no call goes through a symbol table, and there is no shared glibc to patch.
 #include <gtest/gtest.h>
+#include <linux/userfaultfd.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -17,10 +19,12 @@ namespace {
 
 TEST(StaticProgram, FreeOfALargeBlockLeavesNothingStale) {
   if (!UringRegistrar::available()) GTEST_SKIP() << "io_uring is not allowed";
+  if (!FileDescriptor(static_cast<int>(syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY))))
+    GTEST_SKIP() << "userfaultfd is not allowed";
   // Past glibc's largest threshold, so that free always unmaps it.
   constexpr size_t block_bytes = size_t{64} << 20;
   UringRegistrar registrar;
-  RegistrationCache cache(registrar, {});
+  RegistrationCache cache(registrar, {.monitor = MonitorChoice::userfaultfd});
   std::vector<uint8_t> wire(65536);
   for (uint8_t round = 1; round <= 4; ++round) {
     void* block = std::malloc(block_bytes);
@@ -33,8 +37,7 @@ TEST(StaticProgram, FreeOfALargeBlockLeavesNothingStale) {
     }
     std::free(block);
   }
-  const bool watched = pin_stats().monitor.get() != static_cast<uint64_t>(MonitorChoice::none);
-  EXPECT_EQ(cache.stats().hits.get(), watched ? 4U : 0U);
+  EXPECT_EQ(cache.stats().hits.get(), 4U);
 }
 
 }  // namespace
