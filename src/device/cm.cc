@@ -1,3 +1,4 @@
+// The steps of rdma_cm's handshake, and the queue pair's states that go with them.
 #include "device/cm.h"
 
 #include <algorithm>

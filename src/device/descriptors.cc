@@ -1,3 +1,4 @@
+// Keeps descriptors from forked children, and combines them for waiting.
 #include "device/descriptors.h"
 
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-// What is done to the descriptors of libibverbs and librdmacm.
+// Helpers for the file descriptors of libibverbs and librdmacm: forking with them, and waiting on them.
 #pragma once
 
 #include "base/containers/list.h"

@@ -1,14 +1,15 @@
+// Opens a port, makes its queues and registrations, and passes on its asynchronous events.
 #include "device/device.h"
-
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <new>
+#include <optional>
 
 #include "base/error.h"
 #include "base/os/cancel_state.h"
 #include "base/os/system.h"
+#include "device/fork_safety.h"
 #include "device/ports.h"
 #include "memory/range.h"
 #include "observe/log.h"
@@ -31,19 +32,11 @@ uint8_t read_depth(int reported) noexcept {
   return static_cast<uint8_t>(std::clamp(reported, 0, max_reads_in_flight));
 }
 
-// When told to, rdma-core hides registered pages from a child even if the kernel would copy them. A cached
-// registration would hide a buffer and its neighbours on the heap for good, and the child would crash on
-// them.
-bool hides_pages_needlessly() noexcept {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): there is no other way
-  const bool hides = std::getenv("RDMAV_FORK_SAFE") != nullptr || std::getenv("IBV_FORK_SAFE") != nullptr;
-  return hides && ibv_is_fork_initialized() == IBV_FORK_UNNEEDED;
-}
-
-void show_to_children(void* address, size_t length) noexcept {
-  const size_t offset = reinterpret_cast<uintptr_t>(address) % page_bytes();
-  madvise(static_cast<std::byte*>(address) - offset, offset + length, MADV_DOFORK);
-}
+// What MemoryKeys::handle points to.
+struct MemoryRegion {
+  std::optional<CopiedToChildren> copied;  // from before the registration until after it
+  std::unique_ptr<ibv_mr, Closer<ibv_dereg_mr>> handle;
+};
 
 // What an asynchronous event says, in a form that outlives its acknowledgement.
 struct Report {
@@ -118,9 +111,9 @@ void Device::read_limits() {
       .reads_served = read_depth(device.max_qp_rd_atom),
       .blames_oldest = device.vendor_id == broadcom_vendor_id,
       .posts_by_write = std::ranges::count(software_vendor_ids, device.vendor_id) != 0,
-      .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size)},
+      .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size),
+                  !kernel_copies_pinned_pages()},
   };
-  hides_pages_needlessly_ = hides_pages_needlessly();
   // The kernel may report a shared receive queue that an older user-space driver lacks.
   if (limits_.shared_receives != 0 && !create_srq(1, nullptr) && (errno == EOPNOTSUPP || errno == ENOSYS)) {
     limits_.shared_receives = 0;
@@ -134,16 +127,23 @@ int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) n
   if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
   if (allows(access, Access::remote_write)) flags |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
   const Uncancellable uncancellable;
-  ibv_mr* region = (ibv_reg_mr)(pd_.get(), address, length, flags);
-  if (region == nullptr) return last_errno();
-  if (hides_pages_needlessly_) show_to_children(address, length);
-  keys = {region->lkey, region->rkey, region};
+  std::call_once(first_pin_, [this] { rdma_core_hides_pages_ = rdma_core_hides_pages(); });
+  const Range range = Range::of(address, length);
+  const bool kernel_copies = !limits_.regions.hidden_from_children;
+  std::unique_ptr<MemoryRegion> region(new (std::nothrow) MemoryRegion);
+  if (!region) return ENOMEM;
+  if (!kernel_copies) region->copied.emplace(range, rdma_core_hides_pages_);
+  region->handle.reset((ibv_reg_mr)(pd_.get(), address, length, flags));
+  if (!region->handle) return last_errno();
+  // Hiding is needless here, and a child would crash on the buffer's neighbours on the heap.
+  if (kernel_copies && rdma_core_hides_pages_) show_to_children(range);
+  keys = {region->handle->lkey, region->handle->rkey, region.release()};
   return 0;
 }
 
 void Device::unpin(const MemoryKeys& keys) noexcept {
   const Uncancellable uncancellable;
-  Closer<ibv_dereg_mr>{}(static_cast<ibv_mr*>(keys.handle));
+  delete static_cast<MemoryRegion*>(keys.handle);
 }
 
 CompChannelHandle Device::create_comp_channel() noexcept {

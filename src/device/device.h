@@ -1,4 +1,5 @@
-// One port of an adapter, with a protection domain.
+// One port of an adapter, with a protection domain. Several threads may call it at once: its limits are fixed
+// when it opens, and libibverbs is thread-safe.
 #pragma once
 
 #include <atomic>
@@ -17,9 +18,9 @@ namespace pinion {
 struct DeviceLimits {
   uint32_t cq_entries;
   uint32_t queue_depth;
-  uint32_t shared_receives;  // 0 without a shared receive queue
-  uint32_t write_pieces, read_pieces;
-  uint32_t transfer_bytes;
+  uint32_t shared_receives;            // 0 without a shared receive queue
+  uint32_t write_pieces, read_pieces;  // scatter-gather entries of one work request
+  uint32_t transfer_bytes;             // of one work request
   uint8_t reads_issued, reads_served;  // in flight on one queue pair
   bool blames_oldest;   // an error completion names the oldest request that has had no completion
   bool posts_by_write;  // its driver calls write(), a cancellation point, for each send
@@ -72,7 +73,7 @@ class Device final : public Registrar {
   [[nodiscard]] CqHandle create_cq(uint32_t entries, ibv_comp_channel* channel,
                                    DeviceObserver* observer) noexcept;
   [[nodiscard]] SrqHandle create_srq(uint32_t entries, DeviceObserver* observer) noexcept;
-  // `key` names it to the observer of its completion queue. Safe on any thread.
+  // `key` names it to the observer of its completion queue.
   [[nodiscard]] QueuePair create_queue_pair(const QueuePairShape& shape, uint32_t key) noexcept;
 
   // Neither is called with a lock held that the observer takes.
@@ -88,10 +89,11 @@ class Device final : public Registrar {
   // Our own rather than librdmacm's, whose asynchronous events every library in the process would share.
   ContextHandle context_;
   KeptFromChildren commands_kept_;
-  KeptFromChildren events_kept_;  // the copy in a child would keep it in the epoll set after silence()
+  KeptFromChildren events_kept_;  // a child's copy would keep it in our epoll set after silence()
   PdHandle pd_;
   DeviceLimits limits_{};
-  bool hides_pages_needlessly_ = false;
+  std::once_flag first_pin_;
+  bool rdma_core_hides_pages_ = false;
   std::atomic<size_t> first_inline_trial_{0};
   std::mutex observers_mutex_;
   std::vector<DeviceObserver*> observers_;

@@ -1,13 +1,15 @@
+// Lists the node's ports with their addresses, and chooses among them.
 #include "device/ports.h"
 
 #include <sched.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <span>
 
 #include "base/error.h"
 #include "base/os/system.h"
+#include "device/fork_safety.h"
+#include "memory/proc_file.h"
 #include "observe/log.h"
 
 namespace pinion {
@@ -15,7 +17,9 @@ namespace {
 
 class DeviceList {
  public:
-  DeviceList() : list_(ibv_get_device_list(&count_)) {}
+  DeviceList() : list_(ibv_get_device_list(&count_)) {
+    if (!all().empty()) init_fork_safety();
+  }
   [[nodiscard]] std::span<ibv_device*> all() const noexcept {
     return {list_.get(), list_ ? static_cast<size_t>(count_) : 0};
   }
@@ -27,13 +31,11 @@ class DeviceList {
 
 bool is_near(const ibv_device& device) {
   const std::string path = std::string(device.ibdev_path) + "/device/numa_node";
-  const std::unique_ptr<FILE, Closer<fclose>> file(std::fopen(path.c_str(), "re"));
-  char text[16] = {};
-  if (!file || std::fgets(text, sizeof text, file.get()) == nullptr) return true;
-  const long device_node = std::strtol(text, nullptr, 10);
+  ProcFile file(path.c_str());
+  const std::string_view node = file.next_line().value_or("-1");
   unsigned cpu = 0;
   unsigned own_node = 0;
-  return device_node < 0 || getcpu(&cpu, &own_node) != 0 || device_node == own_node;
+  return node.starts_with('-') || getcpu(&cpu, &own_node) != 0 || leading_number(node) == own_node;
 }
 
 void add_ports(ibv_device& device, std::vector<Port>& ports) {

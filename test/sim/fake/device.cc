@@ -237,6 +237,9 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
 void ibv_ack_async_event(ibv_async_event* event) { --as<QueuePair>(event->element.qp).unacknowledged_events; }
 
 ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
+int ibv_fork_init() { return 0; }
+extern "C" int ibv_dontfork_range(void* /*base*/, size_t /*size*/) { return 0; }
+extern "C" int ibv_dofork_range(void* /*base*/, size_t /*size*/) { return 0; }
 
 const char* ibv_event_type_str(ibv_event_type event) {
   return event == IBV_EVENT_QP_LAST_WQE_REACHED ? "last WQE reached" : "work queue error";

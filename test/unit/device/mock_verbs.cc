@@ -1,10 +1,12 @@
 #include "mock_verbs.h"
 
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 
 #include <cstring>
 
 #include "base/os/system.h"
+#include "memory/range.h"
 
 namespace pinion::test {
 namespace {
@@ -24,6 +26,11 @@ int destroy(T* object) {
   --mock->live_objects;
   delete object;
   return 0;
+}
+
+int advise_if_fork_initialized(void* address, size_t length, int advice) {
+  const Range pages = Range::of(address, length).whole_pages();
+  return mock->fork_initialized ? madvise(pages.address(), pages.size(), advice) : 0;
 }
 
 int post_send(ibv_qp* /*qp*/, ibv_send_wr* request, ibv_send_wr** refused) {
@@ -99,11 +106,30 @@ int __wrap_ibv_query_port(ibv_context* /*context*/, uint8_t /*number*/, ibv_port
 ibv_pd* __wrap_ibv_alloc_pd(ibv_context* context) { return make(ibv_pd{context}); }
 int __wrap_ibv_dealloc_pd(ibv_pd* pd) { return destroy(pd); }
 
+int __wrap_ibv_fork_init() {
+  mock->fork_initialized = mock->fork_initialized || !mock->too_late_for_fork_init;
+  return mock->fork_initialized ? 0 : EINVAL;
+}
+ibv_fork_status __wrap_ibv_is_fork_initialized() {
+  if (mock->kernel_copies_on_fork) return IBV_FORK_UNNEEDED;
+  return mock->fork_initialized ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
+}
+int __wrap_ibv_dontfork_range(void* address, size_t length) {
+  return advise_if_fork_initialized(address, length, MADV_DONTFORK);
+}
+int __wrap_ibv_dofork_range(void* address, size_t length) {
+  return advise_if_fork_initialized(address, length, MADV_DOFORK);
+}
+
 ibv_mr* __wrap_ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int access) {
   mock->pinned_access.push_back(access);
+  __wrap_ibv_dontfork_range(address, length);
   return make(ibv_mr{pd->context, pd, address, length, 0, 11, 22}, mock->pin_error);
 }
-int __wrap_ibv_dereg_mr(ibv_mr* region) { return destroy(region); }
+int __wrap_ibv_dereg_mr(ibv_mr* region) {
+  __wrap_ibv_dofork_range(region->addr, region->length);
+  return destroy(region);
+}
 
 ibv_srq* __wrap_ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
   return make(ibv_srq{pd->context, wanted->srq_context}, mock->srq_error);

@@ -39,6 +39,9 @@ class MockVerbs : public testing::Test {
   int srq_error = 0;
   int pin_error = 0;
   int post_error = 0;
+  bool kernel_copies_on_fork = true;
+  bool fork_initialized = false;  // registered pages are hidden from children
+  bool too_late_for_fork_init = false;
   std::function<int(const ibv_qp_init_attr&)> qp_error = [](const ibv_qp_init_attr&) { return 0; };
 
   // What was done to it.
