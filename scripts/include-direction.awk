@@ -16,6 +16,12 @@ function layer_of(path, parts) {
   return (parts[1] "/" parts[2]) in rank_of ? parts[1] "/" parts[2] : parts[1]
 }
 
+# The verbs link has layers of its own. 0 for a file outside it.
+function verbs_rank(path) {
+  if (path !~ /link\/verbs\//) return 0
+  return path ~ /\/queue\// ? 1 : path ~ /\/connect\// ? 2 : path ~ /\/session\// ? 3 : 4
+}
+
 FNR == 1 { layer = layer_of(FILENAME) }
 
 /^#include / {
@@ -31,6 +37,8 @@ FNR == 1 { layer = layer_of(FILENAME) }
     refuse("is not part of the provider")
   } else if (included in rank_of && rank_of[included] > rank_of[layer]) {
     refuse("is in a layer above " layer)
+  } else if (verbs_rank(FILENAME) && verbs_rank(header) > verbs_rank(FILENAME)) {
+    refuse("is in a higher folder of the verbs link")
   } else if (layer ~ /^(base.*|observe|config|memory|core|engine)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
     refuse("is about verbs, which " layer " does not know")
   }

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "link/local/handshake.h"
 #include "link/local/layout.h"
-#include "link/verbs/handshake.h"
+#include "link/verbs/connect/handshake.h"
 #include "test/fuzz/check.h"
 
 namespace pinion::fuzz {

@@ -2,7 +2,7 @@
 #include <rdma/rdma_cma.h>
 
 #include "base/error.h"
-#include "link/verbs/handshake.h"
+#include "link/verbs/connect/handshake.h"
 #include "observe/log.h"
 #include "test/sim/cluster.h"
 #include "test/sim/isolated.h"

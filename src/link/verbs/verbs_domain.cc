@@ -1,3 +1,4 @@
+// Joins a device and a registration cache, and lists the adapters.
 #include "link/verbs/verbs_domain.h"
 
 #include "device/device.h"

@@ -1,11 +1,10 @@
 // The verbs link of one endpoint: polls its completion queue and hands out what it finds.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <unordered_map>
 
-#include "link/verbs/peer.h"
+#include "link/verbs/session/session.h"
 #include "link/verbs/verbs_domain.h"
 
 namespace pinion::verbs {
@@ -21,8 +20,8 @@ class VerbsLink final : public Link {
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::verbs; }
   [[nodiscard]] bool reaches_other_nodes() const noexcept override { return true; }
-  void flush() noexcept override { resources_->sends.submit_batch(); }
-  void request_rma_notices() noexcept override { capabilities_ |= counts_rma; }
+  void flush() noexcept override { context_->sends.submit_batch(); }
+  void request_rma_notices() noexcept override { features_ |= counts_rma; }
   void start(LinkListener& listener, TrafficStats& stats) override;
   [[nodiscard]] Channel* connect(const Address& address) override;
   bool poll() noexcept override;
@@ -32,24 +31,19 @@ class VerbsLink final : public Link {
   [[nodiscard]] bool prepare_sleep() noexcept override;
 
  private:
-  static constexpr int poll_batch = 16;
-
-  Peer& peer_at(const Address& address);
-  int fetch_completions() noexcept;
+  Session& session_with(const Address& address);
   void on_completion(const ibv_wc& completion) noexcept;
-  void on_unusual_completion(const ibv_wc& completion) noexcept;
-  void on_request_done(Lane& lane, RequestId id, ibv_wc_status status) noexcept;
-  void read_news() noexcept;
-  void adopt(const News& news) noexcept;
-  void do_chores() noexcept;
-  void say_goodbye() noexcept;
+  void on_other_completion(const ibv_wc& completion, ConnectedQp* qp) noexcept;
+  void take_events() noexcept;
+  ConnectedQp* qp_for(const ConnectionEvent& event) noexcept;
+  void run_tasks() noexcept;
+  void close_gracefully() noexcept;
 
   Connector connector_;
-  std::unique_ptr<Resources> resources_;
-  std::unordered_map<Address, Peer, AddressHash> peers_;
-  uint16_t capabilities_ = offered_features;
-  int fetched_ = 0;  // completions that prepare_sleep found, for the next poll
-  std::array<ibv_wc, poll_batch> completions_{};
+  std::unique_ptr<LinkContext> context_;
+  std::unordered_map<Address, Session, AddressHash> sessions_;
+  uint16_t features_ = offered_features;
+  int wait_fd_ = -1;
 };
 
 }  // namespace pinion::verbs

@@ -234,7 +234,10 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
   return 0;
 }
 
-void ibv_ack_async_event(ibv_async_event* event) { --as<QueuePair>(event->element.qp).unacknowledged_events; }
+void ibv_ack_async_event(ibv_async_event* event) {
+  const Exclusive exclusive;
+  --as<QueuePair>(event->element.qp).unacknowledged_events;
+}
 
 ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
 int ibv_fork_init() { return 0; }

@@ -33,6 +33,7 @@ class Call {
   [[nodiscard]] Process& process() const;
 
  private:
+  Exclusive exclusive_;
   RunAs scope_;
 };
 

@@ -329,6 +329,7 @@ int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) 
 }
 
 void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
+  const Exclusive exclusive;
   as<CompletionQueue>(cq).unacknowledged_events -= nevents;
 }
 

@@ -78,6 +78,7 @@ int __wrap_fcntl(int fd, int command, ...) {
   va_start(arguments, command);
   const auto argument = va_arg(arguments, uintptr_t);
   va_end(arguments);
+  const pinion::sim::Exclusive exclusive;
   Readiness* fake = Readiness::find(fd);
   if (fake == nullptr) return __real_fcntl(fd, command, argument);
   if (command == F_SETFL) fake->status_flags = static_cast<int>(argument);
@@ -85,8 +86,11 @@ int __wrap_fcntl(int fd, int command, ...) {
 }
 
 int __wrap_epoll_ctl(int epoll, int operation, int fd, epoll_event* event) {
-  Readiness* fake = Readiness::find(fd);
-  return __real_epoll_ctl(epoll, operation, fake != nullptr ? fake->real_fd() : fd, event);
+  {
+    const pinion::sim::Exclusive exclusive;
+    if (Readiness* fake = Readiness::find(fd)) fd = fake->real_fd();
+  }
+  return __real_epoll_ctl(epoll, operation, fd, event);
 }
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

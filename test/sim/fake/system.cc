@@ -37,6 +37,7 @@ void show_crash_note(int signal) {
 
 uint64_t now_ns() noexcept {
   if (!sim::world_exists()) return 0;
+  const sim::Exclusive exclusive;
   const sim::Process* process = sim::RunAs::current();
   const uint64_t exact = sim::world().now() + (process != nullptr ? process->afterlife_ns : 0);
   return exact - exact % (4 * millisecond_ns);  // as coarse as the real clock
@@ -53,7 +54,10 @@ void pause_briefly() noexcept {
   if (world.while_paused) world.while_paused();
 }
 
-uint64_t random_u64() noexcept { return sim::world_exists() ? sim::world().random.next() : 0; }
+uint64_t random_u64() noexcept {
+  const sim::Exclusive exclusive;
+  return sim::world_exists() ? sim::world().random.next() : 0;
+}
 
 std::string host_name() {
   const sim::Process* process = sim::RunAs::current();

@@ -43,6 +43,7 @@ Call::~Call() {
 }
 
 Process& Call::process() const {
+  if (world().threaded_process != nullptr) return *world().threaded_process;
   if (scope_.previous() == nullptr) give_up("a verbs call outside any process");
   return *scope_.previous();
 }
@@ -148,6 +149,7 @@ void World::replace_pages(Process& process, const void* address, size_t length) 
 }
 
 bool World::advance(uint64_t duration_ns) {
+  const Exclusive exclusive;
   const RunAs simulator(nullptr);
   const uint64_t end = now_ + duration_ns;
   bool busy = false;

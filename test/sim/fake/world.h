@@ -14,6 +14,7 @@
 
 #include "base/address.h"
 #include "base/os/system.h"
+#include "test/sim/fake/exclusive.h"
 #include "test/sim/fake/profile.h"
 
 namespace pinion::sim {
@@ -171,6 +172,8 @@ class World {
   Totals totals;
   // What the other processes do while one waits in pause_briefly.
   std::function<void()> while_paused;
+  // Set, before any thread starts, by a test with real threads. They all run as this process.
+  Process* threaded_process = nullptr;
   std::vector<Process*> stirred;
   std::unordered_map<uint64_t, CmId*> cm_ids;  // by serial
 

@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 
 #include "link/link.h"
-#include "link/verbs/handshake.h"
-#include "link/verbs/sizing.h"
+#include "link/verbs/connect/handshake.h"
+#include "link/verbs/queue/sizing.h"
 
 namespace pinion::verbs {
 namespace {
@@ -11,10 +11,10 @@ namespace {
 const Hello sample{.purpose = Purpose::rma,
                    .name = {.ip = {10, 0, 0, 9}, .port = 0x1234, .family = AF_INET},
                    .incarnation = 0x0807060504030201,
-                   .word_address = 0x1817161514131211,
-                   .word_key = 0x24232221,
+                   .scratch_address = 0x1817161514131211,
+                   .scratch_key = 0x24232221,
                    .packet_bytes = 0x2040,
-                   .capabilities = 0x8000,
+                   .features = 0x8000,
                    .serial = 5,
                    .related = 6};
 
@@ -99,8 +99,8 @@ TEST(Sizing, FitsTheAllowanceAndTheDevice) {
       EXPECT_GE(sizing.packet_bytes, min_packet_bytes);
       EXPECT_LE(sizing.cq_entries(), limits.cq_entries);
       EXPECT_LE(sizing.send_depth, limits.queue_depth);
-      EXPECT_LE(sizing.receive_buffers, sizing.receive_tokens);
-      EXPECT_GE(sizing.send_tokens, sizing.send_depth);
+      EXPECT_LE(sizing.receive_buffers, sizing.receive_credits);
+      EXPECT_GE(sizing.send_credits, sizing.send_depth);
       EXPECT_LE(sizing.receive_buffers, sizing.shared_receives ? limits.shared_receives : UINT32_MAX);
     }
   }

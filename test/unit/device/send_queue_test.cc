@@ -1,4 +1,4 @@
-#include "link/verbs/send_queue.h"
+#include "link/verbs/queue/send_queue.h"
 
 #include <algorithm>
 #include <bit>
@@ -11,12 +11,13 @@ namespace {
 
 using test::PostedRequest;
 
-constexpr uint64_t peer_word = 0x1000;
+constexpr uint64_t peer_scratch = 0x1000;
 constexpr RemoteBuffer target{0x2000, 1};
+constexpr bool for_rma = true;
 constexpr size_t small = 32;
 constexpr size_t buffered = 1000;
 constexpr Sizing sizes{
-    .packet_bytes = min_packet_bytes, .send_buffers = 16, .send_depth = 64, .send_tokens = 256};
+    .packet_bytes = min_packet_bytes, .send_buffers = 16, .send_depth = 64, .send_credits = 256};
 
 RequestId id_of(const PostedRequest& request) { return std::bit_cast<RequestId>(request.wr_id); }
 
@@ -47,13 +48,15 @@ class Sending : public test::MockVerbs {
     EXPECT_EQ(pool_.buffers().free(), pool_.buffers().size());
   }
 
-  SendQueue& open(Purpose purpose = Purpose::messages) {
-    Connection& connection = connections_.emplace_back();
-    connection.key = static_cast<uint32_t>(connections_.size());
-    connection.purpose = purpose;
-    connection.remote.word_address = peer_word;
-    connection.qp = adapter_.create_queue_pair({.inline_data = true}, connection.key);
-    return queues_.emplace_back(pool_, connection, sizes.send_depth, agenda_, chore_);
+  SendQueue& open(bool rma = false) { return queues_.emplace_back(pool_, new_setup(rma), tasks_, task_); }
+
+  SendQueue::Setup new_setup(bool rma) {
+    const auto key = static_cast<uint32_t>(qps_.size() + 1);
+    return {qps_.emplace_back(adapter_.create_queue_pair({.inline_data = true}, key)),
+            key,
+            sizes.send_depth,
+            rma,
+            {peer_scratch, 0}};
   }
 
   // Completes what `queue` has posted, and what it posts in response. Returns the packets confirmed.
@@ -72,10 +75,10 @@ class Sending : public test::MockVerbs {
   Device adapter_{"mock0", 1};
   RegistrationCache cache_{adapter_, Settings{.monitor = MonitorChoice::none}};
   TrafficStats stats_;
-  Agenda agenda_;
-  Chore chore_;
+  TaskQueue tasks_;
+  Task task_;
   SendPool pool_{cache_, sizes};
-  std::deque<Connection> connections_;
+  std::deque<QueuePair> qps_;
   std::deque<SendQueue> queues_;
   size_t completed_ = 0;
 };
@@ -121,7 +124,7 @@ TEST_F(Sending, AnIdleTailGivesItsBufferBack) {
     pool_.tick();
   }
   EXPECT_FALSE(pool_.needs_tick());
-  EXPECT_EQ(posted.back().remote_address, peer_word);
+  EXPECT_EQ(posted.back().remote_address, peer_scratch);
   complete(queue);
   EXPECT_EQ(pool_.buffers().free(), sizes.send_buffers);
 }
@@ -146,15 +149,15 @@ TEST_F(Sending, StalledPeersCannotStarveALiveOne) {
 
 TEST_F(Sending, RequestsNeverOutnumberTheCompletionQueue) {
   for (int i = 0; i < 300; ++i) fill(open(), small);
-  for (SendQueue& queue : queues_) queue.settle();
+  for (SendQueue& queue : queues_) queue.signal_tail();
   EXPECT_TRUE(std::ranges::all_of(queues_, [](auto& queue) { return queue.in_flight() < sizes.send_depth; }));
-  EXPECT_TRUE(queues_.front().post_marker());
-  for (SendQueue& queue : queues_) std::ignore = queue.post_marker();
-  EXPECT_EQ(posted.size(), sizes.send_tokens);
+  EXPECT_TRUE(queues_.front().post_drain());
+  for (SendQueue& queue : queues_) std::ignore = queue.post_drain();
+  EXPECT_EQ(posted.size(), sizes.send_credits);
 }
 
 TEST_F(Sending, WritesFinishOnlyWithALaterReadOfThePeersWord) {
-  SendQueue& queue = open(Purpose::rma);
+  SendQueue& queue = open(for_rma);
   for (int i = 0; i < 10; ++i) transfer(queue, false);
   EXPECT_EQ(queue.finished_work(), nullptr);
   complete(queue);
@@ -162,7 +165,7 @@ TEST_F(Sending, WritesFinishOnlyWithALaterReadOfThePeersWord) {
   EXPECT_EQ(posted.size(), 12U);
   for (const PostedRequest& request : posted) {
     EXPECT_EQ(request.signalled(), request.opcode == IBV_WR_RDMA_READ);
-    EXPECT_EQ(request.signalled(), request.remote_address == peer_word);
+    EXPECT_EQ(request.signalled(), request.remote_address == peer_scratch);
   }
 }
 
@@ -171,8 +174,7 @@ TEST_F(Sending, ASignalledWriteStillWaitsForItsFlush) {
   each_signalled.signals_writes = true;
   SendPool pool(cache_, each_signalled);
   pool.set_stats(stats_);
-  open(Purpose::rma);
-  SendQueue queue(pool, connections_.back(), sizes.send_depth, agenda_, chore_);
+  SendQueue queue(pool, new_setup(for_rma), tasks_, task_);
   transfer(queue, false);
   ASSERT_EQ(signalled(), 2);
   queue.on_success(id_of(posted[0]));
@@ -183,7 +185,7 @@ TEST_F(Sending, ASignalledWriteStillWaitsForItsFlush) {
 }
 
 TEST_F(Sending, OnlyAWriteBehindARealReadIsFenced) {
-  SendQueue& queue = open(Purpose::rma);
+  SendQueue& queue = open(for_rma);
   transfer(queue, false);
   transfer(queue, false);
   EXPECT_EQ(posted.back().flags & IBV_SEND_FENCE, 0U);
@@ -193,7 +195,7 @@ TEST_F(Sending, OnlyAWriteBehindARealReadIsFenced) {
 }
 
 TEST_F(Sending, ABadKeyFailsItsOwnTransferAndCancelsThoseBehind) {
-  SendQueue& queue = open(Purpose::rma);
+  SendQueue& queue = open(for_rma);
   for (int i = 0; i < 4; ++i) transfer(queue, false);
   ASSERT_EQ(posted.size(), 5U);  // the second is the flush of the first
   queue.on_success(id_of(posted[1]));
@@ -208,7 +210,7 @@ TEST_F(Sending, ABadKeyFailsItsOwnTransferAndCancelsThoseBehind) {
 }
 
 TEST_F(Sending, AWriteWhoseFlushIsLostHasNotSucceeded) {
-  SendQueue& queue = open(Purpose::rma);
+  SendQueue& queue = open(for_rma);
   transfer(queue, false);
   queue.on_error(id_of(posted[1]), IBV_WC_RETRY_EXC_ERR);
   EXPECT_EQ(queue.outcome_of(*queue.remaining_work(), FI_ECONNRESET), FI_ECONNRESET);
@@ -226,7 +228,7 @@ TEST_F(Sending, ARefusedPostStopsTheQueueAndIsLeftToThePoll) {
   post_error = EINVAL;
   EXPECT_EQ(fill(queue, buffered), 1U);
   EXPECT_EQ(queue.post_error(), EINVAL);
-  EXPECT_TRUE(chore_.due_hook.is_linked());
+  EXPECT_TRUE(task_.due_hook.is_linked());
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-#include "link/verbs/receive_pool.h"
+// Posting receive buffers, and dealing them out where there is no shared queue.
+#include "link/verbs/queue/receive_pool.h"
 
 #include <algorithm>
 
@@ -9,14 +10,20 @@
 namespace pinion::verbs {
 namespace {
 
-constexpr uint32_t buffers_per_growth = 8 * max_peer_receives;
+constexpr uint32_t receives_per_growth = 8 * max_peer_receives;
+
+int post_receive(ibv_qp& qp, uint32_t slot, ibv_sge piece) noexcept {
+  ibv_recv_wr request{.wr_id = slot, .sg_list = &piece, .num_sge = 1};
+  ibv_recv_wr* refused = nullptr;
+  return errno_of(ibv_post_recv(&qp, &request, &refused));
+}
 
 }  // namespace
 
 ReceivePool::ReceivePool(Device& device, RegistrationCache& cache, const Sizing& sizing,
                          DeviceObserver& observer)
     : cache_(cache),
-      tokens_(sizing.receive_tokens),
+      cq_credits_(sizing.receive_credits),
       batch_(std::clamp(sizing.receive_buffers / 16, 1U, max_batch)),
       buffers_(cache, sizing.packet_bytes, sizing.receive_buffers) {
   if (!sizing.shared_receives) return;
@@ -46,15 +53,16 @@ void ReceivePool::repost() noexcept {
   last.next = rest;
 }
 
-// Buffers that a peer can do without are given only while tokens and pinnable memory are plentiful.
+// Buffers that a peer can do without are given only while credits and pinnable memory are plentiful.
 bool ReceivePool::ensure_free(bool needed) noexcept {
-  if (in_use() >= (needed ? tokens_ : tokens_ / 2)) return false;
+  if (in_use() >= (needed ? cq_credits_ : cq_credits_ / 2)) return false;
   if (buffers_.free() != 0) return true;
-  const bool plentiful = cache_.queue_allowance() >= 2 * size_t{buffers_per_growth} * buffers_.buffer_bytes();
-  return (plentiful && buffers_.grow(buffers_per_growth)) || (needed && buffers_.grow(min_peer_receives));
+  const bool plentiful =
+      cache_.queue_allowance() >= 2 * size_t{receives_per_growth} * buffers_.buffer_bytes();
+  return (plentiful && buffers_.grow(receives_per_growth)) || (needed && buffers_.grow(min_peer_receives));
 }
 
-bool ReceivePool::equip(ibv_qp& qp, ReceiveSlots& slots) noexcept {
+bool ReceivePool::post_first_buffers(ibv_qp& qp, ReceiveSlots& slots) noexcept {
   while (slots.size() < max_peer_receives && ensure_free(slots.size() < min_peer_receives)) {
     const uint32_t slot = buffers_.take();
     if (post(qp, slot) != 0) {
@@ -66,24 +74,32 @@ bool ReceivePool::equip(ibv_qp& qp, ReceiveSlots& slots) noexcept {
   return !slots.empty();
 }
 
-int ReceivePool::post(ibv_qp& qp, uint32_t slot) noexcept {
-  ibv_sge piece = piece_of(slot);
-  ibv_recv_wr request{.wr_id = slot, .sg_list = &piece, .num_sge = 1};
-  ibv_recv_wr* refused = nullptr;
-  return errno_of(ibv_post_recv(&qp, &request, &refused));
-}
+int ReceivePool::post(ibv_qp& qp, uint32_t slot) noexcept { return post_receive(qp, slot, piece_of(slot)); }
 
 void ReceivePool::take_back(ReceiveSlots& slots) noexcept {
   for (const uint32_t slot : slots) buffers_.give_back(slot);
   slots.clear();
 }
 
-void ReceivePool::restock(Connector& connector) noexcept {
+// Pinning more buffers may take long, so it happens outside the lock. The other thread only takes spares.
+void ReceivePool::refill_spares() noexcept {
   if (srq_) return;
-  for (size_t count = connector.spare_receives(); count < Connector::max_spare_receives && ensure_free(false);
-       ++count) {
+  std::unique_lock lock(spares_mutex_);
+  while (spares_.size() < spares_.capacity()) {
+    lock.unlock();
+    if (!ensure_free(false)) return;
     const uint32_t slot = buffers_.take();
-    connector.add_spare_receive({slot, piece_of(slot)});
+    lock.lock();
+    spares_.push_back({slot, piece_of(slot)});
+  }
+}
+
+void ReceivePool::post_spares(ibv_qp& qp, ReceiveSlots& slots) noexcept {
+  const std::lock_guard lock(spares_mutex_);
+  while (!spares_.empty() && slots.size() < min_peer_receives &&
+         post_receive(qp, spares_.back().slot, spares_.back().piece) == 0) {
+    slots.push_back(spares_.back().slot);
+    spares_.pop_back();
   }
 }
 

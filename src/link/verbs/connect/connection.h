@@ -1,28 +1,22 @@
 // One rdma_cm connection, as the connector and the endpoint's thread share it.
 #pragma once
 
-#include <boost/container/static_vector.hpp>
 #include <cstdint>
 
 #include "base/address.h"
 #include "base/containers/list.h"
 #include "device/cm.h"
 #include "device/device.h"
-#include "link/verbs/handshake.h"
-#include "link/verbs/sizing.h"
+#include "link/verbs/connect/handshake.h"
+#include "link/verbs/queue/receive_pool.h"
 
 namespace pinion::verbs {
-
-class Lane;
-class VerbsChannel;
 
 // Why something ended. The text is static.
 struct Failure {
   int error = 0;
   const char* reason = "";
 };
-
-using ReceiveSlots = boost::container::static_vector<uint32_t, max_peer_receives>;
 
 enum class Phase : uint8_t {
   waiting,    // a dial that backs off, or yields to the peer's own request
@@ -35,13 +29,19 @@ enum class Phase : uint8_t {
 };
 
 struct Connection {
-  uint32_t key = 0;
+  // It has no requests and no completions, so the endpoint need not know of it.
+  [[nodiscard]] bool serves_rma() const noexcept { return purpose == Purpose::rma && !dialled; }
+  [[nodiscard]] bool is_handshaking() const noexcept {
+    return phase == Phase::resolving || phase == Phase::requested;
+  }
+
+  uint32_t key = 0;  // names it in the device's events
   Purpose purpose = Purpose::messages;
   bool dialled = false;
   Address peer;
 
-  // Fixed, and readable without the lock, once the connection has been in the news.
-  uint32_t serial = 0;
+  // Fixed, and readable without the lock, once the endpoint has had an event of it.
+  uint32_t serial = 0;  // that we sent in our Hello
   Hello remote;
   ReadDepths reads;
   CmIdHandle id;
@@ -51,23 +51,19 @@ struct Connection {
   // The connector's, under its lock.
   Phase phase = Phase::waiting;
   bool was_established = false;
-  bool last_receive = false;
+  bool last_receive = false;  // the queue pair takes no more buffers from the shared queue
   Failure failure;
-  uint32_t attempts = 0;
-  uint32_t related = 0;
-  uint64_t began_ns = 0;
-  uint64_t due_ns = 0;
+  uint32_t attempts = 0;  // at dialling, this one included
+  uint32_t related = 0;   // as in Hello
+  uint64_t began_ns = 0;  // the first attempt, or the acceptance
+  uint64_t due_ns = 0;    // when this phase times out, or 0
   // Joins a connection for messages and the one that serves its peer's RMA.
   Connection* partner = nullptr;
-  ListHook peer_hook, phase_hook, news_hook;
-
-  // The endpoint's.
-  VerbsChannel* dialler = nullptr;
-  Lane* lane = nullptr;
+  ListHook peer_hook, phase_hook, mailbox_hook;
 };
 
 // The state of a connection that has changed.
-struct News {
+struct ConnectionEvent {
   Connection* connection;
   bool established;
   bool ended;

@@ -1,4 +1,5 @@
-#include "link/verbs/handshake.h"
+// Encoding and checking the private data.
+#include "link/verbs/connect/handshake.h"
 
 #include <endian.h>
 
@@ -25,10 +26,10 @@ struct WireHello {
   uint16_t port;
   std::array<uint8_t, 16> ip;
   uint64_t incarnation;
-  uint64_t word_address;
-  uint32_t word_key;
+  uint64_t scratch_address;
+  uint32_t scratch_key;
   uint16_t packet_bytes;
-  uint16_t capabilities;
+  uint16_t features;
   uint32_t serial;
   uint32_t related;
 };
@@ -53,10 +54,10 @@ std::array<std::byte, 56> encode(const Hello& hello) noexcept {
       .port = htole16(hello.name.port),
       .ip = hello.name.ip,
       .incarnation = htole64(hello.incarnation),
-      .word_address = htole64(hello.word_address),
-      .word_key = htole32(hello.word_key),
+      .scratch_address = htole64(hello.scratch_address),
+      .scratch_key = htole32(hello.scratch_key),
       .packet_bytes = htole16(hello.packet_bytes),
-      .capabilities = htole16(hello.capabilities),
+      .features = htole16(hello.features),
       .serial = htole32(hello.serial),
       .related = htole32(hello.related),
   });
@@ -81,10 +82,10 @@ std::optional<Refusal> decode_hello(std::span<const std::byte> data, Hello& hell
                .port = le16toh(wire.port),
                .family = static_cast<uint16_t>(wire.ip_version == 6 ? AF_INET6 : AF_INET)},
       .incarnation = le64toh(wire.incarnation),
-      .word_address = le64toh(wire.word_address),
-      .word_key = le32toh(wire.word_key),
+      .scratch_address = le64toh(wire.scratch_address),
+      .scratch_key = le32toh(wire.scratch_key),
       .packet_bytes = le16toh(wire.packet_bytes),
-      .capabilities = le16toh(wire.capabilities),
+      .features = le16toh(wire.features),
       .serial = le32toh(wire.serial),
       .related = le32toh(wire.related),
   };

@@ -1,5 +1,5 @@
 // The life of connections, whichever side began them.
-#include "link/verbs/connector.h"
+#include "link/verbs/connect/connector.h"
 
 #include <algorithm>
 
@@ -17,27 +17,21 @@ constexpr uint8_t rnr_timer_unshared = 5;
 // What a driver pins for a queue pair, roughly.
 constexpr size_t queue_pair_bytes = size_t{32} << 10;
 
-bool is_handshake(Phase phase) noexcept { return phase == Phase::resolving || phase == Phase::requested; }
-
-// It has no requests and no completions, so the endpoint need not know of it.
-bool serves_rma(const Connection& connection) noexcept {
-  return connection.purpose == Purpose::rma && !connection.dialled;
-}
-
 }  // namespace
 
 Connector::Connector(Device& device, RegistrationCache& cache, std::vector<Address> addresses, Address& name,
                      const Settings& settings)
     : device_(device),
       cache_(cache),
-      addresses_(std::move(addresses)),
       peer_timeout_ns_(settings.peer_timeout_ns),
       channel_(settings.tos),
-      listener_(channel_.listen(name)) {
+      listener_(channel_.listen(name)),
+      routes_(name, std::move(addresses)) {
   hello_.name = name;
 }
 
-void Connector::start(const QueuePairShape& messages, const Hello& hello) {
+void Connector::start(const QueuePairShape& messages, const Hello& hello, ReceivePool& receives) {
+  receives_ = &receives;
   const Address name = hello_.name;
   messages_shape_ = messages;
   hello_ = hello;
@@ -59,71 +53,25 @@ void Connector::shut_down() noexcept {
   watch_ = {};
   device_.remove_observer(*this);
   listener_.reset();
-  connections_.clear();
-}
-
-Connection& Connector::create(Purpose purpose, const Address& peer, bool dialled) {
-  PeerConnections* siblings = purpose == Purpose::messages ? &peers_[peer.identity()] : nullptr;
-  while (connections_.contains(++last_key_)) {
-  }
-  Connection& connection = connections_[last_key_];
-  connection.key = last_key_;
-  connection.purpose = purpose;
-  connection.dialled = dialled;
-  connection.peer = peer;
-  if (siblings != nullptr) siblings->push_back(connection);
-  return connection;
-}
-
-void Connector::erase(Connection& connection) noexcept {
-  set_phase(connection, Phase::ended);
-  if (Connection* partner = connection.partner) {
-    partner->partner = nullptr;
-    if (serves_rma(*partner)) connections_.erase(uint32_t{partner->key});
-  }
-  const auto siblings = peers_.find(connection.peer.identity());
-  connections_.erase(uint32_t{connection.key});
-  if (siblings != peers_.end() && siblings->second.empty()) peers_.erase(siblings);
-}
-
-Connector::PeerConnections* Connector::connections_to(const Address& peer) noexcept {
-  const auto found = peers_.find(peer.identity());
-  return found == peers_.end() ? nullptr : &found->second;
-}
-
-void Connector::set_phase(Connection& connection, Phase phase, uint64_t due_ns) noexcept {
-  if (is_handshake(connection.phase)) --handshakes_;
-  if (is_handshake(phase)) ++handshakes_;
-  connection.phase = phase;
-  connection.due_ns = due_ns;
-  connection.phase_hook.unlink();
-  if (phase == Phase::queued) queued_.push_back(connection);
-  if (due_ns != 0) timed_.push_back(connection);
+  table_.clear();
 }
 
 void Connector::announce(Connection& connection) noexcept {
-  if (serves_rma(connection)) return;
-  if (!connection.news_hook.is_linked()) news_.push_back(connection);
-  wake_endpoint();
-}
-
-void Connector::wake_endpoint() noexcept {
-  has_news_.store(true, std::memory_order_relaxed);
-  if (bell_ != nullptr) bell_->ring();
+  if (!connection.serves_rma()) mailbox_.post(connection);
 }
 
 void Connector::establish(Connection& connection) noexcept {
-  set_phase(connection, Phase::established);
+  table_.set_phase(connection, Phase::established);
   connection.was_established = true;
   if (connection.purpose == Purpose::messages) suspend_dials_to(connection.peer);
   announce(connection);
 }
 
 void Connector::end(Connection& connection, Failure failure) noexcept {
-  if (serves_rma(connection)) return erase(connection);
+  if (connection.serves_rma()) return table_.erase(connection);
   if (connection.phase == Phase::ended) return;
   if (connection.dialled && !connection.was_established) suspend(connection, 0);
-  set_phase(connection, Phase::ended);
+  table_.set_phase(connection, Phase::ended);
   connection.failure = failure;
   announce(connection);
 }
@@ -140,61 +88,52 @@ void Connector::disconnect(Connection& connection) noexcept {
   const UncancellableLock lock(mutex_);
   move_to_error(*connection.qp.handle);
   if (connection.was_established) send_disconnection(*connection.id);
-  set_phase(connection, Phase::ended);
+  table_.set_phase(connection, Phase::ended);
+}
+
+void Connector::stop_serving_rma(Connection& messages) noexcept {
+  const UncancellableLock lock(mutex_);
+  if (messages.partner != nullptr) table_.erase(*messages.partner);
 }
 
 void Connector::release(Connection& connection) noexcept {
   const UncancellableLock lock(mutex_);
-  erase(connection);
+  table_.erase(connection);
 }
 
-std::optional<News> Connector::take_news() noexcept {
+std::optional<ConnectionEvent> Connector::take_event() noexcept {
   const UncancellableLock lock(mutex_);
-  if (news_.empty()) {
-    has_news_.store(false, std::memory_order_relaxed);
-    return std::nullopt;
-  }
-  Connection& changed = news_.front();
-  news_.pop_front();
-  return News{&changed, changed.was_established, changed.phase == Phase::ended, changed.last_receive,
-              changed.failure};
+  Connection* changed = mailbox_.take();
+  if (changed == nullptr) return std::nullopt;
+  return ConnectionEvent{changed, changed->was_established, changed->phase == Phase::ended,
+                         changed->last_receive, changed->failure};
 }
 
-void Connector::prompt_poll() noexcept {
+void Connector::request_poll() noexcept {
   const UncancellableLock lock(mutex_);
-  wake_endpoint();
+  mailbox_.request_poll();
 }
 
-void Connector::set_bell(const Bell* bell) noexcept {
+void Connector::wake_through(int eventfd) noexcept {
   const UncancellableLock lock(mutex_);
-  bell_ = bell;
-}
-
-size_t Connector::spare_receives() const noexcept {
-  const UncancellableLock lock(mutex_);
-  return spare_receives_.size();
-}
-
-void Connector::add_spare_receive(const SpareReceive& spare) noexcept {
-  const UncancellableLock lock(mutex_);
-  spare_receives_.push_back(spare);
+  mailbox_.wake_through(eventfd);
 }
 
 void Connector::tick(uint64_t now) noexcept {
   const UncancellableLock lock(mutex_);
-  if (timed_.empty()) return;
+  ConnectionTable::PhaseList& timed = table_.timed();
+  if (timed.empty()) return;
   // After this process was stopped, answers may be waiting that the control thread has not seen yet.
-  if (std::ranges::any_of(timed_, [now](const Connection& timed) { return timed.due_ns <= now; }))
-    read_events();
-  for (auto next = timed_.begin(); next != timed_.end();) {
+  if (std::ranges::any_of(timed, [now](const Connection& each) { return each.due_ns <= now; })) read_events();
+  for (auto next = timed.begin(); next != timed.end();) {
     Connection& connection = *next++;
     if (connection.due_ns > now) continue;
     if (connection.phase == Phase::waiting) {
-      set_phase(connection, Phase::queued);
+      table_.set_phase(connection, Phase::queued);
     } else if (connection.phase == Phase::accepted) {
       end(connection, {FI_ETIMEDOUT, "it did not finish the handshake"});
     } else {
-      retry(connection, {FI_ETIMEDOUT, "it did not answer any connection request"}, patience_ns());
+      retry(connection, {FI_ETIMEDOUT, "it did not answer any connection request"}, retry_limit_ns());
     }
   }
   start_queued();
@@ -202,38 +141,36 @@ void Connector::tick(uint64_t now) noexcept {
 
 bool Connector::needs_tick() const noexcept {
   const UncancellableLock lock(mutex_);
-  return !timed_.empty();
+  return table_.has_timed();
 }
 
 void Connector::on_last_receive(uint32_t key) noexcept {
   const UncancellableLock lock(mutex_);
-  const auto found = connections_.find(key);
-  if (found == connections_.end() || found->second.phase < Phase::accepted) return;
-  found->second.last_receive = true;
-  announce(found->second);
+  Connection* connection = table_.find_connected(key);
+  if (connection == nullptr) return;
+  connection->last_receive = true;
+  announce(*connection);
 }
 
 void Connector::on_queue_pair_fault(uint32_t key, const char* what) noexcept {
   const UncancellableLock lock(mutex_);
-  const auto found = connections_.find(key);
-  if (found == connections_.end() || found->second.phase < Phase::accepted) return;
-  // Disconnecting now could overtake the NAK that tells the initiator which of its requests was bad.
-  if (!serves_rma(found->second)) end(found->second, {FI_EIO, what});
+  Connection* connection = table_.find_connected(key);
+  // Disconnecting one that serves RMA could overtake the NAK that tells the initiator which of its requests
+  // was bad.
+  if (connection != nullptr && !connection->serves_rma()) end(*connection, {FI_EIO, what});
 }
 
 void Connector::on_fatal(const char* what) noexcept {
   const UncancellableLock lock(mutex_);
-  break_down(what);
+  fail_all(what);
 }
 
-void Connector::break_down(const char* what) noexcept {
-  if (breakdown_) return;
+void Connector::fail_all(const char* what) noexcept {
+  if (device_failure_) return;
   PINION_WARN("{} has failed ({}); every connection of port {} ends", device_.name(), what, hello_.name.port);
-  breakdown_ = {FI_EIO, what};
+  device_failure_ = {FI_EIO, what};
   listener_.reset();
-  for (auto next = connections_.begin(); next != connections_.end();) {
-    end((next++)->second, *breakdown_);
-  }
+  table_.for_each([this](Connection& connection) { end(connection, *device_failure_); });
 }
 
 void Connector::read_events() noexcept {
@@ -241,7 +178,7 @@ void Connector::read_events() noexcept {
     if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
       on_request(*event);
     } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
-      break_down("the device was removed");
+      fail_all("the device was removed");
     } else if (event->id->context != nullptr) {
       handle(*static_cast<Connection*>(event->id->context), *event);
     }
@@ -250,7 +187,7 @@ void Connector::read_events() noexcept {
 }
 
 void Connector::handle(Connection& connection, const CmEvent& event) noexcept {
-  if (is_handshake(connection.phase)) return handle_dial(connection, event);
+  if (connection.is_handshaking()) return handle_dial(connection, event);
   switch (event.type) {
     case RDMA_CM_EVENT_ESTABLISHED:
       if (connection.phase == Phase::accepted) establish(connection);
@@ -270,7 +207,7 @@ void Connector::handle(Connection& connection, const CmEvent& event) noexcept {
 
 int Connector::make_queue_pair(Connection& connection) noexcept {
   QueuePairShape shape = messages_shape_;
-  if (serves_rma(connection)) {
+  if (connection.serves_rma()) {
     shape = {.cq = shape.cq};
   } else if (connection.purpose == Purpose::rma) {
     shape.srq = nullptr;
@@ -288,19 +225,7 @@ int Connector::make_queue_pair(Connection& connection) noexcept {
   }
 }
 
-void Connector::post_spare_receives(Connection& connection) noexcept {
-  if (connection.purpose != Purpose::messages) return;
-  while (!spare_receives_.empty() && connection.receives.size() < min_peer_receives) {
-    SpareReceive& spare = spare_receives_.back();
-    ibv_recv_wr request{.wr_id = spare.slot, .sg_list = &spare.piece, .num_sge = 1};
-    ibv_recv_wr* refused = nullptr;
-    if (ibv_post_recv(connection.qp.handle.get(), &request, &refused) != 0) return;
-    connection.receives.push_back(spare.slot);
-    spare_receives_.pop_back();
-  }
-}
-
-std::array<std::byte, private_data_bytes> Connector::introduce(Connection& connection) noexcept {
+std::array<std::byte, private_data_bytes> Connector::make_hello(Connection& connection) noexcept {
   Hello hello = hello_;
   hello.purpose = connection.purpose;
   hello.serial = connection.serial = ++last_serial_;

@@ -1,4 +1,5 @@
-#include "link/verbs/send_queue.h"
+// Building, batching and signalling work requests, and accounting for their completions.
+#include "link/verbs/queue/send_queue.h"
 
 #include <algorithm>
 #include <bit>
@@ -10,14 +11,14 @@
 namespace pinion::verbs {
 namespace {
 
-constexpr uint32_t word_bytes = 8;
+constexpr uint32_t scratch_bytes = 8;
 constexpr uint32_t max_signal_interval = 16;
-// Room in every send queue for one request that settles and for the marker.
+// Room in every send queue for one ping and for the drain request.
 constexpr uint32_t service_requests = 2;
 constexpr uint32_t buffers_per_growth = 8;
 
 // A request that the responder or our own adapter refused, as opposed to one lost with the connection.
-int guilt_of(ibv_wc_status status) noexcept {
+int error_of(ibv_wc_status status) noexcept {
   switch (status) {
     case IBV_WC_REM_ACCESS_ERR:
     case IBV_WC_REM_INV_REQ_ERR:
@@ -45,14 +46,14 @@ inline int post_uncancellably(ibv_qp* qp, ibv_send_wr& first) noexcept {
 }  // namespace
 
 SendPool::SendPool(RegistrationCache& cache, const Sizing& sizing)
-    : reserved_tokens_(static_cast<int32_t>(std::max(sizing.send_tokens / 8, service_requests))),
+    : reserved_credits_(static_cast<int32_t>(std::max(sizing.send_credits / 8, service_requests))),
       planned_buffers_(sizing.send_buffers),
       signals_writes_(sizing.signals_writes),
       posts_by_write_(sizing.posts_by_write),
-      word_(cache, word_bytes, Access::local_write | Access::remote_read | Access::remote_write),
+      scratch_(cache, scratch_bytes, Access::local_write | Access::remote_read | Access::remote_write),
       buffers_(cache, sizing.packet_bytes, sizing.send_buffers) {
-  tokens_ = static_cast<int32_t>(sizing.send_tokens) - reserved_tokens_;
-  plenty_of_tokens_ = std::max(tokens_ / 2, 1);
+  cq_credits_ = static_cast<int32_t>(sizing.send_credits) - reserved_credits_;
+  plenty_of_credits_ = std::max(cq_credits_ / 2, 1);
   for (Slot& slot : slots_) slot.request.sg_list = slot.pieces.data();
 }
 
@@ -64,35 +65,34 @@ bool SendPool::tick() noexcept {
   for (auto next = tails_.begin(); next != tails_.end();) {
     SendQueue& queue = *(next++)->queue;
     const bool idle = std::exchange(queue.sequence_at_tick_, queue.id_.sequence) == queue.id_.sequence;
-    if (idle || queue.awaited_) queue.settle();
+    if (idle || queue.awaited_) queue.signal_tail();
     if (queue.unsignalled_ == 0) queue.tail_.hook.unlink();
   }
   return std::exchange(starved_, false) && buffers_.free() == 0 &&
          (buffers_.grow(buffers_per_growth) || buffers_.grow(1));
 }
 
-SendQueue::SendQueue(SendPool& pool, const Connection& connection, uint32_t depth, Agenda& agenda,
-                     Chore& chore) noexcept
+SendQueue::SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task) noexcept
     : pool_(pool),
-      qp_(connection.qp.handle.get()),
-      inline_bytes_(connection.qp.inline_bytes),
-      depth_(static_cast<uint16_t>(std::max(depth, service_requests + 1) - service_requests)),
-      signal_interval_(static_cast<uint16_t>(std::clamp(depth / 3, 1U, max_signal_interval))),
-      id_{.owner = static_cast<uint16_t>(connection.key)},
-      flushes_by_read_(connection.purpose == Purpose::rma),
-      peer_word_{connection.remote.word_address, connection.remote.word_key},
-      agenda_(agenda),
-      chore_(chore) {}
+      qp_(setup.qp.handle.get()),
+      inline_bytes_(setup.qp.inline_bytes),
+      depth_(static_cast<uint16_t>(std::max(setup.depth, service_requests + 1) - service_requests)),
+      signal_interval_(static_cast<uint16_t>(std::clamp(setup.depth / 3, 1U, max_signal_interval))),
+      id_{.owner = static_cast<uint16_t>(setup.key)},
+      pings_by_read_(setup.for_rma),
+      peer_scratch_(setup.peer_scratch),
+      tasks_(tasks),
+      task_(task) {}
 
-// A queue may hold no more than is left free, so each stalled peer takes at most half of what the last one
-// left. One that expects no completion may always take one more, lest it wait for ever. Requests are
-// signalled while the pool is under half full, so that idle tails cannot hold the rest.
+// Fair sharing: a queue may hold no more than is left free, so each stalled peer takes at most half of the
+// rest. A queue that expects no completion may always take one more, or it would wait for ever. While the
+// pool is under half full every request is signalled, so that idle queues give back what they hold.
 bool SendQueue::admit(bool with_buffer) noexcept {
   const auto may_take = [this](int32_t free, int32_t shared) {
     return free > 0 && (in_flight() < shared || signals_ == 0);
   };
-  if (stopped_ || in_flight() >= depth_ || !may_take(pool_.tokens_, pool_.tokens_)) return false;
-  pressed_ = pool_.tokens_ < pool_.plenty_of_tokens_;
+  if (stopped_ || in_flight() >= depth_ || !may_take(pool_.cq_credits_, pool_.cq_credits_)) return false;
+  pool_is_low_ = pool_.cq_credits_ < pool_.plenty_of_credits_;
   if (!with_buffer) return true;
   const int32_t shared = pool_.shared_buffers();
   const bool short_of_buffers = shared <= static_cast<int32_t>(pool_.planned_buffers_ / 2);
@@ -100,7 +100,7 @@ bool SendQueue::admit(bool with_buffer) noexcept {
     if (signals_ == 0) pool_.starved_ = true;
     return false;
   }
-  pressed_ |= short_of_buffers;
+  pool_is_low_ |= short_of_buffers;
   return true;
 }
 
@@ -122,7 +122,7 @@ std::byte* SendQueue::reserve_slowly(size_t bytes) noexcept {
 }
 
 inline void SendQueue::number(ibv_send_wr& request, uint16_t flags) noexcept {
-  --pool_.tokens_;
+  --pool_.cq_credits_;
   ++unsignalled_;
   ++id_.sequence;
   id_.flags = flags | RequestId::is_send;
@@ -146,13 +146,13 @@ inline void SendQueue::signal(ibv_send_wr& request) noexcept {
   ++signals_;
   unsignalled_ = 0;
   awaited_ = false;
-  pressed_ = false;
+  pool_is_low_ = false;
 }
 
 // Hands the first `count` slots to the driver.
 [[gnu::always_inline]] inline void SendQueue::post(uint32_t count) noexcept {
-  // While another completion is due, a stream of awaited sends stays unsignalled and is settled at its end.
-  if (awaited_ && !flushes_by_read_ && (signals_ == 0 || count > 1)) signal(pool_.slots_[count - 1].request);
+  // While another completion is due, a stream of awaited sends stays unsignalled, and one ping ends it.
+  if (awaited_ && !pings_by_read_ && (signals_ == 0 || count > 1)) signal(pool_.slots_[count - 1].request);
   if (unsignalled_ != 0 && !tail_.hook.is_linked()) [[unlikely]]
     pool_.tails_.push_back(tail_);
   pool_.stats_->work_requests.add(count);
@@ -161,7 +161,7 @@ inline void SendQueue::signal(ibv_send_wr& request) noexcept {
   if (result != 0) [[unlikely]] {
     post_error_ = errno_of(result);
     stop();
-    agenda_.schedule(chore_);
+    tasks_.schedule(task_);
   }
 }
 
@@ -179,7 +179,7 @@ inline void SendQueue::describe_packet(SendPool::Slot& slot, size_t bytes, bool 
     awaited_ = true;
   }
   number(slot.request, confirm ? RequestId::wants_confirmation : 0);
-  if (unsignalled_ >= signal_interval_ || pressed_) signal(slot.request);
+  if (unsignalled_ >= signal_interval_ || pool_is_low_) signal(slot.request);
 }
 
 void SendQueue::commit(size_t bytes, CommitOptions options) noexcept {
@@ -208,7 +208,7 @@ Work* SendQueue::begin_work(bool with_buffer) noexcept {
   return &work;
 }
 
-// For the request that is appended next.
+// Keeps `work` until the request that is appended next has finished.
 void SendQueue::hold(Work& work) noexcept {
   work.sequence = id_.sequence + 1;
   works_.push_back(work);
@@ -245,9 +245,9 @@ void SendQueue::append_write(SendPool::Slot& slot, Work& work) noexcept {
   ++transfers_;
   hold(work);
   if (pool_.signals_writes_) slot.request.send_flags |= IBV_SEND_SIGNALED;
-  append(slot, RequestId::proves_nothing);
+  append(slot, RequestId::is_unflushed_write);
   awaited_ = true;
-  if (signals_ == 0 || unsignalled_ >= signal_interval_ || pressed_) touch_peer();
+  if (signals_ == 0 || unsignalled_ >= signal_interval_ || pool_is_low_) ping();
   pool_.submit_batch();
 }
 
@@ -271,34 +271,35 @@ void SendQueue::post_transfer(Work& work, bool is_read, std::span<const ibv_sge>
   submit();
 }
 
-// Without a token it does nothing, and the next tick tries again.
-void SendQueue::touch_peer() noexcept {
-  if (stopped_ || in_flight() > depth_ || pool_.tokens_ <= -pool_.reserved_tokens_ / 2) return;
-  const ibv_sge word{reinterpret_cast<uintptr_t>(pool_.word_.data()), word_bytes, pool_.word_.keys().lkey};
+// A ping is a signalled access to the peer's scratch word. Without a credit it is left to the next tick.
+void SendQueue::ping() noexcept {
+  if (stopped_ || in_flight() > depth_ || pool_.cq_credits_ <= -pool_.reserved_credits_ / 2) return;
+  const ibv_sge scratch{reinterpret_cast<uintptr_t>(pool_.scratch_.data()), scratch_bytes,
+                        pool_.scratch_.keys().lkey};
   SendPool::Slot& slot =
-      stage_rdma(flushes_by_read_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, {&word, 1}, peer_word_);
+      stage_rdma(pings_by_read_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, {&scratch, 1}, peer_scratch_);
   append(slot, 0);
   signal(slot.request);
   submit();
 }
 
-void SendQueue::settle() noexcept {
+void SendQueue::signal_tail() noexcept {
   pool_.submit_batch();
-  if (unsignalled_ != 0) touch_peer();
+  if (unsignalled_ != 0) ping();
 }
 
 void SendQueue::probe() noexcept {
-  if (signals_ == 0) touch_peer();
+  if (signals_ == 0) ping();
 }
 
-bool SendQueue::post_marker() noexcept {
-  if (pool_.tokens_ <= -pool_.reserved_tokens_) return false;
-  const RequestId id{.owner = id_.owner, .flags = RequestId::is_send | RequestId::is_marker};
-  ibv_send_wr marker{
+bool SendQueue::post_drain() noexcept {
+  if (pool_.cq_credits_ <= -pool_.reserved_credits_) return false;
+  const RequestId id{.owner = id_.owner, .flags = RequestId::is_send | RequestId::is_drain};
+  ibv_send_wr drain{
       .wr_id = std::bit_cast<uint64_t>(id), .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED};
-  if (post_uncancellably(qp_, marker) != 0) return false;
-  --pool_.tokens_;
-  marked_ = true;
+  if (post_uncancellably(qp_, drain) != 0) return false;
+  --pool_.cq_credits_;
+  drain_posted_ = true;
   return true;
 }
 
@@ -308,18 +309,19 @@ uint32_t SendQueue::confirm_up_to(uint16_t confirmations) noexcept {
 
 uint32_t SendQueue::on_success(RequestId id) noexcept {
   pool_.stats_->work_completions.add();
-  if (failed_ || (id.flags & RequestId::proves_nothing) != 0) return 0;
-  pool_.tokens_ += static_cast<uint16_t>(id.sequence - std::exchange(retired_, id.sequence));
-  if (--signals_ == 0 && awaited_) settle();
+  if (failed_ || (id.flags & RequestId::is_unflushed_write) != 0) return 0;
+  pool_.cq_credits_ += static_cast<uint16_t>(id.sequence - std::exchange(succeeded_through_, id.sequence));
+  if (--signals_ == 0 && awaited_) signal_tail();
   return confirm_up_to(id.confirmations);
 }
 
 uint32_t SendQueue::on_error(RequestId id, ibv_wc_status status) noexcept {
   pool_.stats_->work_completions.add();
-  if (guilt_ == 0) {
-    guilt_ = guilt_of(status);
-    guilty_ = id.sequence;
+  if (culprit_error_ == 0) {
+    culprit_error_ = error_of(status);
+    culprit_ = id.sequence;
   }
+  last_failed_ = id.sequence;
   if (std::exchange(failed_, true)) return 0;
   // Every request that fails has a completion, so the unsignalled ones before the first have succeeded.
   first_failed_ = id.sequence;
@@ -328,8 +330,8 @@ uint32_t SendQueue::on_error(RequestId id, ibv_wc_status status) noexcept {
 
 int SendQueue::outcome_of(const Work& work, int otherwise) const noexcept {
   if (has_finished(work)) return 0;
-  if (guilt_ == 0) return otherwise;
-  if (work.sequence == guilty_) return guilt_;
+  if (culprit_error_ == 0) return otherwise;
+  if (work.sequence == culprit_) return culprit_error_;
   // The responder was alive to refuse a later request, so it has executed these.
   const bool executed = !work.is_read && static_cast<int16_t>(first_failed_ - work.sequence) > 0;
   return executed ? 0 : FI_ECANCELED;
@@ -347,8 +349,8 @@ void SendQueue::stop() noexcept {
 
 void SendQueue::release_all() noexcept {
   while (!works_.empty()) discard(works_.front());
-  pool_.tokens_ += in_flight() + (std::exchange(marked_, false) ? 1 : 0);
-  retired_ = id_.sequence;
+  pool_.cq_credits_ += in_flight() + (std::exchange(drain_posted_, false) ? 1 : 0);
+  succeeded_through_ = id_.sequence;
 }
 
 }  // namespace pinion::verbs

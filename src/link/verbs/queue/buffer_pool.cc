@@ -1,4 +1,5 @@
-#include "link/verbs/buffer_pool.h"
+// Mapping and pinning blocks of buffers.
+#include "link/verbs/queue/buffer_pool.h"
 
 #include <sys/mman.h>
 

@@ -4,13 +4,14 @@
 #include <sys/uio.h>
 
 #include <array>
+#include <boost/container/static_vector.hpp>
 #include <deque>
 #include <span>
 
 #include "link/link.h"
-#include "link/verbs/agenda.h"
-#include "link/verbs/buffer_pool.h"
-#include "link/verbs/connection.h"
+#include "link/verbs/queue/buffer_pool.h"
+#include "link/verbs/queue/sizing.h"
+#include "link/verbs/queue/task_queue.h"
 
 namespace pinion::verbs {
 
@@ -34,11 +35,11 @@ struct Work {
 
 // The layout of wr_id. A completion carries running totals, so nothing is recorded for most requests.
 struct RequestId {
-  static constexpr uint8_t is_send = 1, is_marker = 2, wants_confirmation = 4, proves_nothing = 8;
+  static constexpr uint8_t is_send = 1, is_drain = 2, wants_confirmation = 4, is_unflushed_write = 8;
 
-  uint16_t sequence;
-  uint16_t confirmations;
-  uint16_t owner;  // tells a queue pair from an earlier one with the same number
+  uint16_t sequence;       // requests posted so far, modulo 2^16
+  uint16_t confirmations;  // those among them that on_confirmed counts
+  uint16_t owner;          // tells a queue pair from an earlier one with the same number
   uint16_t flags;
 };
 
@@ -49,11 +50,12 @@ class SendPool {
   SendPool(RegistrationCache& cache, const Sizing& sizing);
 
   void set_stats(TrafficStats& stats) noexcept { stats_ = &stats; }
-  [[nodiscard]] const PinnedBlock& word() const noexcept { return word_; }
+  [[nodiscard]] const PinnedBlock& scratch() const noexcept { return scratch_; }
   [[nodiscard]] const BufferPool& buffers() const noexcept { return buffers_; }
   [[nodiscard]] bool has_batch() const noexcept { return batch_owner_ != nullptr; }
   void submit_batch() noexcept;
-  // Retires idle tails, and adds buffers if stalled peers hold them all. Returns whether it added any.
+  // Pings behind unsignalled requests that have gone idle, and adds buffers if stalled peers hold them all.
+  // Returns whether it added any.
   bool tick() noexcept;
   [[nodiscard]] bool needs_tick() const noexcept { return starved_ || !tails_.empty(); }
 
@@ -76,37 +78,44 @@ class SendPool {
     return static_cast<int32_t>(buffers_.free() + planned_buffers_ - buffers_.size());
   }
 
-  // Each posted request takes one. Below zero lies a reserve for settling and for markers.
-  int32_t tokens_;
-  int32_t plenty_of_tokens_;
-  int32_t reserved_tokens_;
-  uint32_t planned_buffers_;
-  uint32_t batched_ = 0;
+  // Free entries of the completion queue. Each posted request takes one.
+  int32_t cq_credits_;
+  int32_t plenty_of_credits_;  // below this many, queues share fairly and signal every request
+  int32_t reserved_credits_;   // how far below zero pings and drain requests may go
+  uint32_t planned_buffers_;   // before the pool grew
+  uint32_t batched_ = 0;       // requests in `slots_` that wait for one doorbell
   SendQueue* batch_owner_ = nullptr;
   TrafficStats* stats_ = nullptr;
   const bool signals_writes_;
   const bool posts_by_write_;
-  bool starved_ = false;
-  PinnedBlock word_;
+  bool starved_ = false;  // a queue that expects no completion found no buffer
+  PinnedBlock scratch_;   // eight bytes that peers read and write when they need a completion
   BufferPool buffers_;
   std::deque<Work> works_;
   List<Work, &Work::hook> free_works_;
-  List<Tail, &Tail::hook> tails_;
+  List<Tail, &Tail::hook> tails_;  // queues whose last requests are unsignalled
   std::array<Slot, max_batch> slots_{};
 };
 
 class SendQueue {
  public:
-  // `chore` is scheduled if the driver refuses a request.
-  SendQueue(SendPool& pool, const Connection& connection, uint32_t depth, Agenda& agenda,
-            Chore& chore) noexcept;
+  struct Setup {
+    const QueuePair& qp;
+    uint32_t key;  // of its connection
+    uint32_t depth;
+    bool for_rma;
+    RemoteBuffer peer_scratch;
+  };
+
+  // `task` is scheduled if the driver refuses a request.
+  SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task) noexcept;
   SendQueue(const SendQueue&) = delete;
   SendQueue& operator=(const SendQueue&) = delete;
 
   // As Channel's.
   [[nodiscard]] std::byte* reserve(size_t bytes) noexcept {
     if (bytes > inline_bytes_ || pool_.has_batch() || in_flight() >= depth_ ||
-        pool_.tokens_ < pool_.plenty_of_tokens_) [[unlikely]] {
+        pool_.cq_credits_ < pool_.plenty_of_credits_) [[unlikely]] {
       return reserve_slowly(bytes);
     }
     return stage_inline(pool_.slots_[0]);
@@ -118,12 +127,12 @@ class SendQueue {
   void post_transfer(Work& work, bool is_read, std::span<const ibv_sge> local, RemoteBuffer remote) noexcept;
   void post_inline_write(Work& work, std::span<const std::byte> data, RemoteBuffer to) noexcept;
   void discard(Work& work) noexcept;
-  // Makes sure that a completion will cover everything posted so far, by touching the peer's word if need be.
-  void settle() noexcept;
+  // Makes sure that a completion will cover everything posted so far, by a ping if need be.
+  void signal_tail() noexcept;
   // Makes sure that the peer's adapter has something to acknowledge.
   void probe() noexcept;
   // Posted to a queue pair in error, it completes after everything else. False if it must be tried again.
-  [[nodiscard]] bool post_marker() noexcept;
+  [[nodiscard]] bool post_drain() noexcept;
 
   [[nodiscard]] bool owns(RequestId id) const noexcept { return id.owner == id_.owner; }
   // Both return the number of packets newly confirmed.
@@ -136,12 +145,20 @@ class SendQueue {
   // For after the queue has failed and drained: the oldest Work, and what became of it.
   [[nodiscard]] Work* remaining_work() noexcept { return works_.empty() ? nullptr : &works_.front(); }
   [[nodiscard]] int outcome_of(const Work& work, int otherwise) const noexcept;
-  // Posts nothing more but a marker.
+  // Posts nothing more but the drain request.
   void stop() noexcept;
   // After the queue pair has been destroyed.
   void release_all() noexcept;
 
-  [[nodiscard]] uint16_t in_flight() const noexcept { return id_.sequence - retired_; }
+  [[nodiscard]] uint16_t in_flight() const noexcept { return id_.sequence - succeeded_through_; }
+  // Whether the last request has been seen to succeed or fail, or is the one that `id` names.
+  [[nodiscard]] bool is_idle() const noexcept {
+    return in_flight() == 0 || (failed_ && last_failed_ == id_.sequence);
+  }
+  [[nodiscard]] bool is_last(RequestId id) const noexcept {
+    return (id.flags & (RequestId::is_send | RequestId::is_drain)) == RequestId::is_send && owns(id) &&
+           id.sequence == id_.sequence;
+  }
   [[nodiscard]] uint32_t transfers_in_flight() const noexcept { return transfers_; }
   [[nodiscard]] uint32_t inline_bytes() const noexcept { return inline_bytes_; }
   // The errno of a post that the driver refused.
@@ -169,38 +186,38 @@ class SendQueue {
   void signal(ibv_send_wr& request) noexcept;
   void post(uint32_t count) noexcept;
   void submit() noexcept;
-  void touch_peer() noexcept;
+  void ping() noexcept;
   uint32_t confirm_up_to(uint16_t confirmations) noexcept;
   [[nodiscard]] bool has_finished(const Work& work) const noexcept {
-    return static_cast<int16_t>(retired_ - work.sequence) >= 0;
+    return static_cast<int16_t>(succeeded_through_ - work.sequence) >= 0;
   }
 
   SendPool& pool_;
   ibv_qp* qp_;
   uint32_t inline_bytes_;
-  uint16_t depth_;
-  uint16_t signal_interval_;
-  RequestId id_;          // of the last request
-  uint16_t retired_ = 0;  // the sequence up to which all have succeeded
-  uint16_t confirmed_ = 0;
-  uint16_t unsignalled_ = 0;  // requests since the last signalled one
-  uint16_t signals_ = 0;      // signalled requests in flight
-  uint16_t transfers_ = 0;
-  uint16_t reads_ = 0;
-  uint16_t sequence_at_tick_ = 0;
-  bool awaited_ = false;  // somebody waits for one of the unsignalled requests
-  bool pressed_ = false;  // the pool is short, so the next request must not linger
+  uint16_t depth_;  // requests that may be in flight, less the room kept for a ping and the drain request
+  uint16_t signal_interval_;        // every so many requests, one asks for a completion
+  RequestId id_;                    // of the last request
+  uint16_t succeeded_through_ = 0;  // the sequence up to which all have succeeded
+  uint16_t confirmed_ = 0;          // the count of confirmations that has been reported
+  uint16_t unsignalled_ = 0;        // requests since the last signalled one
+  uint16_t signals_ = 0;            // signalled requests in flight
+  uint16_t transfers_ = 0;          // reads and writes of application data in flight
+  uint16_t reads_ = 0;              // the reads among them
+  uint16_t sequence_at_tick_ = 0;   // unchanged a tick later, it shows that the queue is idle
+  bool awaited_ = false;            // somebody waits for one of the unsignalled requests
+  bool pool_is_low_ = false;        // the pool is short, so the next request is signalled
   bool stopped_ = false;
   bool failed_ = false;
-  bool marked_ = false;
-  const bool flushes_by_read_;
-  uint16_t first_failed_ = 0;
-  uint16_t guilty_ = 0;
-  int guilt_ = 0;  // the error of request `guilty_`
+  bool drain_posted_ = false;
+  const bool pings_by_read_;                     // only a read proves that earlier writes are visible
+  uint16_t first_failed_ = 0, last_failed_ = 0;  // sequences, once `failed_`
+  uint16_t culprit_ = 0;                         // the sequence of the request that broke the queue pair
+  int culprit_error_ = 0;                        // and its error; 0 if the connection just broke
   int post_error_ = 0;
-  RemoteBuffer peer_word_;
-  Agenda& agenda_;
-  Chore& chore_;
+  RemoteBuffer peer_scratch_;
+  TaskQueue& tasks_;
+  Task& task_;
   List<Work, &Work::hook> works_;
   SendPool::Tail tail_{.queue = this};
 };

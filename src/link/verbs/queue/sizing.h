@@ -20,12 +20,12 @@ struct Sizing {
   uint32_t receive_buffers;  // without a shared queue, only the first of them
   uint32_t send_buffers;
   uint32_t send_depth;
-  // The completion queue has an entry for each token, so it cannot overrun.
-  uint32_t send_tokens, receive_tokens;
+  // The completion queue has an entry for each credit, and a posted request holds one, so it cannot overrun.
+  uint32_t send_credits, receive_credits;
   bool signals_writes;  // so that a bad key is blamed on the right one
   bool posts_by_write;  // as in DeviceLimits
 
-  [[nodiscard]] uint32_t cq_entries() const noexcept { return send_tokens + receive_tokens; }
+  [[nodiscard]] uint32_t cq_entries() const noexcept { return send_credits + receive_credits; }
   [[nodiscard]] size_t pinned_bytes() const noexcept;
 };
 

@@ -14,18 +14,18 @@ namespace pinion::verbs {
 
 enum class Purpose : uint8_t { messages = 1, rma = 2 };
 
-// In Hello::capabilities: the sender has FI_RMA_EVENT. Unlike a feature, it needs no agreement.
+// In Hello::features: the sender has FI_RMA_EVENT. Unlike a feature, it needs no agreement.
 inline constexpr uint16_t counts_rma = 0x8000;
 
 // Sent by both sides.
 struct Hello {
   Purpose purpose = Purpose::messages;
-  Address name;               // where the sender listens
-  uint64_t incarnation = 0;   // random for each link
-  uint64_t word_address = 0;  // of a word that peers may read and write
-  uint32_t word_key = 0;
+  Address name;                  // where the sender listens
+  uint64_t incarnation = 0;      // random for each link
+  uint64_t scratch_address = 0;  // of eight bytes that peers may read and write
+  uint32_t scratch_key = 0;
   uint16_t packet_bytes = 0;  // the largest packet that the sender accepts
-  uint16_t capabilities = offered_features;
+  uint16_t features = offered_features;
   uint32_t serial = 0;  // of this attempt, rising within an incarnation
   // In a request for RMA: the sender's serial of the connection that it belongs to. In a request for
   // messages: the receiver's serial of a request that the sender has accepted and not seen confirmed, or 0.

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/os/system.h"
-#include "link/verbs/connector.h"
+#include "link/verbs/connect/connector.h"
 #include "observe/log.h"
 
 namespace pinion::verbs {
@@ -20,14 +20,14 @@ void Connector::on_request(const CmEvent& event) noexcept {
   CmIdHandle id(event.id);
   std::optional<Refusal> refusal = Refusal::busy;
   try {
-    refusal = consider(id, event);
+    refusal = answer_request(id, event);
   } catch (const std::bad_alloc&) {
     PINION_INFO("no memory to accept a connection");
   }
   if (refusal && id) send_rejection(*id, encode(*refusal));
 }
 
-std::optional<Refusal> Connector::consider(CmIdHandle& id, const CmEvent& event) {
+std::optional<Refusal> Connector::answer_request(CmIdHandle& id, const CmEvent& event) {
   Hello hello;
   std::optional<Refusal> fault = decode_hello(event.private_data(), hello);
   if (!fault && hello.name.identity() == hello_.name.identity()) fault = Refusal::malformed;
@@ -43,39 +43,37 @@ std::optional<Refusal> Connector::consider(CmIdHandle& id, const CmEvent& event)
   if (parent == nullptr) return Refusal::no_connection;
   if (Connection* previous = parent->partner) {
     if (static_cast<int32_t>(hello.serial - previous->remote.serial) <= 0) return Refusal::crossed;
-    erase(*previous);
+    table_.erase(*previous);
   }
   return accept(id, hello, event.offered, parent);
 }
 
 bool Connector::is_crossed(const Hello& hello) noexcept {
-  const PeerConnections* connections = connections_to(hello.name);
-  return connections != nullptr && std::ranges::any_of(*connections, [&](const Connection& own) {
-           if (own.phase == Phase::requested) return is_lower(hello_.name, hello.name);
-           // It holds our connection already, and only our confirmation is missing.
-           return own.phase == Phase::established && own.dialled &&
-                  own.remote.incarnation == hello.incarnation && own.serial == hello.related;
-         });
+  return std::ranges::any_of(table_.to_peer(hello.name), [&](const Connection& own) {
+    if (own.phase == Phase::requested) return is_lower(hello_.name, hello.name);
+    // It holds our connection already, and only our confirmation is missing.
+    return own.phase == Phase::established && own.dialled && own.remote.incarnation == hello.incarnation &&
+           own.serial == hello.related;
+  });
 }
 
 Connection* Connector::find_parent(const Hello& hello) noexcept {
-  PeerConnections* connections = connections_to(hello.name);
-  if (connections == nullptr) return nullptr;
-  const auto found = std::ranges::find_if(*connections, [&](const Connection& own) {
+  ConnectionTable::PeerList& connections = table_.to_peer(hello.name);
+  const auto found = std::ranges::find_if(connections, [&](const Connection& own) {
     return (own.phase == Phase::accepted || own.phase == Phase::established) &&
            own.remote.incarnation == hello.incarnation && own.remote.serial == hello.related;
   });
-  return found == connections->end() ? nullptr : &*found;
+  return found == connections.end() ? nullptr : &*found;
 }
 
 std::optional<Refusal> Connector::accept(CmIdHandle& id, const Hello& hello, ReadDepths offered,
                                          Connection* parent) {
-  Connection& connection = create(hello.purpose, target_for(hello.name), false);
+  Connection& connection = table_.create(hello.purpose, routes_.target_for(hello.name), false);
   connection.remote = hello;
   if (make_queue_pair(connection) != 0 ||
-      send_acceptance(*id, *connection.qp.handle, agree_path(connection, offered), introduce(connection)) !=
+      send_acceptance(*id, *connection.qp.handle, agree_path(connection, offered), make_hello(connection)) !=
           0) {
-    erase(connection);
+    table_.erase(connection);
     return Refusal::busy;
   }
   id->context = &connection;
@@ -84,11 +82,11 @@ std::optional<Refusal> Connector::accept(CmIdHandle& id, const Hello& hello, Rea
   if (parent != nullptr) {
     connection.partner = parent;
     parent->partner = &connection;
-    set_phase(connection, Phase::accepted);
+    table_.set_phase(connection, Phase::accepted);
     return std::nullopt;
   }
-  post_spare_receives(connection);
-  set_phase(connection, Phase::accepted, connection.began_ns + patience_ns());
+  receives_->post_spares(*connection.qp.handle, connection.receives);
+  table_.set_phase(connection, Phase::accepted, connection.began_ns + retry_limit_ns());
   suspend_dials_to(connection.peer);
   announce(connection);
   return std::nullopt;

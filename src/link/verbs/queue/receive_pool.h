@@ -2,11 +2,16 @@
 #pragma once
 
 #include <array>
+#include <boost/container/static_vector.hpp>
+#include <mutex>
 
-#include "link/verbs/buffer_pool.h"
-#include "link/verbs/connector.h"
+#include "link/verbs/queue/buffer_pool.h"
+#include "link/verbs/queue/sizing.h"
 
 namespace pinion::verbs {
+
+// The buffers that one queue pair has to itself.
+using ReceiveSlots = boost::container::static_vector<uint32_t, max_peer_receives>;
 
 // A receive's wr_id is the slot of its buffer.
 class ReceivePool {
@@ -29,14 +34,22 @@ class ReceivePool {
   }
 
   // Without it. Adds to the buffers that a queue pair has, and returns false if it then has none.
-  [[nodiscard]] bool equip(ibv_qp& qp, ReceiveSlots& slots) noexcept;
+  [[nodiscard]] bool post_first_buffers(ibv_qp& qp, ReceiveSlots& slots) noexcept;
   [[nodiscard]] int post(ibv_qp& qp, uint32_t slot) noexcept;
   void take_back(ReceiveSlots& slots) noexcept;
-  // Lets the connector give the next few peers their first buffers while the application computes.
-  void restock(Connector& connector) noexcept;
+  // Sets buffers aside, so that the next few peers get their first ones while the application computes.
+  void refill_spares() noexcept;
+  // Gives a new queue pair some of those. The only call that the control thread may make.
+  void post_spares(ibv_qp& qp, ReceiveSlots& slots) noexcept;
 
  private:
   static constexpr uint32_t max_batch = 16;
+
+  // It carries its address, since the pool may be growing on another thread.
+  struct Spare {
+    uint32_t slot;
+    ibv_sge piece;
+  };
 
   [[nodiscard]] ibv_sge piece_of(uint32_t slot) const noexcept {
     return {reinterpret_cast<uintptr_t>(buffers_[slot].data), buffers_.buffer_bytes(), buffers_[slot].lkey};
@@ -46,14 +59,16 @@ class ReceivePool {
   bool ensure_free(bool needed) noexcept;
 
   RegistrationCache& cache_;
-  const uint32_t tokens_;
-  const uint32_t batch_;
-  uint32_t pending_ = 0;
+  const uint32_t cq_credits_;  // buffers that may be posted at once, each of which may complete
+  const uint32_t batch_;       // buffers that go back to the shared queue in one call
+  uint32_t pending_ = 0;       // of those, the ones gathered so far
   int post_error_ = 0;
   std::array<ibv_recv_wr, max_batch> requests_{};
   std::array<ibv_sge, max_batch> pieces_{};
   BufferPool buffers_;
   SrqHandle srq_;
+  std::mutex spares_mutex_;
+  boost::container::static_vector<Spare, 8 * size_t{min_peer_receives}> spares_;
 };
 
 }  // namespace pinion::verbs

@@ -1,4 +1,5 @@
-#include "link/verbs/sizing.h"
+// The table of sizes, from the largest to the smallest that works.
+#include "link/verbs/queue/sizing.h"
 
 #include <algorithm>
 #include <array>
@@ -33,7 +34,7 @@ Sizing fit_to_device(const Step& step, const DeviceLimits& limits) noexcept {
   const uint32_t entries = std::min(shared ? step.cq_entries : step.cq_entries_unshared, limits.cq_entries);
   const uint32_t receives =
       std::min({step.receive_buffers, entries / 2, shared ? limits.shared_receives : 96});
-  const uint32_t send_tokens = shared ? entries - receives : std::min(entries / 2, step.cq_entries);
+  const uint32_t send_credits = shared ? entries - receives : std::min(entries / 2, step.cq_entries);
   // Six buffers of a peer's own must fit in 32 KiB.
   const uint32_t payload_bytes = shared ? step.payload_bytes : std::min(step.payload_bytes, 4096U);
   return {
@@ -42,8 +43,8 @@ Sizing fit_to_device(const Step& step, const DeviceLimits& limits) noexcept {
       .receive_buffers = receives,
       .send_buffers = step.send_buffers,
       .send_depth = std::min(step.send_depth, limits.queue_depth),
-      .send_tokens = send_tokens,
-      .receive_tokens = entries - send_tokens,
+      .send_credits = send_credits,
+      .receive_credits = entries - send_credits,
       .signals_writes = limits.blames_oldest,
       .posts_by_write = limits.posts_by_write,
   };

@@ -1,0 +1,50 @@
+// Keeps the indexes and the count of handshakes in step with the connections.
+#include "link/verbs/connect/connection_table.h"
+
+namespace pinion::verbs {
+
+Connection& ConnectionTable::create(Purpose purpose, const Address& peer, bool dialled) {
+  PeerList* siblings = purpose == Purpose::messages ? &by_peer_[peer.identity()] : nullptr;
+  while (by_key_.contains(++last_key_)) {
+  }
+  Connection& connection = by_key_[last_key_];
+  connection.key = last_key_;
+  connection.purpose = purpose;
+  connection.dialled = dialled;
+  connection.peer = peer;
+  if (siblings != nullptr) siblings->push_back(connection);
+  return connection;
+}
+
+void ConnectionTable::erase(Connection& connection) noexcept {
+  set_phase(connection, Phase::ended);
+  if (Connection* partner = connection.partner) {
+    partner->partner = nullptr;
+    if (partner->serves_rma()) by_key_.erase(uint32_t{partner->key});
+  }
+  const auto siblings = by_peer_.find(connection.peer.identity());
+  by_key_.erase(uint32_t{connection.key});
+  if (siblings != by_peer_.end() && siblings->second.empty()) by_peer_.erase(siblings);
+}
+
+Connection* ConnectionTable::find_connected(uint32_t key) noexcept {
+  const auto found = by_key_.find(key);
+  return found == by_key_.end() || found->second.phase < Phase::accepted ? nullptr : &found->second;
+}
+
+ConnectionTable::PeerList& ConnectionTable::to_peer(const Address& peer) noexcept {
+  const auto found = by_peer_.find(peer.identity());
+  return found == by_peer_.end() ? none_ : found->second;
+}
+
+void ConnectionTable::set_phase(Connection& connection, Phase phase, uint64_t due_ns) noexcept {
+  if (connection.is_handshaking()) --handshakes_;
+  connection.phase = phase;
+  if (connection.is_handshaking()) ++handshakes_;
+  connection.due_ns = due_ns;
+  connection.phase_hook.unlink();
+  if (phase == Phase::queued) queued_.push_back(connection);
+  if (due_ns != 0) timed_.push_back(connection);
+}
+
+}  // namespace pinion::verbs

@@ -1,0 +1,49 @@
+// A connector's connections: by key, by peer, and by what they wait for. It belongs to the connector's lock.
+#pragma once
+
+#include <unordered_map>
+
+#include "link/verbs/connect/connection.h"
+
+namespace pinion::verbs {
+
+class ConnectionTable {
+ public:
+  using PeerList = List<Connection, &Connection::peer_hook>;
+  using PhaseList = List<Connection, &Connection::phase_hook>;
+
+  // Throws bad_alloc.
+  Connection& create(Purpose purpose, const Address& peer, bool dialled);
+  // Also destroys the connection that served this one's RMA.
+  void erase(Connection& connection) noexcept;
+  void clear() noexcept { by_key_.clear(); }
+  // With `due_ns`, the connection is among timed() until its next phase.
+  void set_phase(Connection& connection, Phase phase, uint64_t due_ns = 0) noexcept;
+
+  // Null unless it has a queue pair that the peer knows of.
+  [[nodiscard]] Connection* find_connected(uint32_t key) noexcept;
+  // The connections for messages, oldest first.
+  [[nodiscard]] PeerList& to_peer(const Address& peer) noexcept;
+  // The oldest queued dial, if few enough handshakes are in flight.
+  [[nodiscard]] Connection* next_dial() noexcept {
+    return handshakes_ < max_handshakes && !queued_.empty() ? &queued_.front() : nullptr;
+  }
+  [[nodiscard]] PhaseList& timed() noexcept { return timed_; }
+  [[nodiscard]] bool has_timed() const noexcept { return !timed_.empty(); }
+  // `visit` may erase the connection that it is given, if that serves RMA.
+  void for_each(auto visit) noexcept {
+    for (auto next = by_key_.begin(); next != by_key_.end();) visit((next++)->second);
+  }
+
+ private:
+  static constexpr uint32_t max_handshakes = 64;
+
+  std::unordered_map<Address, PeerList, AddressHash> by_peer_;
+  PeerList none_;
+  PhaseList queued_, timed_;
+  std::unordered_map<uint32_t, Connection> by_key_;
+  uint32_t last_key_ = 0;
+  uint32_t handshakes_ = 0;  // dials that are resolving, or await their reply
+};
+
+}  // namespace pinion::verbs

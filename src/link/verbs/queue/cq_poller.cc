@@ -1,0 +1,50 @@
+// Making and arming the completion queue, and reading ahead.
+#include "link/verbs/queue/cq_poller.h"
+
+#include "base/error.h"
+#include "base/os/system.h"
+#include "observe/log.h"
+
+namespace pinion::verbs {
+
+CqPoller::CqPoller(Device& device, uint32_t entries, DeviceObserver& observer)
+    : observer_(observer),
+      channel_(device.create_comp_channel()),
+      cq_(channel_ ? device.create_cq(entries, channel_.get(), &observer) : nullptr) {
+  if (!cq_) {
+    const int error = last_errno();
+    throw Error(error,
+                fmt::format("cannot make a completion queue on {}: {}", device.name(), error_text(error)));
+  }
+  read_ahead_.reserve(max_batch);
+}
+
+bool CqPoller::read_ahead() noexcept {
+  const size_t before = read_ahead_.size();
+  try {
+    read_ahead_.resize(before + max_batch);
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+  read_ahead_.resize(before + read(std::span(read_ahead_).subspan(before)));
+  return read_ahead_.size() != before;
+}
+
+// A short batch is filled up from the adapter, so that was_emptied() holds for it too.
+size_t CqPoller::take_read_ahead() noexcept {
+  const size_t count = std::min(read_ahead_.size(), max_batch);
+  std::copy_n(read_ahead_.begin(), count, batch_.begin());
+  read_ahead_.erase(read_ahead_.begin(), read_ahead_.begin() + static_cast<ptrdiff_t>(count));
+  return count == max_batch ? count : count + read(std::span(batch_).subspan(count));
+}
+
+bool CqPoller::arm() noexcept {
+  ibv_cq* cq = nullptr;
+  void* context = nullptr;
+  while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ibv_ack_cq_events(cq, 1);
+  if (ibv_req_notify_cq(cq_.get(), 0) != 0) observer_.on_fatal("its completion queue cannot be armed");
+  // Arming tells only of later completions.
+  return read_ahead_.empty() && !read_ahead();
+}
+
+}  // namespace pinion::verbs

@@ -1,0 +1,59 @@
+// The link's completion queue, and the completions that had to be read before a poll could handle them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <vector>
+
+#include "device/device.h"
+
+namespace pinion::verbs {
+
+class CqPoller {
+ public:
+  // `observer` hears if the queue fails. Throws Error.
+  CqPoller(Device& device, uint32_t entries, DeviceObserver& observer);
+
+  [[nodiscard]] ibv_cq* handle() const noexcept { return cq_.get(); }
+  [[nodiscard]] int event_fd() const noexcept { return channel_->fd; }
+
+  // The next few completions, in order. They stay valid until the next call.
+  [[nodiscard]] std::span<const ibv_wc> next_batch() noexcept {
+    batch_size_ = read_ahead_.empty() ? read({batch_.data(), max_batch}) : take_read_ahead();
+    return {batch_.data(), batch_size_};
+  }
+  // Whether nothing was left behind the last batch.
+  [[nodiscard]] bool was_emptied() const noexcept { return batch_size_ < max_batch && read_ahead_.empty(); }
+
+  // Reads completions and keeps them for later batches. False if there were none.
+  bool read_ahead() noexcept;
+  // Looks through the last batch and all that has been read ahead.
+  [[nodiscard]] bool has_seen(auto matches) const noexcept {
+    return std::ranges::any_of(std::span(batch_).first(batch_size_), matches) ||
+           std::ranges::any_of(read_ahead_, matches);
+  }
+  // Makes the next completion signal event_fd(). False if one is waiting already.
+  [[nodiscard]] bool arm() noexcept;
+
+ private:
+  static constexpr size_t max_batch = 16;
+
+  size_t read(std::span<ibv_wc> into) noexcept {
+    const int count = ibv_poll_cq(cq_.get(), static_cast<int>(into.size()), into.data());
+    if (count >= 0) [[likely]]
+      return static_cast<size_t>(count);
+    observer_.on_fatal("its completion queue cannot be read");
+    return 0;
+  }
+  size_t take_read_ahead() noexcept;
+
+  DeviceObserver& observer_;
+  CompChannelHandle channel_;
+  CqHandle cq_;
+  std::vector<ibv_wc> read_ahead_;  // has room for one batch at least
+  size_t batch_size_ = 0;
+  std::array<ibv_wc, max_batch> batch_{};
+};
+
+}  // namespace pinion::verbs

@@ -1,0 +1,176 @@
+// The completions of one queue pair, and the steps of draining it.
+#include "link/verbs/session/connected_qp.h"
+
+#include <bit>
+
+#include "base/error.h"
+#include "base/os/system.h"
+#include "observe/log.h"
+
+namespace pinion::verbs {
+namespace {
+
+// Some drivers never raise the event.
+constexpr uint64_t last_receive_ns = 250 * millisecond_ns;
+constexpr uint64_t drain_ns = 2 * second_ns;
+
+Failure failure_of(ibv_wc_status status) noexcept {
+  switch (status) {
+    case IBV_WC_RETRY_EXC_ERR:
+      return {FI_ECONNRESET, "its adapter stopped answering: the node, its port or the network is down"};
+    case IBV_WC_WR_FLUSH_ERR:
+      return {FI_ECONNRESET, "the connection broke"};
+    default:
+      return {FI_EIO, ibv_wc_status_str(status)};
+  }
+}
+
+}  // namespace
+
+ConnectedQp::ConnectedQp(LinkContext& context, Connection& connection, Task& task)
+    : sends_(context.sends,
+             {.qp = connection.qp,
+              .key = connection.key,
+              .depth = context.sizing.send_depth,
+              .for_rma = connection.purpose == Purpose::rma,
+              .peer_scratch = {connection.remote.scratch_address, connection.remote.scratch_key}},
+             context.tasks, task),
+      transfers_(sends_, context.sends.buffers(), context.cache, context.device.capacity()),
+      context_(context),
+      connection_(connection),
+      task_(task),
+      shares_receives_(connection.purpose == Purpose::messages && context.sizing.shared_receives),
+      last_receive_(!shares_receives_),
+      slots_(connection.receives) {
+  context.qps.add(number(), *this);
+  if (connection.purpose != Purpose::messages || shares_receives_) return;
+  if (!context.receives.post_first_buffers(*connection.qp.handle, slots_)) {
+    disconnect({FI_ENOMEM, "there is no pinned memory left for its receive buffers: raise ulimit -l"});
+  }
+  context.receives.refill_spares();
+}
+
+ConnectedQp::~ConnectedQp() {
+  sends_.stop();
+  context_.qps.remove(number());
+  context_.connector.release(connection_);
+  sends_.release_all();
+  context_.receives.take_back(slots_);
+  if (!shares_receives_) return;
+  for (const HeldPacket& packet : held_) context_.receives.recycle(packet.slot);
+}
+
+void ConnectedQp::on_event(const ConnectionEvent& event) noexcept {
+  established_ |= event.established;
+  last_receive_ |= event.last_receive;
+  if (event.ended) disconnect(event.failure);
+  schedule();
+}
+
+void ConnectedQp::hold(HeldPacket packet) noexcept {
+  if (!std::exchange(established_, true)) context_.connector.confirm(connection_);
+  try {
+    if (failure_.error == FI_ENOMEM) throw std::bad_alloc();  // none may follow one that was dropped
+    held_.push_back(packet);
+  } catch (const std::bad_alloc&) {
+    disconnect({});
+    failure_ = {FI_ENOMEM, "there was no memory for its first packets"};
+    recycle(packet.slot);
+  }
+  schedule();
+}
+
+void ConnectedQp::recycle_own(uint32_t slot) noexcept {
+  if (is_live()) {
+    const int error = context_.receives.post(*connection_.qp.handle, slot);
+    if (error == 0) return;
+    disconnect({error, "the adapter refused a receive buffer"});
+  }
+  ++idle_slots_;
+  schedule();
+}
+
+void ConnectedQp::on_other_receive(const ibv_wc& completion) noexcept {
+  const auto slot = static_cast<uint32_t>(completion.wr_id);
+  if (completion.status != IBV_WC_SUCCESS) {
+    disconnect(failure_of(completion.status));
+  } else if (completion.opcode != IBV_WC_RECV) {
+    disconnect({EPROTO, "it sent immediate data, which Pinion never does"});
+  } else if (!opened_) {
+    return hold({slot, completion.byte_len});
+  }
+  recycle(slot);
+}
+
+void ConnectedQp::deliver_held() noexcept {
+  for (const HeldPacket& packet : std::exchange(held_, {})) {
+    is_reported() ? deliver(packet.slot, packet.bytes) : recycle(packet.slot);
+  }
+}
+
+void ConnectedQp::on_send_completion(RequestId id, ibv_wc_status status) noexcept {
+  if (!sends_.owns(id)) return;
+  if ((id.flags & RequestId::is_drain) != 0) {
+    stage_ = Stage::drained;
+    return schedule();
+  }
+  if (status != IBV_WC_SUCCESS) disconnect(failure_of(status));
+  const uint32_t confirmed = status == IBV_WC_SUCCESS ? sends_.on_success(id) : sends_.on_error(id, status);
+  while (Work* work = sends_.finished_work()) finish(*work, 0);
+  if (!is_reported()) return schedule();  // a closing channel waits for its last request
+  if (confirmed != 0) context_.listener->on_confirmed(*reported_, confirmed);
+}
+
+void ConnectedQp::finish(Work& work, int error) noexcept {
+  const bool wanted = work.is_transfer && is_reported();
+  const uint64_t token = work.token;
+  transfers_.finish(work, wanted && error == 0);
+  if (wanted) context_.listener->on_transfer(*reported_, token, error);
+}
+
+void ConnectedQp::report_remaining() noexcept {
+  const int otherwise = failure_.error != 0 ? failure_.error : FI_ECANCELED;
+  while (Work* work = sends_.remaining_work()) finish(*work, sends_.outcome_of(*work, otherwise));
+}
+
+// Completions are only looked at here. The next poll handles them, in their order.
+void ConnectedQp::wait_until_idle(uint64_t deadline_ns) noexcept {
+  const auto is_last = [this](const ibv_wc& completion) {
+    return completion.qp_num == number() && sends_.is_last(std::bit_cast<RequestId>(completion.wr_id));
+  };
+  while (!sends_.is_idle() && !context_.cq.has_seen(is_last) && now_ns() < deadline_ns) {
+    if (!context_.cq.read_ahead()) pause_briefly();
+  }
+}
+
+void ConnectedQp::disconnect(Failure failure) noexcept {
+  if (!is_live()) return;
+  failure_ = failure;
+  stage_ = Stage::awaiting_last_receive;
+  due_ns_ = now_ns() + last_receive_ns;
+  sends_.stop();
+  context_.connector.disconnect(connection_);
+  schedule();
+}
+
+// The drain request completes after the last receive, so nothing of this queue pair is behind it.
+// Destroying the queue pair any earlier would let the driver drop completions, and their buffers with them.
+bool ConnectedQp::advance(uint64_t now) noexcept {
+  if (const int error = sends_.post_error()) disconnect({error, "the adapter refused a work request"});
+  if (is_live()) return false;
+  if (stage_ == Stage::awaiting_last_receive) {
+    if (!last_receive_ && !context_.is_closing() && now < due_ns_) return false;
+    stage_ = Stage::posting_drain;
+    due_ns_ = now + drain_ns;
+  }
+  if (stage_ == Stage::posting_drain && sends_.post_drain()) {
+    stage_ = Stage::awaiting_drain;
+    due_ns_ = now + drain_ns;
+  }
+  if (stage_ == Stage::drained && idle_slots_ + held_.size() >= slots_.size()) return true;
+  if (now < due_ns_ || !context_.cq.was_emptied()) return false;
+  PINION_INFO("queue pair {} did not drain in time", number());
+  return true;
+}
+
+}  // namespace pinion::verbs
