@@ -19,6 +19,21 @@ usage() {
   exit "$1"
 }
 
+# Sets `launcher` to what goes before a compiler's name.
+use_ccache() {
+  launcher=
+  command -v ccache >/dev/null || return 0
+  launcher="ccache "
+  export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$top CCACHE_NOHASHDIR=1
+}
+
+# Prints, one to a line, the flags with which any file compiles from $top outside a configured tree. The
+# paths that the build passes as macros become ".".
+preprocessor_flags() {
+  printf '%s\n' -I. -Isrc -Iinclude -Itest -DPACKAGE_VERSION='"0"' -DPACKAGE_STRING='"pinion"'
+  git -C "$top" grep -ohE -e "-D[A-Z_]+='" -- '*Makefile.include' | sed 's/.$/"."/' | sort -u
+}
+
 # check NAME COMMAND...: one TAP result. The command's output is shown only when it fails.
 check() {
   local name=$1 output start=$SECONDS
