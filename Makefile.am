@@ -25,6 +25,16 @@ test-programs: require-test-libraries $(check_PROGRAMS) $(check_LTLIBRARIES)
 list-tests:
 	@echo $(TESTS)
 
+# For the minute after a small change: the unit tests of the base, the core and the engine, and the main paths of the API.
+quick_programs = $(foreach part,base core engine,test/unit/$(part)/$(part)_test$(EXEEXT))
+quick_api_tests = Messages.*:Matching.*:Completions.*:Rma.*:Atomics.*:Getinfo.*:Objects.*
+.PHONY: check-quick
+check-quick: require-test-libraries libpinion-fi.la $(quick_programs) test/api/api_test$(EXEEXT)
+	@$(AM_TESTS_ENVIRONMENT) export GTEST_BRIEF=1; \
+	for program in $(quick_programs) 'test/api/api_test --gtest_filter=$(quick_api_tests)'; do \
+	  echo "$${program%% *}"; timeout 300 $$program || exit; \
+	done
+
 # The next two rules name their targets through variables, so that Automake passes them on untouched.
 test_objects = $(foreach folder,unit api tools,test/$(folder)/%.o test/$(folder)/%.lo)
 $(test_objects): CXXFLAGS = $(TEST_CXXFLAGS)
@@ -36,7 +46,7 @@ require-test-libraries:
 	@test -z '$(MISSING_FOR_TESTS)' || \
 	  { echo 'To build the tests, install $(MISSING_FOR_TESTS) and run configure again.' >&2; exit 1; }
 
-EXTRA_DIST += LICENSE README.md CHANGELOG.md docs scripts debian
+EXTRA_DIST += LICENSE README.md CHANGELOG.md CONTRIBUTING.md docs scripts debian
 EXTRA_DIST += test/as-tap test/isolate test/log-driver .clang-format .clang-tidy .shellcheckrc
 
 include src/base/Makefile.include
