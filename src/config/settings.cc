@@ -141,8 +141,7 @@ constexpr std::array knobs{
          "FI_MR_CACHE_MONITOR"},
     Knob{{"cache_max_size", "auto, off, unlimited, or a size such as 65536, 64K, 64MiB or 1.5G", "auto",
           "The most bytes that a process pins for transfers; off or 0 turns caching off. auto derives it "
-          "from the memlock limit and the "
-          "process's share of RAM. Overrides FI_MR_CACHE_MAX_SIZE"},
+          "from the memlock limit and the process's share of RAM. Overrides FI_MR_CACHE_MAX_SIZE"},
          read_cache_limit<&Settings::cache_max_bytes, parse_bytes>,
          "FI_MR_CACHE_MAX_SIZE"},
     Knob{{"cache_max_count", "auto, off, unlimited, or a whole number such as 1024", "auto",
