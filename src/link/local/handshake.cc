@@ -22,21 +22,14 @@ struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(max_passed_fds * sizeof(int))> bytes{};
 };
 
-// Abstract, so that it ends with its process and belongs to the network namespace, as an IP port does.
-class SocketName {
- public:
-  explicit SocketName(const Address& name) {
-    const std::string text = "pinion/" + name.text();
-    text.copy(&address_.sun_path[1], text.size());
-    bytes_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + text.size());
-  }
-  [[nodiscard]] const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&address_); }
-  [[nodiscard]] socklen_t bytes() const { return bytes_; }
-
- private:
-  sockaddr_un address_{.sun_family = AF_UNIX};
-  socklen_t bytes_;
-};
+// Binds or connects. The name is abstract, so that it ends with its process and belongs to the network
+// namespace, as an IP port does.
+bool use_name(decltype(connect) call, const FileDescriptor& socket, const Address& name) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const size_t length = ("pinion/" + name.text()).copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
+              offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
+}
 
 FileDescriptor open_socket() {
   FileDescriptor fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
@@ -47,8 +40,7 @@ FileDescriptor open_socket() {
 // Empty if the name is taken.
 FileDescriptor bind_exactly(const Address& address) {
   FileDescriptor fd = open_socket();
-  const SocketName name(address);
-  if (bind(fd.get(), name.address(), name.bytes()) == 0) return fd;
+  if (use_name(bind, fd, address)) return fd;
   if (errno == EADDRINUSE) return {};
   throw_system_error("bind a Unix socket");
 }
@@ -149,8 +141,7 @@ FileDescriptor dial_name(const Address& peer) {
   std::vector<Address> candidates = aliases_of(peer);
   candidates.insert(candidates.begin(), peer);
   for (const Address& candidate : candidates) {
-    const SocketName name(candidate);
-    if (connect(fd.get(), name.address(), name.bytes()) == 0) return fd;
+    if (use_name(connect, fd, candidate)) return fd;
     if (errno == EAGAIN) return {};
     if (errno != ECONNREFUSED) throw_system_error("connect a Unix socket");
   }

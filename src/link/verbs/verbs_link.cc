@@ -101,14 +101,14 @@ Channel* VerbsLink::connect(const Address& address) {
   return session.has_channel() ? nullptr : &session.connect(address);
 }
 
-inline void VerbsLink::on_completion(const ibv_wc& completion) noexcept {
-  ConnectedQp* qp = context_->qps.find(completion.qp_num);
+inline void VerbsLink::on_completion(LinkContext& context, const ibv_wc& completion) noexcept {
+  ConnectedQp* qp = context.qps.find(completion.qp_num);
   // The opcode is defined only on success.
   if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV || qp == nullptr ||
       !qp->is_reported()) {
     return on_other_completion(completion, qp);
   }
-  qp->deliver(static_cast<uint32_t>(completion.wr_id), completion.byte_len);
+  qp->deliver(context, static_cast<uint32_t>(completion.wr_id), completion.byte_len);
 }
 
 void VerbsLink::on_other_completion(const ibv_wc& completion, ConnectedQp* qp) noexcept {
@@ -130,11 +130,12 @@ void VerbsLink::on_other_completion(const ibv_wc& completion, ConnectedQp* qp) n
 bool VerbsLink::poll() noexcept {
   LinkContext& context = *context_;
   if (context.sends.has_batch()) context.sends.submit_batch();
-  const std::span<const ibv_wc> completions = context.cq.next_batch();
-  for (const ibv_wc& completion : completions) on_completion(completion);
-  if (completions.empty()) context.receives.repost_pending();
+  CqPoller& cq = context.cq;
+  cq.next_batch();
+  if (cq.batch_size() == 0) context.receives.repost_pending();
+  for (int i = 0; i < cq.batch_size(); ++i) on_completion(context, cq[i]);
   if (!connector_.has_events() && !context.tasks.has_due()) [[likely]]
-    return !completions.empty();
+    return cq.batch_size() != 0;
   take_events();
   run_tasks();
   return true;

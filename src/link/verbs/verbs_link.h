@@ -32,7 +32,7 @@ class VerbsLink final : public Link {
 
  private:
   Session& session_with(const Address& address);
-  void on_completion(const ibv_wc& completion) noexcept;
+  void on_completion(LinkContext& context, const ibv_wc& completion) noexcept;
   void on_other_completion(const ibv_wc& completion, ConnectedQp* qp) noexcept;
   void take_events() noexcept;
   ConnectedQp* qp_for(const ConnectionEvent& event) noexcept;

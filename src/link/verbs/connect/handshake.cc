@@ -1,11 +1,11 @@
 // Encoding and checking the private data.
 #include "link/verbs/connect/handshake.h"
 
-#include <endian.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <functional>
+#include <utility>
 
 #include "device/cm.h"
 #include "link/link.h"
@@ -13,27 +13,20 @@
 namespace pinion::verbs {
 namespace {
 
+static_assert(std::endian::native == std::endian::little, "fields go on the wire as they are in memory");
+
 // The same in every version.
 struct Preamble {
-  uint16_t magic = htole16(0x6e50);  // "Pn"
-  uint16_t version = htole16(wire_version);
+  uint16_t magic = 0x6e50;  // "Pn"
+  uint16_t version = wire_version;
 };
 
-struct WireHello {
-  Preamble preamble;
-  uint8_t purpose;
-  uint8_t ip_version;
-  uint16_t port;
-  std::array<uint8_t, 16> ip;
-  uint64_t incarnation;
-  uint64_t scratch_address;
-  uint32_t scratch_key;
-  uint16_t packet_bytes;
-  uint16_t features;
-  uint32_t serial;
-  uint32_t related;
-};
-static_assert(sizeof(WireHello) == private_data_bytes && std::has_unique_object_representations_v<WireHello>);
+// The fields behind the preamble, in their order on the wire. Each is as wide there as it is here.
+void for_each_field(auto& hello, auto& ip_version, auto visit) noexcept {
+  const auto each = [&](auto&... fields) { (visit(fields), ...); };
+  each(hello.purpose, ip_version, hello.name.port, hello.name.ip, hello.incarnation, hello.scratch_address,
+       hello.scratch_key, hello.packet_bytes, hello.features, hello.serial, hello.related);
+}
 
 std::optional<Refusal> check_preamble(std::span<const std::byte> data) noexcept {
   const Preamble own;
@@ -48,19 +41,15 @@ std::optional<Refusal> check_preamble(std::span<const std::byte> data) noexcept 
 }  // namespace
 
 std::array<std::byte, 56> encode(const Hello& hello) noexcept {
-  return std::bit_cast<std::array<std::byte, 56>>(WireHello{
-      .purpose = static_cast<uint8_t>(hello.purpose),
-      .ip_version = static_cast<uint8_t>(hello.name.family == AF_INET6 ? 6 : 4),
-      .port = htole16(hello.name.port),
-      .ip = hello.name.ip,
-      .incarnation = htole64(hello.incarnation),
-      .scratch_address = htole64(hello.scratch_address),
-      .scratch_key = htole32(hello.scratch_key),
-      .packet_bytes = htole16(hello.packet_bytes),
-      .features = htole16(hello.features),
-      .serial = htole32(hello.serial),
-      .related = htole32(hello.related),
-  });
+  std::array<std::byte, private_data_bytes> data{};
+  std::byte* next = data.data();
+  const auto put = [&](const auto& field) {
+    next = static_cast<std::byte*>(mempcpy(next, &field, sizeof field));
+  };
+  put(Preamble{});
+  const uint8_t ip_version = hello.name.family == AF_INET6 ? 6 : 4;
+  for_each_field(hello, ip_version, put);
+  return data;
 }
 
 std::array<std::byte, 5> encode(Refusal refusal) noexcept {
@@ -73,26 +62,18 @@ std::array<std::byte, 5> encode(Refusal refusal) noexcept {
 
 std::optional<Refusal> decode_hello(std::span<const std::byte> data, Hello& hello) noexcept {
   if (const auto refusal = check_preamble(data)) return refusal;
-  WireHello wire{};
-  if (data.size() < sizeof wire) return Refusal::malformed;
-  std::memcpy(&wire, data.data(), sizeof wire);
-  hello = {
-      .purpose = static_cast<Purpose>(wire.purpose),
-      .name = {.ip = wire.ip,
-               .port = le16toh(wire.port),
-               .family = static_cast<uint16_t>(wire.ip_version == 6 ? AF_INET6 : AF_INET)},
-      .incarnation = le64toh(wire.incarnation),
-      .scratch_address = le64toh(wire.scratch_address),
-      .scratch_key = le32toh(wire.scratch_key),
-      .packet_bytes = le16toh(wire.packet_bytes),
-      .features = le16toh(wire.features),
-      .serial = le32toh(wire.serial),
-      .related = le32toh(wire.related),
-  };
-  const bool is_ipv4 = wire.ip_version == 4 && std::all_of(wire.ip.begin() + 4, wire.ip.end(),
-                                                           [](uint8_t byte) { return byte == 0; });
+  if (data.size() < private_data_bytes) return Refusal::malformed;
+  hello = {};
+  uint8_t ip_version = 0;
+  const std::byte* next = &data[sizeof(Preamble)];
+  for_each_field(hello, ip_version, [&](auto& field) {
+    std::memcpy(&field, std::exchange(next, next + sizeof field), sizeof field);
+  });
+  hello.name.family = ip_version == 6 ? AF_INET6 : AF_INET;
+  const bool is_ipv4 =
+      ip_version == 4 && std::all_of(hello.name.ip.begin() + 4, hello.name.ip.end(), std::logical_not{});
   const bool valid = (hello.purpose == Purpose::messages || hello.purpose == Purpose::rma) &&
-                     (is_ipv4 || wire.ip_version == 6) && !hello.name.is_wildcard() && hello.name.port != 0 &&
+                     (is_ipv4 || ip_version == 6) && !hello.name.is_wildcard() && hello.name.port != 0 &&
                      hello.packet_bytes >= min_packet_bytes;
   return valid ? std::nullopt : std::optional(Refusal::malformed);
 }

@@ -26,16 +26,18 @@ bool CqPoller::read_ahead() noexcept {
   } catch (const std::bad_alloc&) {
     return false;
   }
-  read_ahead_.resize(before + read(std::span(read_ahead_).subspan(before)));
+  read_ahead_.resize(before + read(&read_ahead_[before], max_batch));
+  has_read_ahead_ = !read_ahead_.empty();
   return read_ahead_.size() != before;
 }
 
 // A short batch is filled up from the adapter, so that was_emptied() holds for it too.
-size_t CqPoller::take_read_ahead() noexcept {
-  const size_t count = std::min(read_ahead_.size(), max_batch);
+int CqPoller::take_read_ahead() noexcept {
+  const int count = std::min(static_cast<int>(read_ahead_.size()), max_batch);
   std::copy_n(read_ahead_.begin(), count, batch_.begin());
-  read_ahead_.erase(read_ahead_.begin(), read_ahead_.begin() + static_cast<ptrdiff_t>(count));
-  return count == max_batch ? count : count + read(std::span(batch_).subspan(count));
+  read_ahead_.erase(read_ahead_.begin(), read_ahead_.begin() + count);
+  has_read_ahead_ = !read_ahead_.empty();
+  return count == max_batch ? count : count + read(&batch_[count], max_batch - count);
 }
 
 bool CqPoller::arm() noexcept {

@@ -18,13 +18,14 @@ class CqPoller {
   [[nodiscard]] ibv_cq* handle() const noexcept { return cq_.get(); }
   [[nodiscard]] int event_fd() const noexcept { return channel_->fd; }
 
-  // The next few completions, in order. They stay valid until the next call.
-  [[nodiscard]] std::span<const ibv_wc> next_batch() noexcept {
-    batch_size_ = read_ahead_.empty() ? read({batch_.data(), max_batch}) : take_read_ahead();
-    return {batch_.data(), batch_size_};
+  // Replaces the batch by the next few completions, in order.
+  void next_batch() noexcept {
+    batch_size_ = has_read_ahead_ ? take_read_ahead() : read(batch_.data(), max_batch);
   }
+  [[nodiscard]] int batch_size() const noexcept { return batch_size_; }
+  const ibv_wc& operator[](int index) const noexcept { return batch_[index]; }
   // Whether nothing was left behind the last batch.
-  [[nodiscard]] bool was_emptied() const noexcept { return batch_size_ < max_batch && read_ahead_.empty(); }
+  [[nodiscard]] bool was_emptied() const noexcept { return batch_size_ < max_batch && !has_read_ahead_; }
 
   // Reads completions and keeps them for later batches. False if there were none.
   bool read_ahead() noexcept;
@@ -37,22 +38,23 @@ class CqPoller {
   [[nodiscard]] bool arm() noexcept;
 
  private:
-  static constexpr size_t max_batch = 16;
+  static constexpr int max_batch = 16;
 
-  size_t read(std::span<ibv_wc> into) noexcept {
-    const int count = ibv_poll_cq(cq_.get(), static_cast<int>(into.size()), into.data());
+  int read(ibv_wc* into, int room) noexcept {
+    const int count = ibv_poll_cq(cq_.get(), room, into);
     if (count >= 0) [[likely]]
-      return static_cast<size_t>(count);
+      return count;
     observer_.on_fatal("its completion queue cannot be read");
     return 0;
   }
-  size_t take_read_ahead() noexcept;
+  [[gnu::cold]] int take_read_ahead() noexcept;
 
   DeviceObserver& observer_;
   CompChannelHandle channel_;
   CqHandle cq_;
   std::vector<ibv_wc> read_ahead_;  // has room for one batch at least
-  size_t batch_size_ = 0;
+  int batch_size_ = 0;
+  bool has_read_ahead_ = false;  // cheaper to test than the vector
   std::array<ibv_wc, max_batch> batch_{};
 };
 

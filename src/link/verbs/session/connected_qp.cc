@@ -104,7 +104,7 @@ void ConnectedQp::on_other_receive(const ibv_wc& completion) noexcept {
 
 void ConnectedQp::deliver_held() noexcept {
   for (const HeldPacket& packet : std::exchange(held_, {})) {
-    is_reported() ? deliver(packet.slot, packet.bytes) : recycle(packet.slot);
+    is_reported() ? deliver(context_, packet.slot, packet.bytes) : recycle(packet.slot);
   }
 }
 

@@ -36,9 +36,9 @@ class ConnectedQp {
   [[nodiscard]] bool is_reported() const noexcept { return reported_ != nullptr; }
 
   void on_event(const ConnectionEvent& event) noexcept;
-  // Only while is_reported().
-  void deliver(uint32_t slot, uint32_t bytes) noexcept {
-    context_.listener->on_packet(*reported_, context_.receives.data(slot), bytes);
+  // Only while is_reported(). The poll passes the context that it has at hand, which saves loading ours.
+  void deliver(LinkContext& context, uint32_t slot, uint32_t bytes) noexcept {
+    context.listener->on_packet(*reported_, context.receives.data(slot), bytes);
     recycle(slot);
   }
   // Any other receive: one that failed, or came before open() or after mute().
