@@ -1,5 +1,5 @@
-// The cost of a cache hit and its release, beside UCX's ucs_rcache, and of each monitor's safety check.
-// Prints one JSON line for each figure.
+// The cost of a cache hit and its release, beside UCX's ucs_rcache, of each monitor's safety check, and of
+// pinning a buffer with and without a cache. Prints one JSON line for each figure.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -17,6 +17,7 @@ extern "C" {
 
 #include "memory/cache/registration_cache.h"
 #include "memory/monitor/monitor.h"
+#include "unit/memory/registrars.h"
 
 namespace pinion {
 namespace {
@@ -176,11 +177,39 @@ void measure_check(MonitorChoice choice) {
   }
 }
 
+// What one side of a transfer spends on pins. The pages are really pinned, as io_uring's fixed buffers.
+void measure_pinning(size_t bytes, const std::string& label) {
+  const std::vector<char> buffer(bytes, 1);
+  for (const MonitorChoice choice : {MonitorChoice::automatic, MonitorChoice::none}) {
+    test::UringRegistrar registrar;
+    RegistrationCache cache(registrar, {.monitor = choice});
+    std::chrono::duration<double, std::nano> best = std::chrono::hours(1);
+    for (int transfer = 0; transfer < 500; ++transfer) {
+      const auto start = std::chrono::steady_clock::now();
+      for (size_t at = 0; at < bytes;) {
+        Pin pin;
+        require(cache.acquire_prefix(&buffer[at], bytes - at, Access::local_write, pin) == 0,
+                "acquire failed");
+        at += pin.covered_from(&buffer[at], Access::local_write);
+      }
+      best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
+    }
+    const bool cached = cache.stats().hits.get() != 0;
+    print("pinning for a transfer of " + label + (cached ? ", cached" : ", uncached"), "pinion",
+          best.count());
+  }
+}
+
 }  // namespace
 }  // namespace pinion
 
 int main() try {
   using namespace pinion;
+  if (test::UringRegistrar::available()) {
+    measure_pinning(size_t{64} << 10, "64 KiB");
+    measure_pinning(size_t{1} << 20, "1 MiB");
+    measure_pinning(size_t{16} << 20, "16 MiB");
+  }
   compare_hits(1, "1 region");
   compare_hits(1000, "1,000 regions");
   compare_hits(100'000, "100,000 regions");
