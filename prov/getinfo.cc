@@ -57,11 +57,17 @@ Route choose_route(const char* node, const char* service, uint64_t flags, const 
 struct Candidate {
   Nic nic;
   Route route;
+  std::string domain_name;
 };
 
 // Shared memory is listed only where no adapter will do: a launcher that deals entries out to its ranks must
 // not hand one of them a domain that cannot leave the node.
-std::vector<Candidate> choose_nics(const std::string& name, const Route& route, const Settings& settings) {
+std::vector<Candidate> choose_nics(std::string name, Route route, const Settings& settings) {
+  if (const auto address = interface_domain_address(name, route.source.family)) {
+    if (route.source.is_wildcard())
+      route.source = {address->ip, route.source.port, address->family, address->scope};
+    if (interface_domain_name(route.source) == name) name.clear();
+  }
   std::vector<Candidate> candidates;
   for (Nic& nic : list_nics(settings)) {
     if ((!name.empty() && name != nic.name()) || (!nic.adapter && !candidates.empty())) continue;
@@ -71,7 +77,8 @@ std::vector<Candidate> choose_nics(const std::string& name, const Route& route, 
     if (route.destination && route.destination->is_loopback()) {
       own.destination = nic.source_for(*route.destination, settings).value_or(*route.destination);
     }
-    candidates.push_back({std::move(nic), own});
+    std::string domain_name = interface_domain_name(*source).value_or(nic.name());
+    candidates.push_back({std::move(nic), own, std::move(domain_name)});
   }
   if (candidates.empty()) {
     unmet(
@@ -95,9 +102,9 @@ struct Instances {
   }
 
   // By fi_fabric(3) and fi_domain(3), an answer names those or else the first that were opened.
-  void report_in(fi_info& info) const {
+  void report_in(const Nic& nic, fi_info& info) const {
     Domain* named = domain != nullptr ? domain : OpenObjects<Domain>::first([&](const Domain& open) {
-      return open.nic().name() == info.domain_attr->name && (fabric == nullptr || &open.fabric() == fabric);
+      return open.nic().name() == nic.name() && (fabric == nullptr || &open.fabric() == fabric);
     });
     info.domain_attr->domain = named;
     info.fabric_attr->fabric = domain != nullptr ? &domain->fabric() : fabric;
@@ -111,7 +118,7 @@ struct Instances {
 void fill_in(const Candidate& candidate, AddressFormat format, fi_info& info) {
   const Route& route = candidate.route;
   info.fabric_attr->name = copy_text(provider_name);
-  info.domain_attr->name = copy_text(candidate.nic.name());
+  info.domain_attr->name = copy_text(candidate.domain_name);
   if (candidate.nic.adapter) info.caps |= FI_REMOTE_COMM;
   info.domain_attr->caps = info.caps & domain_caps;
   info.addr_format = format.answer_for(route.source);
@@ -145,7 +152,7 @@ InfoPtr get_info(uint32_t version, const char* node, const char* service, uint64
     for (const Candidate& candidate : candidates) {
       InfoPtr info = copy_info(offer.get());
       fill_in(candidate, AddressFormat(hints.info.addr_format), *info);
-      instances.report_in(*info);
+      instances.report_in(candidate.nic, *info);
       if (last == nullptr) {
         first = std::move(info);
         last = first.get();

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstring>
 
+#include "config/alias.h"
 #include "core/region_key.h"
 #include "engine/operations.h"
 #include "link/link.h"
@@ -146,11 +147,13 @@ fi_rx_attr receive_attributes(const fi_rx_attr& hint, uint64_t caps) {
 
 fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type) {
   constexpr uint32_t protocol = FI_PROV_SPECIFIC | 'P' << 8 | 'N';
-  if (hint.protocol != FI_PROTO_UNSPEC && hint.protocol != protocol) unmet("ep_attr->protocol is not ours");
+  // A program that asks for another provider by name also asks for that provider's protocol.
+  if (hint.protocol != FI_PROTO_UNSPEC && hint.protocol != protocol && provider_alias().empty())
+    unmet("ep_attr->protocol is not ours");
   at_most("ep_attr->protocol_version", hint.protocol_version, wire_version);
   return {
       .type = type,
-      .protocol = protocol,
+      .protocol = hint.protocol != FI_PROTO_UNSPEC ? hint.protocol : protocol,
       .protocol_version = wire_version,
       .max_msg_size = at_most("ep_attr->max_msg_size", hint.max_msg_size, max_message_bytes),
       .max_order_raw_size = at_most("ep_attr->max_order_raw_size", hint.max_order_raw_size, max_atomic_bytes),

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "base/os/system.h"
+#include "config/alias.h"
 #include "observe/trace.h"
+#include "prov/address_format.h"
 #include "prov/objects/object.h"
 
 namespace pinion {
@@ -29,11 +31,18 @@ std::vector<Address> node_addresses() {
   return addresses;
 }
 
+bool names_domains_by_interface() {
+  return provider_alias() == "tcp" || provider_alias() == "sockets" || provider_alias() == "net";
+}
+
 Nic nic_named_in(const fi_info& info, const Settings& settings) {
   std::vector<Nic> nics = list_nics(settings);
   const char* name = info.domain_attr != nullptr ? info.domain_attr->name : nullptr;
   if (name == nullptr) return nics.front();
-  const auto nic = std::ranges::find(nics, name, &Nic::name);
+  const auto interface = interface_domain_address(name, source_of(info).family);
+  const auto nic = std::ranges::find_if(nics, [&](const Nic& each) {
+    return interface ? each.source_for(*interface, settings).has_value() : each.name() == name;
+  });
   if (nic == nics.end()) throw Refusal(FI_EINVAL, std::string("there is no domain named ") + name);
   return *nic;
 }
@@ -71,6 +80,23 @@ std::vector<Nic> list_nics(const Settings& settings) {
                                 " has no active RDMA port with an IP address (see `pinion doctor`)");
   }
   return nics;
+}
+
+std::optional<std::string> interface_domain_name(const Address& source) {
+  if (!names_domains_by_interface()) return std::nullopt;
+  for (const Interface& interface : node_interfaces()) {
+    if (interface.address.same_ip(source)) return interface.name;
+  }
+  return std::nullopt;
+}
+
+std::optional<Address> interface_domain_address(const std::string& name, uint16_t family) {
+  if (!names_domains_by_interface()) return std::nullopt;
+  std::vector<Address> addresses;
+  for (const Interface& interface : node_interfaces()) {
+    if (interface.name == name) addresses.push_back(interface.address);
+  }
+  return first_of_family(addresses, {.family = family});
 }
 
 OpenNic::OpenNic(const fi_info& info, const Settings& settings)

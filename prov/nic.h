@@ -29,6 +29,11 @@ struct Nic {
 // The adapters, best first, and then shared memory unless the settings insist on verbs. Throws Error.
 std::vector<Nic> list_nics(const Settings& settings);
 
+// The socket providers name each domain after a network interface, and programs compare these names. So does
+// Pinion when it goes by their name. These two translate, and give nothing in any other case.
+std::optional<std::string> interface_domain_name(const Address& source);
+std::optional<Address> interface_domain_address(const std::string& name, uint16_t family);
+
 // A NIC that is ready for endpoints. Its owner serialises the calls.
 class OpenNic {
  public:

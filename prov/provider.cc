@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "config/alias.h"
 #include "config/settings.h"
 #include "prov/getinfo.h"
 #include "prov/objects/fabric.h"
@@ -12,10 +13,20 @@
 namespace pinion {
 namespace {
 
+// Takes the place of `provider` under FI_PINION_NAME. Settings and log lines keep Pinion's own name.
+fi_provider alias;
+
+void announce_alias() {
+  static std::atomic<bool> announced{false};
+  if (alias.name == nullptr || announced.exchange(true)) return;
+  PINION_WARN("FI_PINION_NAME={0}: the provider named {0} is Pinion, and talks only to Pinion", alias.name);
+}
+
 int getinfo(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,
             fi_info** info) noexcept {
   return shielded([&] {
     *info = get_info(version, node, service, flags, hints).release();
+    if (*info != nullptr) announce_alias();
     return *info != nullptr ? 0 : -FI_ENODATA;
   });
 }
@@ -54,6 +65,19 @@ constexpr LogSink libfabric_log{
           fi_log(&provider, level_of(level), FI_LOG_CORE, site.function, site.line, "%s\n", line);
         }};
 
+// fi_getinfo reports an unreadable setting, so that programs which never use Pinion hear nothing of it.
+fi_provider* provider_or_alias() noexcept {
+  shielded([] {
+    if (provider_alias().empty()) return 0;
+    alias = provider;
+    alias.name = provider_alias().c_str();
+    alias.version =
+        FI_VERSION(0x7fff, 0);  // of two providers with one name, libfabric shows the later version
+    return 0;
+  });
+  return alias.name != nullptr ? &alias : &provider;
+}
+
 }  // namespace
 }  // namespace pinion
 
@@ -66,5 +90,5 @@ extern "C" [[gnu::visibility("default")]] fi_provider* fi_prov_ini() {
   // unknown capabilities are refused, so every API of the loaded library can be served.
   pinion::provider.fi_version = fi_version();
   pinion::set_log_sink(&pinion::libfabric_log);
-  return &pinion::provider;
+  return pinion::provider_or_alias();
 }

@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/os/system.h"
+#include "config/alias.h"
 #include "config/settings_text.h"
 #include "observe/log.h"
 
@@ -118,6 +119,14 @@ bool read_trace_path(std::string_view text, Settings& settings) {
   return true;
 }
 
+// libfabric takes the other names for those of layered, utility, offload and link providers.
+bool is_core_name(const std::string& name) {
+  return name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos &&
+         !name.starts_with("ofi_") && !name.starts_with("off_") && name != "lnx";
+}
+
+bool check_alias(std::string_view text, Settings& /*settings*/) { return is_core_name(lower_case(text)); }
+
 struct Knob {
   SettingDescription description;
   bool (*read)(std::string_view text, Settings& settings);
@@ -168,6 +177,10 @@ constexpr std::array knobs{
     Knob{{"progress", "manual or thread", "manual",
           "Whether a background thread makes progress while the application does not call libfabric"},
          read_word<&Settings::progress, progress_words>},
+    Knob{{"name", "pinion, or the name of a core provider such as tcp", "pinion",
+          "The provider name to go by, in place of libfabric's own provider of that name, for programs with "
+          "a fixed list of names"},
+         check_alias},
     Knob{{"stats", "yes or no", "no", "Print a summary of the counters at close"},
          read_word<&Settings::stats, switch_words>},
     Knob{{"trace", "yes, no, or a file's path, in which %h stands for the host and %p for the process id",
@@ -270,6 +283,14 @@ std::vector<std::string> misspelt_settings() {
     if (!complaint.empty()) complaints.push_back(std::move(complaint));
   }
   return complaints;
+}
+
+const std::string& provider_alias() {
+  static const auto* alias = [] {
+    const std::string name = lower_case(value_of("FI_PINION_NAME"));
+    return new std::string(is_core_name(name) && name != "pinion" && name != "default" ? name : "");
+  }();
+  return *alias;
 }
 
 std::span<const SettingDescription> setting_descriptions() noexcept { return descriptions; }

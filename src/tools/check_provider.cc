@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "config/alias.h"
 #include "config/settings_text.h"
 #include "observe/trace.h"
 #include "tools/doctor_report.h"
@@ -48,13 +49,14 @@ void check_selection(DoctorReport& report) {
   const std::string filter = variable("FI_PROVIDER");
   const bool negated = filter.starts_with('^');
   const std::vector<std::string> names = split(lower_case(filter.substr(negated ? 1 : 0)), ',');
-  const bool named = std::ranges::count(names, "pinion") > 0;
+  const std::string own = provider_alias().empty() ? "pinion" : provider_alias();
+  const bool named = std::ranges::count(names, own) > 0;
   if (!filter.empty() && named == negated) {
     report.add(Severity::problem, "provider",
-               fmt::format("FI_PROVIDER={} hides Pinion from the job.", filter), "export FI_PROVIDER=pinion");
+               fmt::format("FI_PROVIDER={} hides Pinion from the job.", filter), "export FI_PROVIDER=" + own);
   } else if (!named) {
     report.add(Severity::note, "provider", "libfabric prefers its own providers unless it is told otherwise.",
-               "export FI_PROVIDER=pinion");
+               "export FI_PROVIDER=" + own);
   }
 }
 

@@ -30,6 +30,7 @@ constexpr int failed_status = 100;
   // A trial must not overwrite the job's trace, or bury its own warnings.
   for (const char* name : {"FI_PINION_TRACE", "FI_PINION_STATS", "FI_LOG_LEVEL"}) set_variable(name, nullptr);
   set_variable("FI_PROVIDER", "pinion");
+  set_variable("FI_PINION_NAME", nullptr);
   try {
     _exit(write_all(answer, trial()) ? 0 : failed_status);
   } catch (const std::exception& error) {

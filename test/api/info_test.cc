@@ -247,5 +247,30 @@ TEST(Info, AddressesMayBeStrings) {
   });
 }
 
+TEST(Info, PinionMayTakeTheNameOfAStockProvider) {
+  // What Mercury asks of tcp: its protocol, and a domain that is named after the interface.
+  const Options options{.hints = [](fi_info& hints) {
+    std::free(std::exchange(hints.fabric_attr->prov_name, strdup("tcp")));
+    hints.ep_attr->protocol = FI_PROTO_XNET;
+    hints.domain_attr->name = strdup(over_verbs() ? "nic0" : "lo");
+  }};
+  const Job job{.settings = {{"FI_PINION_NAME", "tcp"}, {"FI_PROVIDER", "tcp"}},
+                .must_warn = {"tcp is Pinion"}};
+  run_ranks({.job = job, .options = options}, [&](Rank& r) {
+    EXPECT_STREQ(r.info->fabric_attr->prov_name, "tcp");
+    EXPECT_STREQ(r.info->domain_attr->name, over_verbs() ? "nic0" : "lo");
+    EXPECT_EQ(r.info->ep_attr->protocol, FI_PROTO_XNET);
+    EXPECT_EQ(r.info->next, nullptr) << "the stock provider is hidden";
+    r.connect_all();
+    const Domain second(options);
+    EXPECT_EQ(r.warnings().size(), 1);
+  });
+}
+
+TEST(Info, ANameThatCannotWorkIsRefused) {
+  alone([] { EXPECT_FALSE(ask()); },
+        {.settings = {{"FI_PINION_NAME", "verbs;ofi_rxm"}}, .must_warn = {"FI_PINION_NAME"}});
+}
+
 }  // namespace
 }  // namespace pinion::test
