@@ -9,7 +9,7 @@
 
 #include "config/alias.h"
 #include "core/region_key.h"
-#include "engine/operations.h"
+#include "engine/request/operations.h"
 #include "link/link.h"
 #include "prov/objects/object.h"
 #include "prov/offer.h"

@@ -1,6 +1,7 @@
 # Fails when a file includes a header of a layer above its own, or reaches around a seam.
 BEGIN {
-  split("include base base/os base/containers observe config memory core device link engine prov", layers)
+  split("include base base/os base/containers observe config memory core device link engine/wire engine/request engine/peer " \
+        "engine/completion engine/flow engine/connection engine/transfer engine/send engine/receive engine/rma engine prov", layers)
   for (rank in layers) rank_of[layers[rank]] = rank + 0
 }
 
@@ -39,7 +40,7 @@ FNR == 1 { layer = layer_of(FILENAME) }
     refuse("is in a layer above " layer)
   } else if (verbs_rank(FILENAME) && verbs_rank(header) > verbs_rank(FILENAME)) {
     refuse("is in a higher folder of the verbs link")
-  } else if (layer ~ /^(base.*|observe|config|memory|core|engine)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
+  } else if (layer ~ /^(base.*|observe|config|memory|core|engine.*)$/ && header ~ /^(infiniband\/|rdma\/rdma_|device\/|link\/verbs\/)/) {
     refuse("is about verbs, which " layer " does not know")
   }
 }

@@ -1,8 +1,7 @@
 // The calls of fi_atomic(3).
-#include "engine/atomic_ops.h"
-#include "engine/posting.h"
+#include "engine/rma/atomic_ops.h"
 #include "prov/calls/call_buffers.h"
-#include "prov/objects/endpoint.h"
+#include "prov/calls/transfer_shim.h"
 
 namespace pinion {
 namespace {
@@ -215,16 +214,16 @@ int query_atomic(Domain& /*domain*/, fi_datatype datatype, fi_op op, fi_atomic_a
 }
 
 fi_ops_atomic atomic_ops{.size = sizeof(fi_ops_atomic),
-                         .write = FastShim<&update>::call,
-                         .writev = FastShim<&update_pieces>::call,
-                         .writemsg = FastShim<&update_message>::call,
-                         .inject = FastShim<&inject>::call,
-                         .readwrite = FastShim<&fetch>::call,
-                         .readwritev = FastShim<&fetch_pieces>::call,
-                         .readwritemsg = FastShim<&fetch_message>::call,
-                         .compwrite = FastShim<&compare>::call,
-                         .compwritev = FastShim<&compare_pieces>::call,
-                         .compwritemsg = FastShim<&compare_message>::call,
+                         .write = TransferShim<&update>::call,
+                         .writev = TransferShim<&update_pieces>::call,
+                         .writemsg = TransferShim<&update_message>::call,
+                         .inject = TransferShim<&inject>::call,
+                         .readwrite = TransferShim<&fetch>::call,
+                         .readwritev = TransferShim<&fetch_pieces>::call,
+                         .readwritemsg = TransferShim<&fetch_message>::call,
+                         .compwrite = TransferShim<&compare>::call,
+                         .compwritev = TransferShim<&compare_pieces>::call,
+                         .compwritemsg = TransferShim<&compare_message>::call,
                          .writevalid = valid<AtomicForm::base>,
                          .readwritevalid = valid<AtomicForm::fetch>,
                          .compwritevalid = valid<AtomicForm::compare>};

@@ -4,7 +4,7 @@
 #include <bit>
 #include <span>
 
-#include "engine/operations.h"
+#include "engine/request/operations.h"
 #include "prov/offer.h"
 
 namespace pinion {

@@ -1,7 +1,6 @@
 // The calls of fi_msg(3) and fi_tagged(3).
-#include "engine/posting.h"
 #include "prov/calls/call_buffers.h"
-#include "prov/objects/endpoint.h"
+#include "prov/calls/transfer_shim.h"
 
 namespace pinion {
 namespace {
@@ -32,9 +31,17 @@ template <uint64_t Kind>
                    context);
 }
 
+[[gnu::noinline]] ssize_t inject_to_level(Endpoint& ep, const void* buffer, size_t length, uint64_t data,
+                                          fi_addr_t peer, uint64_t tag, uint64_t kind) {
+  return post_send(ep, {piece_of(buffer, length), nullptr}, peer, ep.inject_flags() | FI_INJECT | kind, tag,
+                   data, nullptr);
+}
+
 template <uint64_t Kind>
 [[gnu::always_inline]] inline ssize_t inject_one(Endpoint& ep, const void* buffer, size_t length,
                                                  uint64_t data, fi_addr_t peer, uint64_t tag) {
+  if (ep.inject_flags() != 0) [[unlikely]]
+    return inject_to_level(ep, buffer, length, data, peer, tag, Kind);
   return post_send(ep, {piece_of(buffer, length), nullptr}, peer, FI_INJECT | Kind, tag, data, nullptr);
 }
 
@@ -139,25 +146,25 @@ ssize_t receive_tagged_message(Endpoint& ep, const fi_msg_tagged* message, uint6
 }  // namespace
 
 fi_ops_msg message_ops{.size = sizeof(fi_ops_msg),
-                       .recv = FastShim<&receive>::call,
-                       .recvv = FastShim<&receive_pieces>::call,
-                       .recvmsg = FastShim<&receive_message>::call,
-                       .send = FastShim<&send>::call,
-                       .sendv = FastShim<&send_pieces>::call,
-                       .sendmsg = FastShim<&send_message<fi_msg>>::call,
-                       .inject = FastShim<&inject>::call,
-                       .senddata = FastShim<&send_data>::call,
-                       .injectdata = FastShim<&inject_data>::call};
+                       .recv = TransferShim<&receive>::call,
+                       .recvv = TransferShim<&receive_pieces>::call,
+                       .recvmsg = TransferShim<&receive_message>::call,
+                       .send = TransferShim<&send>::call,
+                       .sendv = TransferShim<&send_pieces>::call,
+                       .sendmsg = TransferShim<&send_message<fi_msg>>::call,
+                       .inject = TransferShim<&inject>::call,
+                       .senddata = TransferShim<&send_data>::call,
+                       .injectdata = TransferShim<&inject_data>::call};
 
 fi_ops_tagged tagged_ops{.size = sizeof(fi_ops_tagged),
-                         .recv = FastShim<&receive_tagged>::call,
-                         .recvv = FastShim<&receive_tagged_pieces>::call,
-                         .recvmsg = FastShim<&receive_tagged_message>::call,
-                         .send = FastShim<&send_tagged>::call,
-                         .sendv = FastShim<&send_vector<FI_TAGGED>>::call,
-                         .sendmsg = FastShim<&send_message<fi_msg_tagged>>::call,
-                         .inject = FastShim<&inject_tagged>::call,
-                         .senddata = FastShim<&send_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call,
-                         .injectdata = FastShim<&inject_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call};
+                         .recv = TransferShim<&receive_tagged>::call,
+                         .recvv = TransferShim<&receive_tagged_pieces>::call,
+                         .recvmsg = TransferShim<&receive_tagged_message>::call,
+                         .send = TransferShim<&send_tagged>::call,
+                         .sendv = TransferShim<&send_vector<FI_TAGGED>>::call,
+                         .sendmsg = TransferShim<&send_message<fi_msg_tagged>>::call,
+                         .inject = TransferShim<&inject_tagged>::call,
+                         .senddata = TransferShim<&send_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call,
+                         .injectdata = TransferShim<&inject_one<FI_TAGGED | FI_REMOTE_CQ_DATA>>::call};
 
 }  // namespace pinion

@@ -1,7 +1,6 @@
 // The calls of fi_rma(3).
-#include "engine/posting.h"
 #include "prov/calls/call_buffers.h"
-#include "prov/objects/endpoint.h"
+#include "prov/calls/transfer_shim.h"
 
 namespace pinion {
 namespace {
@@ -64,14 +63,14 @@ ssize_t inject(Endpoint& ep, const void* buffer, size_t length, fi_addr_t peer, 
 }  // namespace
 
 fi_ops_rma rma_ops{.size = sizeof(fi_ops_rma),
-                   .read = FastShim<&transfer<FI_READ, void>>::call,
-                   .readv = FastShim<&transfer_pieces<FI_READ>>::call,
-                   .readmsg = FastShim<&transfer_message<FI_READ>>::call,
-                   .write = FastShim<&transfer<FI_WRITE, const void>>::call,
-                   .writev = FastShim<&transfer_pieces<FI_WRITE>>::call,
-                   .writemsg = FastShim<&transfer_message<FI_WRITE>>::call,
-                   .inject = FastShim<&inject>::call,
-                   .writedata = FastShim<&write_data>::call,
-                   .injectdata = FastShim<&inject_data<FI_REMOTE_CQ_DATA>>::call};
+                   .read = TransferShim<&transfer<FI_READ, void>>::call,
+                   .readv = TransferShim<&transfer_pieces<FI_READ>>::call,
+                   .readmsg = TransferShim<&transfer_message<FI_READ>>::call,
+                   .write = TransferShim<&transfer<FI_WRITE, const void>>::call,
+                   .writev = TransferShim<&transfer_pieces<FI_WRITE>>::call,
+                   .writemsg = TransferShim<&transfer_message<FI_WRITE>>::call,
+                   .inject = TransferShim<&inject>::call,
+                   .writedata = TransferShim<&write_data>::call,
+                   .injectdata = TransferShim<&inject_data<FI_REMOTE_CQ_DATA>>::call};
 
 }  // namespace pinion

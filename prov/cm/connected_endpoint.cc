@@ -123,7 +123,7 @@ int ConnectedEndpoint::shutdown(uint64_t flags) {
   if (flags != 0) return -FI_EBADFLAGS;
   const Guard guard(lock_);
   if (state_ == State::idle) return -FI_ENOTCONN;
-  if (state_ == State::ended) return 0;
+  if (state_ == State::ended) return end(), 0;
   shielded([this] {
     send({Notice::Type::shutdown, token_, ""});
     return 0;
@@ -180,8 +180,10 @@ void ConnectedEndpoint::establish(const std::string& data) {
   events_->push_connection(FI_CONNECTED, fid, nullptr, data);
 }
 
-// Receives stay open, for the messages that arrived before.
+// New receives are still accepted, for the messages that arrived before.
 void ConnectedEndpoint::end() {
+  // During the handshake nothing is under way, and the last notice may still be waiting for its connection.
+  engine()->shut_down(state_ == State::connected ? 0 : FI_ADDR_NOTAVAIL);
   state_ = State::ended;
   refuse_transmit(FI_ENOTCONN);
   talk_to(std::nullopt);

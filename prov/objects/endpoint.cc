@@ -165,6 +165,7 @@ void Endpoint::bind_counter(Cntr& counter, uint64_t flags) {
   for (size_t i = 0; i < counters_.size(); ++i) {
     if ((flags & counter_roles[i].flag) != 0) counters_[i] = Use(counter);
   }
+  if ((flags & FI_SEND) != 0) counts_sends_ = true;
 }
 
 Bindings Endpoint::bindings() const {
@@ -270,6 +271,11 @@ int Endpoint::change_flags(int command, uint64_t* flags) {
   direction.defaults = *flags & ~sides;
   direction.flags = direction.defaults | direction.forced;
   return 0;
+}
+
+void Endpoint::end_batch() {
+  const Guard guard(lock_);
+  if (engine_) engine_->end_batch();
 }
 
 // By fi_endpoint(3), success says only that the request was made: an operation that has begun goes on.

@@ -37,19 +37,28 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   [[nodiscard]] uint64_t receive_flags() const noexcept { return receive_.flags; }
   [[nodiscard]] uint64_t transmit_flags(uint64_t given) const noexcept { return given | transmit_.forced; }
   [[nodiscard]] uint64_t receive_flags(uint64_t given) const noexcept { return given | receive_.forced; }
+  // Those of fi_inject. Only a counter can show its completion level, so without one it has none to wait for.
+  [[nodiscard]] uint64_t inject_flags() const noexcept {
+    return counts_sends_ ? transmit_.flags & completion_levels : 0;
+  }
   // What the engine calls the peer that the application names.
   [[nodiscard]] fi_addr_t destination(fi_addr_t given) const noexcept { return given & destination_mask_; }
   [[nodiscard]] fi_addr_t source(fi_addr_t given) const noexcept { return given | any_source_; }
 
-  // The caller includes protocol/posting.h.
   template <class Operation>
   [[gnu::always_inline]] ssize_t post(const Operation& operation) {
     const Direction& direction = std::is_same_v<Operation, ReceiveOperation> ? receive_ : transmit_;
     const Guard guard(lock_);
     if (direction.engine == nullptr) [[unlikely]]
       return direction.refusal;
-    return post_to(*direction.engine, operation);
+    Engine& engine = *direction.engine;
+    if constexpr (std::is_same_v<Operation, SendOperation>) return engine.send(operation);
+    if constexpr (std::is_same_v<Operation, ReceiveOperation>) return engine.receive(operation);
+    if constexpr (std::is_same_v<Operation, RmaOperation>) return engine.rma(operation);
+    if constexpr (std::is_same_v<Operation, AtomicOperation>) return engine.atomic(operation);
   }
+  // Sends whatever FI_MORE has held back.
+  [[gnu::cold]] void end_batch();
 
  protected:
   // The first step of construction; open_links is the last.
@@ -103,6 +112,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
 
   Direction transmit_;
   Direction receive_;
+  bool counts_sends_ = false;
   fi_addr_t destination_mask_;
   fi_addr_t any_source_;
   bool counts_rma_;  // FI_RMA_EVENT

@@ -77,9 +77,10 @@ void add_defaults(const std::vector<Interface>& interfaces, DefaultAddresses& de
 }
 
 DefaultAddresses find_defaults() noexcept {
-  DefaultAddresses defaults{localhost,
-                            {.ip = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, .family = AF_INET6},
-                            {.ip = {127, 0, 1, 1}, .family = AF_INET}};  // Debian's for the host's own name
+  DefaultAddresses defaults;
+  defaults.push_back(localhost);
+  defaults.push_back({.ip = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, .family = AF_INET6});
+  defaults.push_back({.ip = {127, 0, 1, 1}, .family = AF_INET});  // Debian's for the host's own name
   try {
     add_defaults(read_interfaces(), defaults);
   } catch (const std::bad_alloc&) {

@@ -14,8 +14,7 @@ struct RegionKey {
   uint32_t generation = 0;
   bool software_only = false;  // not pinned: RMA goes as packets
   bool readable = false;       // has FI_REMOTE_READ
-  bool counted =
-      false;  // the region or its domain has FI_RMA_EVENT, so the target needs a notice of each access
+  bool counted = false;        // has FI_RMA_EVENT, or its domain has: the target is told of each access
 
   [[nodiscard]] constexpr uint64_t encode() const noexcept {
     const uint32_t upper = slot | (generation & mask(generation_bits)) << slot_bits |

@@ -1,92 +1,151 @@
-// The protocol engine of one endpoint. All calls are serialised by the caller.
+// The protocol engine of one endpoint. It holds the components, routes each packet to one of them, polls the
+// links, and offers the calls. docs/architecture.md has the map. All calls are serialised by the caller.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
-#include "base/address.h"
-#include "config/settings.h"
-#include "core/address_table.h"
-#include "core/completion_queue.h"
-#include "core/counter.h"
 #include "core/progress_source.h"
-#include "core/region_table.h"
-#include "engine/operations.h"
+#include "engine/census.h"
+#include "engine/connection/connections.h"
+#include "engine/receive/receiver.h"
+#include "engine/rma/rma_initiator.h"
+#include "engine/rma/rma_target.h"
+#include "engine/send/sender.h"
 #include "link/open_links.h"
-#include "observe/stats.h"
-#include "observe/trace.h"
 
 namespace pinion {
 
-// Hears what connection management needs. Called from inside progress: it must not call the engine.
-class PeerObserver {
- public:
-  virtual void on_notice(const Address& from, std::span<const std::byte> notice) noexcept = 0;
-  // A connection ended or could not be made. `error` is 0 if the peer left in good order.
-  virtual void on_peer_gone(const Address& peer, int error, std::string_view reason) noexcept = 0;
-
- protected:
-  ~PeerObserver() = default;
-};
-
-// Where results go. Any of them may be null; all outlive the engine.
-struct Bindings {
-  CompletionQueue* transmit_queue = nullptr;
-  CompletionQueue* receive_queue = nullptr;
-  Counter* sends = nullptr;
-  Counter* receives = nullptr;
-  Counter* writes = nullptr;  // and atomics that do not fetch
-  Counter* reads = nullptr;   // and atomics that fetch
-  Counter* remote_writes = nullptr;
-  Counter* remote_reads = nullptr;
-  PeerObserver* observer = nullptr;
-};
-
-struct CensusEntry {
-  RequestKind kind;
-  RequestState state;
-  WaitReason waiting_for;
-  std::optional<Address> peer;
-  size_t length;
-  uint64_t age_ns;
-  bool orphaned;  // in no queue and awaited by nobody: a leak
-};
-
-class Engine : public ProgressSource {
+class Engine final : public ProgressSource, private LinkListener {
  public:
   // Starts the links. The tables outlive the engine. Throws Error.
   static std::unique_ptr<Engine> create(LinkSet links, const Settings& settings,
                                         const AddressTable& addresses, const RegionTable& regions,
-                                        const Bindings& bindings);
-  // Drops pending operations silently, and warns about any request that is left over.
-  virtual ~Engine() = default;
+                                        const Bindings& bindings) {
+    return std::unique_ptr<Engine>(new Engine(std::move(links), settings, addresses, regions, bindings));
+  }
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  // Drops pending operations silently, and warns about any request that has leaked.
+  ~Engine();
 
   // Each returns 0, and then completes exactly once, or a negative FI_E code. An FI_INJECT operation that
   // asks for no completion is never queued, as nobody might poll for it: it leaves now or gives FI_EAGAIN.
-  [[nodiscard]] virtual ssize_t send(const SendOperation& operation) noexcept = 0;
-  [[nodiscard]] virtual ssize_t receive(const ReceiveOperation& operation) noexcept = 0;
-  [[nodiscard]] virtual ssize_t rma(const RmaOperation& operation) noexcept = 0;
-  [[nodiscard]] virtual ssize_t atomic(const AtomicOperation& operation) noexcept = 0;
+  [[nodiscard]] inline ssize_t send(const SendOperation& operation) noexcept;
+  [[nodiscard]] inline ssize_t receive(const ReceiveOperation& operation) noexcept;
+  [[nodiscard]] ssize_t rma(const RmaOperation& operation) noexcept;
+  [[nodiscard]] ssize_t atomic(const AtomicOperation& operation) noexcept;
+  // Sends whatever FI_MORE has held back.
+  void end_batch() noexcept {
+    if (in_batch_) [[unlikely]]
+      flush_links();
+  }
   // Cancels one receive that has not matched. Returns whether there was one.
-  virtual bool cancel(void* context) noexcept = 0;
+  bool cancel(void* context) noexcept { return receiver_.cancel(context); }
+  // Ends the connection to a peer, if one is named, at once. On return its operations, and every receive that
+  // had not matched, have completed with FI_ECANCELED, and none of their buffers is touched any more.
+  void shut_down(fi_addr_t peer) noexcept;
   // Sends a few bytes to the peer's observer, ahead of any sends that are still queued.
-  [[nodiscard]] virtual ssize_t send_notice(fi_addr_t peer, std::span<const std::byte> notice) noexcept = 0;
+  [[nodiscard]] ssize_t send_notice(fi_addr_t peer, std::span<const std::byte> notice) noexcept;
 
-  virtual void set_min_multi_receive(size_t bytes) noexcept = 0;
+  void set_min_multi_receive(size_t bytes) noexcept { receiver_.set_min_multi_receive(bytes); }
   // Call after the address table has changed. A removed peer is freed once its traffic has ended.
-  virtual void address_inserted(fi_addr_t index) noexcept = 0;
-  virtual void address_removed(fi_addr_t index) noexcept = 0;
+  void address_inserted(fi_addr_t index) noexcept;
+  void address_removed(fi_addr_t index) noexcept;
   // Call before the region leaves its table. On return, no byte of it is read or written any more.
-  virtual void region_closing(const Region& region) noexcept = 0;
+  void region_closing(const Region& region) noexcept;
+
+  bool progress() noexcept override;
+  int wait_fd() override { return scheduler_.wait_fd(links_); }
+  bool prepare_sleep() noexcept override;
 
   // Every live request. Throws bad_alloc.
-  [[nodiscard]] virtual std::vector<CensusEntry> census() const = 0;
-  [[nodiscard]] virtual const EndpointStats& stats() const noexcept = 0;
+  [[nodiscard]] std::vector<CensusEntry> census() const { return census_.list(); }
+  [[nodiscard]] const EndpointStats& stats() const noexcept;
+
+ private:
+  using Phase = ConnectionState::Phase;
+
+  Engine(LinkSet links, const Settings& settings, const AddressTable& addresses, const RegionTable& regions,
+         const Bindings& bindings);
+
+  // engine.cc: the calls, serving peers and the timers.
+  ssize_t queue_send(const SendOperation& operation) noexcept;
+  template <class Operation>
+  ssize_t transmit(const Operation& operation) noexcept;
+  int admit(Peer& peer, uint64_t flags) noexcept;
+  ssize_t receive_unusually(const ReceiveOperation& operation) noexcept;
+  ssize_t end_call(ssize_t result) noexcept;
+  void note_batch(uint64_t flags) noexcept {
+    if ((flags & FI_MORE) == 0) return end_batch();
+    in_batch_ = true;
+  }
+  void flush_links() noexcept;
+  void serve_scheduled() noexcept;
+  void serve(Peer& peer) noexcept;
+  void tick(uint64_t elapsed_ns) noexcept;
+
+  // routing.cc: what the links report.
+  void on_opened(Channel& channel) noexcept override { connections_.on_opened(channel); }
+  void on_closed(Channel& channel, int error, std::string_view reason) noexcept override {
+    connections_.on_closed(channel, error, reason);
+  }
+  void on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept override;
+  void on_confirmed(Channel& channel, uint32_t packets) noexcept override;
+  void on_transfer(Channel& channel, uint64_t token, int error) noexcept override;
+  bool take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept;
+  bool route(Peer& peer, wire::Bytes packet) noexcept;
+  bool on_goodbye(Peer& peer, const wire::Amount& header) noexcept;
+
+  bool in_batch_ = false;            // a link may be holding packets for FI_MORE
+  bool awaits_remote_node_ = false;  // so the probes must go on during sleep
+  bool closing_ = false;
+
+  // Each member uses only those above it. Links call upward, and are closed first.
+  StatsSlot<EndpointStats> stats_;
+  std::vector<std::unique_ptr<Link>> links_;
+  Scheduler scheduler_;
+  SlabHeap heap_;
+  RequestPools pools_;
+  PeerTable peers_;
+  Completions completions_;
+  Outbox outbox_;
+  FlowControl flow_;
+  Sources sources_;
+  Sinks sinks_;
+  Transmits transmits_;
+  Sender sender_;
+  RmaInitiator initiator_;
+  RmaTarget target_;
+  Receiver receiver_;
+  Connections connections_;
+  Census census_;
 };
+
+// In these two, the rare course gets a copy of the operation, so that the usual one can keep it in registers.
+
+[[gnu::always_inline]] inline ssize_t Engine::send(const SendOperation& operation) noexcept {
+  Peer* peer = peers_.known(operation.peer);
+  if (peer == nullptr || peer->connection->phase != Phase::open || !sender_.try_send(*peer, operation))
+      [[unlikely]] {
+    return queue_send(SendOperation(operation));
+  }
+  note_batch(operation.flags);
+  return 0;
+}
+
+[[gnu::always_inline]] inline ssize_t Engine::receive(const ReceiveOperation& operation) noexcept {
+  Peer* peer = peers_.known(operation.peer);
+  const bool usual = (operation.flags & (FI_PEEK | FI_CLAIM | FI_MULTI_RECV)) == 0 &&
+                     (peer != nullptr ? !peer->connection->dead : operation.peer == FI_ADDR_UNSPEC);
+  if (!usual) [[unlikely]]
+    return receive_unusually(ReceiveOperation(operation));
+  const Receiver::Posting posting = receiver_.post(operation, peer);
+  if (posting == Receiver::Posting::waits) return 0;
+  return end_call(posting == Receiver::Posting::matched ? 0 : receiver_.refusal());
+}
 
 }  // namespace pinion

@@ -19,7 +19,7 @@ namespace pinion {
 class Pin;
 
 // Covers the links' handshakes and the protocol's packets alike.
-inline constexpr uint16_t wire_version = 1;
+inline constexpr uint16_t wire_version = 2;
 // The feature bits that both handshakes offer. None is defined yet; a peer's unknown bits are ignored.
 inline constexpr uint16_t offered_features = 0;
 // Every channel carries packets of at least this size, whatever the memlock limit.

@@ -195,6 +195,61 @@ TEST(Connected, HasRmaAndAtomicsDrivenByAThreadThatReadsEvents) {
   });
 }
 
+// Reads entries until there is none, and returns their errors. It never waits.
+std::vector<int> errors_queued(const Connection& connection) {
+  std::vector<int> errors;
+  for (fi_cq_err_entry entry{}; fi_cq_readerr(connection.cq.get(), &entry, 0) == 1; entry = {})
+    errors.push_back(entry.err);
+  return errors;
+}
+
+TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
+  run_processes({}, [](Process& process) {
+    const Side side(process);
+    const Connection connection = side.connect();
+    fid_ep* ep = connection.ep.get();
+    std::string bytes(1 << 20, 'a');
+    // So that the buffer's registration is cached, and the next announcement carries its key.
+    process.rank == 1 ? connection.send(bytes) : void(connection.receive());
+    if (process.rank == 0) {
+      EXPECT_EQ(connection.receive(), "first");
+      Process::tell(1);
+      Process::hear(1, Progress::no);
+      must(fi_recv(ep, bytes.data(), bytes.size(), nullptr, 0, nullptr));
+      side.expect(FI_SHUTDOWN);
+      EXPECT_EQ(errors_queued(connection).size(), 1U);
+      EXPECT_EQ(bytes.find('x'), std::string::npos);
+      return Process::barrier();
+    }
+    char unused = 0;
+    connection.send("first");
+    must(fi_send(ep, bytes.data(), bytes.size(), nullptr, 0, nullptr));
+    const iovec piece{bytes.data(), 8};
+    const fi_msg fenced{&piece, nullptr, 1};
+    must(fi_sendmsg(ep, &fenced, FI_FENCE));
+    must(fi_recv(ep, &unused, 1, nullptr, 0, nullptr));
+    Process::hear(0, Progress::no);
+    must(fi_shutdown(ep, 0));
+    EXPECT_EQ(errors_queued(connection), std::vector(3, FI_ECANCELED));
+    std::ranges::fill(bytes, 'x');
+    Process::tell(0);
+    Process::barrier();
+  });
+}
+
+TEST(Connected, EveryPostedReceiveGetsAnEntryWhenThePeerIsLost) {
+  run_processes({}, [](Process& process) {
+    const Side side(process);
+    const Connection connection = side.connect();
+    std::array<char, 3> bytes{};
+    for (char& byte : bytes) must(fi_recv(connection.ep.get(), &byte, 1, nullptr, 0, &byte));
+    Process::barrier();
+    if (process.rank == 1) return;
+    side.expect(FI_SHUTDOWN);
+    EXPECT_EQ(errors_queued(connection), std::vector(bytes.size(), FI_ECANCELED));
+  });
+}
+
 TEST(Connected, ARejectionCarriesItsDataAndEndsTheHandle) {
   run_processes({}, [](Process& process) {
     const Side side(process);

@@ -1,5 +1,9 @@
 // The budget for unexpected messages: it holds, it deadlocks nothing, and the memory goes back.
+#include <sched.h>
+#include <sys/mount.h>
+
 #include <algorithm>
+#include <fstream>
 
 #include "api/transfers.h"
 
@@ -92,6 +96,34 @@ void drain_floods(Rank& r, size_t size) {
   for (int peer = 1; peer < r.size; ++peer) r.tell(peer);
   for (int peer = 1; peer < r.size; ++peer) drain(r, peer, r.hear<uint64_t>(peer), size);
   EXPECT_EQ(r.stats().unexpected_bytes, 0U);
+}
+
+// Makes this process alone see a node that has a mebibyte left.
+bool pretend_memory_is_short() {
+  if (unshare(CLONE_NEWNS) != 0 || mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0)
+    return false;
+  const std::string path = testing::TempDir() + "meminfo-" + std::to_string(getpid());
+  std::ofstream(path) << "MemAvailable: 1024 kB\n";
+  const bool mounted = mount(path.c_str(), "/proc/meminfo", nullptr, MS_BIND, nullptr) == 0;
+  unlink(path.c_str());
+  return mounted;
+}
+
+TEST(Flood, LoansEndAtTheEndpointsShareOfAQuarterOfFreeMemoryAndTheStallIsReported) {
+  const auto prepare = [](Process& process) {
+    if (process.rank == 0 && !pretend_memory_is_short()) GTEST_SKIP() << "mount namespaces are not allowed";
+  };
+  run_ranks({.job = with_budget(smallest_budget), .prepare = prepare}, [](Rank& r) {
+    r.connect_all();
+    if (r.rank == 1) return flood_until_told(r, kib);
+    r.poll_until([] { return contains(Process::output(), "is stalled"); });
+    r.poll_for(500ms);
+    // There are two endpoints at least, and what one has on loan counts as free.
+    const uint64_t loaned = r.stats().loaned_bytes;
+    EXPECT_GT(loaned, 0U);
+    EXPECT_LE(loaned, (mib + loaned) / 4 / 2);
+    drain_floods(r, kib);
+  });
 }
 
 TEST(Regression, unexpected_growth) {

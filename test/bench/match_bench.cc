@@ -15,11 +15,11 @@ namespace pinion {
 namespace {
 
 // The bit that Open MPI ignores in every receive.
-constexpr uint64_t ignored = uint64_t{1} << 32;
+constexpr uint64_t protocol_bit = uint64_t{1} << 32;
 
 class Loop {
  public:
-  Loop() {
+  explicit Loop(uint64_t ignore = protocol_bit) : ignore_(ignore) {
     Settings settings;
     settings.unexpected_max_bytes = size_t{1} << 30;
     LinkSet links = open_links({.ip = {127, 0, 0, 1}, .family = AF_INET}, nullptr, settings);
@@ -36,7 +36,7 @@ class Loop {
     engine_->progress();
   }
   void receive(uint64_t tag) {
-    if (engine_->receive({{&word_, 1}, word_.iov_len, self_, FI_TAGGED | FI_COMPLETION, tag, ignored}) != 0) {
+    if (engine_->receive({{&word_, 1}, word_.iov_len, self_, FI_TAGGED | FI_COMPLETION, tag, ignore_}) != 0) {
       throw std::runtime_error("a receive failed");
     }
   }
@@ -48,6 +48,7 @@ class Loop {
   }
 
  private:
+  uint64_t ignore_;
   uint64_t value_ = 0;
   iovec word_{&value_, sizeof value_};
   fi_addr_t self_;
@@ -65,10 +66,8 @@ double time_ns(Work work) {
 }
 
 struct Choice {
-  const char* name;
   const char* detail;
-  bool random;
-  bool scattered;  // tags that count up collide less than others
+  uint64_t ignore;
 };
 
 // Keeps so many receives (or messages) waiting, and replaces each that matches.
@@ -76,9 +75,9 @@ class Crowd {
  public:
   Crowd(size_t waiting, bool messages_wait, const Choice& choice)
       : waiting_(waiting),
-        choice_(choice),
         leave_(messages_wait ? &Loop::send : &Loop::receive),
-        claim_(messages_wait ? &Loop::receive : &Loop::send) {
+        claim_(messages_wait ? &Loop::receive : &Loop::send),
+        loop_(choice.ignore) {
     for (size_t index = 0; index < waiting; ++index) (loop_.*leave_)(tag_of(index));
   }
 
@@ -89,7 +88,7 @@ class Crowd {
     std::array<uint64_t, 500> tags{};
     double total_ns = 0;
     for (size_t batch = 0; batch < batches; ++batch) {
-      for (uint64_t& tag : tags) tag = tag_of(choice_.random ? random_() % waiting_ : waiting_ - 1);
+      for (uint64_t& tag : tags) tag = tag_of(random_() % waiting_);
       total_ns += time_ns([&] {
         for (const uint64_t tag : tags) {
           (loop_.*claim_)(tag);
@@ -102,12 +101,9 @@ class Crowd {
   }
 
  private:
-  [[nodiscard]] uint64_t tag_of(uint64_t index) const {
-    return choice_.scattered ? std::hash<double>()(static_cast<double>(index)) & ~ignored : index;
-  }
+  static uint64_t tag_of(uint64_t index) { return index << 33; }
 
   size_t waiting_;
-  Choice choice_;
   void (Loop::*leave_)(uint64_t);
   void (Loop::*claim_)(uint64_t);
   std::minstd_rand random_{1};
@@ -115,24 +111,18 @@ class Crowd {
 };
 
 struct Turn {
-  double one_ns;
+  double few_ns;
   double many_ns;
 };
 
-struct Comparison {
-  Turn best;    // each side's fastest turn, when the machine's other users left it the cache
-  Turn median;  // by ratio
-};
-
-Comparison compare_crowds(bool messages_wait, const Choice& choice) {
-  Crowd one(1, messages_wait, choice);
+// The median turn, by ratio.
+Turn compare_crowds(bool messages_wait, const Choice& choice) {
+  Crowd few(1000, messages_wait, choice);
   Crowd many(10000, messages_wait, choice);
-  std::vector<Turn> turns(301);
-  for (Turn& turn : turns) turn = {one.match_ns(), many.match_ns()};
-  std::ranges::sort(turns, {}, [](const Turn& turn) { return turn.many_ns / turn.one_ns; });
-  return {{std::ranges::min(turns, {}, &Turn::one_ns).one_ns,
-           std::ranges::min(turns, {}, &Turn::many_ns).many_ns},
-          turns[turns.size() / 2]};
+  std::vector<Turn> turns(31);
+  for (Turn& turn : turns) turn = {few.match_ns(), many.match_ns()};
+  std::ranges::sort(turns, {}, [](const Turn& turn) { return turn.many_ns / turn.few_ns; });
+  return turns[turns.size() / 2];
 }
 
 struct Growth {
@@ -166,16 +156,12 @@ void report(const std::string& measure, const char* unit, double value, const ch
 
 void run() {
   constexpr int repeats = 21;
-  for (const Choice& choice :
-       {Choice{"the newest", "", false, false}, Choice{"a random one", "", true, false},
-        Choice{"a random one", " with random tags", true, true}}) {
+  for (const Choice& choice : {Choice{"", protocol_bit}, Choice{", 32 bits ignored", UINT32_MAX}}) {
     for (const bool messages_wait : {false, true}) {
-      const auto [best, median] = compare_crowds(messages_wait, choice);
-      const std::string measure = std::string("match: ") + choice.name + " of 10,000 waiting " +
-                                  (messages_wait ? "messages" : "receives") + choice.detail;
-      report(measure, "ns", best.many_ns, "among one", best.one_ns);
-      if (choice.random)
-        report(measure + ", median turn", "ns", median.many_ns, "among one", median.one_ns);
+      const Turn median = compare_crowds(messages_wait, choice);
+      report(std::string("match: a random one of 10,000 waiting ") +
+                 (messages_wait ? "messages" : "receives") + choice.detail,
+             "ns", median.many_ns, "of 1,000", median.few_ns);
     }
   }
   Growth small;

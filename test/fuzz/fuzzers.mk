@@ -11,7 +11,7 @@ core = $(filter-out %/control_thread.o,$(call objects,src/core/*))
 fuzzers: packets handshakes ring
 .PHONY: fuzzers
 
-packets: $(core) $(call objects,test/fuzz/packets src/engine/* \
+packets: $(core) $(call objects,test/fuzz/packets src/engine/* src/engine/*/* \
   src/base/address src/observe/log src/base/containers/slab_heap src/observe/stats* src/observe/trace)
 handshakes: $(call objects,test/fuzz/handshakes src/link/verbs/connect/handshake src/link/local/handshake \
   src/link/local/shared_memory src/base/address src/observe/log src/base/os/system)

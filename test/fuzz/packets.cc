@@ -6,7 +6,8 @@
 
 #include "base/os/system.h"
 #include "engine/engine.h"
-#include "engine/wire.h"
+#include "engine/wire/wire.h"
+#include "memory/budget/loan_ceiling.h"
 #include "observe/log.h"
 #include "test/fuzz/scripted_link.h"
 
@@ -20,6 +21,7 @@ void pause_briefly() noexcept { clock_ns += 100 * millisecond_ns; }
 uint64_t random_u64() noexcept { return 1; }
 std::string host_name() { return "fuzzer"; }
 const char* error_text(int /*code*/) noexcept { return "an error"; }
+size_t loan_ceiling_bytes(size_t /*loaned*/) noexcept { return 0; }
 void deregister(Registration& /*registration*/) noexcept { fuzz::check(false, "nothing is pinned here"); }
 
 namespace fuzz {
@@ -78,6 +80,8 @@ const char* layout_of(Kind kind) {
     case Kind::credit_returned:
     case Kind::goodbye:
       return "l";
+    case Kind::matched:
+      return "n";
     default:
       return "";
   }

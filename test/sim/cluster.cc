@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "engine/wire.h"
+#include "engine/wire/wire.h"
 #include "observe/log.h"
 
 namespace pinion::sim {

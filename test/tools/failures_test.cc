@@ -6,7 +6,7 @@
 #include "api/harness/rank.h"
 #include "command.h"
 #include "engine/engine.h"
-#include "engine/peer.h"
+#include "engine/peer/peer.h"
 #include "memory/cache/registration_cache.h"
 #include "observe/trace.h"
 #include "unit/base/scratch.h"
@@ -116,7 +116,8 @@ void start_puts(size_t count, bool lose_them) {
   const RmaOperation put{
       {&buffer, 1}, bytes.size(), addresses.insert(address_of(2)), FI_WRITE | FI_COMPLETION};
   for (size_t index = 0; index < count; ++index) ASSERT_EQ(engine->rma(put), 0);
-  if (lose_them) static_cast<Peer*>(link.channels.at(0)->owner)->one_sided.clear();
+  const Peer& peer = *static_cast<Peer*>(link.channels.at(0)->owner);
+  if (lose_them) const_cast<TransmitQueue&>(peer.initiator->queue).clear();
   while (engine->stats().listed_peers.get() == 0) engine->progress();
 }
 

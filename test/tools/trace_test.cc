@@ -8,6 +8,7 @@
 #include "command.h"
 #include "observe/stats.h"
 #include "observe/trace_format.h"
+#include "test/unit/engine/node.h"
 #include "tools/json.h"
 #include "tools/trace_report.h"
 #include "unit/base/scratch.h"
@@ -62,6 +63,36 @@ TEST_F(TraceCommand, ReadsACrashedProcessUpToTheCut) {
   EXPECT_TRUE(
       says(run.out, {"4,001 events", "0x7000 (1 MiB) missed 4,000 times: it is unmapped after each use",
                      "1 write in state awaiting_ack", "crashed, was killed or is still running"}));
+}
+
+TEST_F(TraceCommand, ACallThatIsRefusedOrTriedAgainLeavesNoFailedOrUnfinishedRequest) {
+  const std::string path = record([] {
+    MemoryNetwork network;
+    network.faults.queued_packets = 0;
+    Node a(network, 0, {});
+    Node b(network, 1, {});
+    Data bytes(100000);
+    const iovec piece{bytes.data(), bytes.size()};
+    const auto& region = b.regions.insert(reinterpret_cast<uintptr_t>(bytes.data()), bytes.size(),
+                                          Access::remote_read, {}, false);
+    for (const uint64_t fence : {uint64_t{0}, uint64_t{FI_FENCE}, uint64_t{0}})
+      ASSERT_EQ(a.engine->send({{}, 0, 1, FI_MSG | FI_INJECT | fence}), -FI_EAGAIN);
+    ASSERT_EQ(a.engine->send({{&piece, 1}, bytes.size(), 1, FI_MSG | FI_COMPLETION}), 0);
+    ASSERT_EQ(a.engine->rma({{&piece, 1}, 8, 1, FI_READ | FI_COMPLETION, region.address, region.key}), 0);
+    ASSERT_EQ(b.engine->receive({{}, 0, 0, FI_MSG | FI_PEEK | FI_DISCARD}), 0);
+    network.faults = {};
+    while (a.done.size() < 2) {
+      a.poll();
+      ASSERT_EQ(b.engine->receive({{}, 0, 0, FI_MSG | FI_PEEK | FI_DISCARD}), 0);
+    }
+  });
+  std::map<uint64_t, RequestState> last;
+  for (const TraceRecord& event : read_trace(path).records) {
+    last[event.subject] = static_cast<RequestState>(event.detail & 0xff);
+    EXPECT_NE(last[event.subject], RequestState::failed);
+  }
+  EXPECT_EQ(last.size(), 4U) << "the send, its source, the read and its sink";
+  for (const auto& [request, state] : last) EXPECT_EQ(state, RequestState::done);
 }
 
 TEST_F(TraceCommand, SkipsAHalfWrittenRecord) {

@@ -53,13 +53,18 @@ void for_each_piece(std::span<const iovec> pieces, size_t offset, size_t bytes, 
   if (bytes != 0) gather_pieces(pieces, offset, into, bytes);
 }
 
-inline void scatter(std::span<const iovec> pieces, size_t offset, const std::byte* from,
-                    size_t bytes) noexcept {
+[[gnu::noinline]] inline void scatter_pieces(std::span<const iovec> pieces, size_t offset,
+                                             const std::byte* from, size_t bytes) noexcept {
+  for_each_piece(pieces, offset, bytes,
+                 [from](std::byte* into, size_t done, size_t size) { std::memcpy(into, from + done, size); });
+}
+
+[[gnu::always_inline]] inline void scatter(std::span<const iovec> pieces, size_t offset,
+                                           const std::byte* from, size_t bytes) noexcept {
   if (pieces.size() == 1) [[likely]] {
     return copy_bytes(static_cast<std::byte*>(pieces[0].iov_base) + offset, from, bytes);
   }
-  for_each_piece(pieces, offset, bytes,
-                 [from](std::byte* into, size_t done, size_t size) { std::memcpy(into, from + done, size); });
+  scatter_pieces(pieces, offset, from, bytes);
 }
 
 }  // namespace pinion

@@ -8,7 +8,6 @@
 #include <new>
 #include <vector>
 
-#include "base/containers/gaps.h"
 #include "base/os/pages.h"
 #include "base/stat.h"
 
@@ -98,18 +97,7 @@ class Pool {
     }
   }
 
-  // For objects that live elsewhere in another form, and that the statistic should include.
-  void count_absent() noexcept {
-    live_.add();
-    ++absent_;
-  }
-  void uncount_absent() noexcept {
-    live_.sub();
-    --absent_;
-  }
-
-  [[nodiscard]] size_t counted() const noexcept { return live_.get(); }
-  [[nodiscard]] size_t live() const noexcept { return counted() - absent_; }
+  [[nodiscard]] size_t live() const noexcept { return live_.get(); }
   [[nodiscard]] size_t live_bytes() const noexcept { return live() * sizeof(Slot); }
   [[nodiscard]] size_t capacity() const noexcept { return capacity_; }
   [[nodiscard]] bool wants_trim() const noexcept { return oversized_calls_ != 0; }
@@ -131,7 +119,13 @@ class Pool {
   using Chunk = std::array<Slot, chunk_slots>;
 
   [[gnu::noinline]] bool grow() noexcept {
-    if (!find_gap(chunks_, first_gap_, (size_t{1} << pool_slot_bits) / chunk_slots)) return false;
+    while (first_gap_ < chunks_.size() && chunks_[first_gap_] != nullptr) ++first_gap_;
+    if (first_gap_ == (size_t{1} << pool_slot_bits) / chunk_slots) return false;
+    try {
+      if (first_gap_ == chunks_.size()) chunks_.push_back(nullptr);
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
     auto* chunk = static_cast<Chunk*>(map_pages(chunk_bytes));
     if (chunk == nullptr) return false;
     chunks_[first_gap_] = chunk;
@@ -162,7 +156,6 @@ class Pool {
   uint32_t generation_ = 0;  // of the pool rather than the slot, so that it survives a trim
   unsigned oversized_calls_ = 0;
   Stat& live_;
-  size_t absent_ = 0;
   PoolStats& memory_;
   std::vector<Chunk*> chunks_;
   size_t first_gap_ = 0;

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdint>
 
-#include "base/containers/gaps.h"
 #include "base/os/pages.h"
 
 namespace pinion {
@@ -91,13 +90,6 @@ void SlabHeap::release(void* block) noexcept {
   spare_.push_front(slab);
 }
 
-SlabHeap::Slab* SlabHeap::map_slab() noexcept {
-  if (!find_gap(numbered_, first_gap_, max_slabs)) return nullptr;
-  std::byte* memory = map_aligned(slab_bytes);
-  if (memory == nullptr) return nullptr;
-  return numbered_[first_gap_] = new (memory) Slab{.number = static_cast<uint32_t>(first_gap_)};
-}
-
 SlabHeap::Slab* SlabHeap::add_slab(size_t size_class, size_t block_bytes) noexcept {
   Slab* slab = nullptr;
   if (spare_count_ != 0) {
@@ -105,8 +97,9 @@ SlabHeap::Slab* SlabHeap::add_slab(size_t size_class, size_t block_bytes) noexce
     spare_.pop_front();
     --spare_count_;
   } else {
-    slab = map_slab();
-    if (slab == nullptr) return nullptr;
+    std::byte* memory = map_aligned(slab_bytes);
+    if (memory == nullptr) return nullptr;
+    slab = new (memory) Slab;
   }
   slab->free = nullptr;
   slab->size_class = size_class;
@@ -118,8 +111,6 @@ SlabHeap::Slab* SlabHeap::add_slab(size_t size_class, size_t block_bytes) noexce
 
 void SlabHeap::unmap(Slab& slab) noexcept {
   stats_.mapped_bytes.sub(slab.touched_bytes);
-  numbered_[slab.number] = nullptr;
-  first_gap_ = std::min<size_t>(first_gap_, slab.number);
   unmap_pages(&slab, slab_bytes);
 }
 

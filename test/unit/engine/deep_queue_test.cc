@@ -1,4 +1,4 @@
-// An engine with thousands of receives posted, most of them parked, against a plain list.
+// An engine with thousands of receives posted, against a plain list.
 #include <gtest/gtest.h>
 #include <rdma/fi_errno.h>
 #include <sys/mman.h>
@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <list>
 
-#include "engine/matcher.h"
 #include "observe/log.h"
 #include "test/unit/engine/node.h"
 
@@ -62,10 +61,6 @@ class DeepQueue : public testing::Test {
   std::vector<FailedCompletion>& done() { return nodes_[0]->done; }
   [[nodiscard]] size_t live() {
     return receiver().stats().live_requests[static_cast<size_t>(RequestKind::receive)].get();
-  }
-  // Receives as requests would take twice this.
-  [[nodiscard]] bool are_mostly_parked() {
-    return receiver().stats().request_pool.in_use_bytes.get() < live() * sizeof(Receive) / 2;
   }
 
   template <class Reached>
@@ -153,8 +148,8 @@ class DeepQueue : public testing::Test {
     const size_t bytes = random_size();
     post(source, tag, ignore, bytes, network_.chance(95) ? 1 : 2);
   }
-  // Tags from 0, from each sender in turn. One message out of order from each has them parked.
-  void fill_and_park(uint64_t depth, size_t bytes = 8) {
+  // Tags from 0, from each sender in turn. One message out of order from each has them indexed.
+  void fill_and_index(uint64_t depth, size_t bytes = 8) {
     for (uint64_t tag = 0; tag < depth + 2; ++tag) post(1 + tag % 2, tag, protocol_bit, bytes);
     send(1, depth);
     send(2, depth + 1);
@@ -166,18 +161,17 @@ class DeepQueue : public testing::Test {
   std::list<Message> messages_;
 };
 
-TEST_F(DeepQueue, EachMessageFindsTheOldestReceiveOfEitherForm) {
+TEST_F(DeepQueue, EachMessageFindsTheOldestReceive) {
   const uint64_t warnings = warning_count();
   for (unsigned seed = 1; seed <= 6; ++seed) {
     SCOPED_TRACE(seed);
     open(seed);
     const uint64_t tags = 100U << seed;
     const unsigned cancels = seed % 2 == 0 ? 5 : 0;
-    bool parked = false;
     for (unsigned round = 0; round < 5000 && !HasFatalFailure(); ++round) {
       const auto some =
           std::next(receives_.begin(), static_cast<ptrdiff_t>(network_.random() % (live() + 1)));
-      if (round < 2 * Matcher::min_parking_depth || some == receives_.end() || network_.chance(40)) {
+      if (round < 1000 || some == receives_.end() || network_.chance(40)) {
         post_any_kind(tags);
       } else if (network_.chance(cancels)) {
         cancel(some);
@@ -188,31 +182,12 @@ TEST_F(DeepQueue, EachMessageFindsTheOldestReceiveOfEitherForm) {
              network_.chance(80) ? some->room.size() : random_size());
       }
       ASSERT_EQ(live(), receives_.size());
-      parked |= round > 2 * Matcher::min_parking_depth && are_mostly_parked();
     }
-    // With few tags, most receives are twins of one that is parked.
-    EXPECT_TRUE(parked || tags < 1000);
     while (!receives_.empty()) ASSERT_NO_FATAL_FAILURE(cancel(receives_.begin()));
     EXPECT_TRUE(receiver().census().empty());
     EXPECT_EQ(receiver().stats().request_pool.in_use_bytes.get(), 0U);
   }
   EXPECT_EQ(warning_count(), warnings);
-}
-
-TEST_F(DeepQueue, ReceivesThatMatchInOrderAreNotParked) {
-  for (uint64_t tag = 0; tag < 2000; ++tag) post(1, tag);
-  send(1, 0);
-  EXPECT_FALSE(are_mostly_parked());
-  send(1, 2);
-  EXPECT_TRUE(are_mostly_parked());
-}
-
-TEST_F(DeepQueue, AnOddMaskAtEitherEndDoesNotPreventParking) {
-  post(2, 0, ~uint64_t{0});
-  for (uint64_t tag = 0; tag < 1000; ++tag) post(1, tag);
-  post(2, 0, ~uint64_t{0});
-  send(1, 500);
-  EXPECT_TRUE(are_mostly_parked());
 }
 
 TEST_F(DeepQueue, UntaggedReceivesKeepTheirOrderAroundAMultiReceiveBuffer) {
@@ -235,21 +210,18 @@ TEST_F(DeepQueue, UntaggedReceivesKeepTheirOrderAroundAMultiReceiveBuffer) {
   Data whole(300);
   Data directed(200);
   Data any(200);
-  for (size_t count = 0; count < Matcher::min_parking_depth; ++count) post_untagged(2, for_silent_peer);
+  for (size_t count = 0; count < 500; ++count) post_untagged(2, for_silent_peer);
   post_untagged(FI_ADDR_UNSPEC, whole, FI_MULTI_RECV);
   post_untagged(1, directed);
   post_untagged(FI_ADDR_UNSPEC, any);
-  const uint64_t bytes_for_each = receiver().stats().request_pool.in_use_bytes.get() / live();
 
   EXPECT_EQ(taker_of(Data(200, 1)), &whole);
-  EXPECT_EQ(receiver().stats().request_pool.in_use_bytes.get(),
-            (live() - 3) * bytes_for_each + 3 * sizeof(ParkedReceive));
   EXPECT_EQ(taker_of(Data(200, 2)), &directed);  // it does not fit the rest of the buffer
   EXPECT_EQ(taker_of(Data(200, 3)), &any);
 }
 
-TEST_F(DeepQueue, ParkedReceivesKeepARemovedPeerAliveUntilTheyAreCancelled) {
-  fill_and_park(1000);
+TEST_F(DeepQueue, ReceivesKeepARemovedPeerAliveUntilTheyAreCancelled) {
+  fill_and_index(1000);
   nodes_[0]->addresses.remove(2);
   receiver().address_removed(2);
   run_until([polls = 0]() mutable { return ++polls > 100; });
@@ -259,34 +231,9 @@ TEST_F(DeepQueue, ParkedReceivesKeepARemovedPeerAliveUntilTheyAreCancelled) {
   EXPECT_TRUE(receiver().census().empty());
 }
 
-TEST_F(DeepQueue, ATableThatCannotGrowLosesNothing) {
-  fill_and_park(1000);
-  const uint64_t mapped = receiver().stats().request_pool.mapped_bytes.get();
-  out_of_pages = true;
-  for (uint64_t tag = 2000; tag < 3200; ++tag) ASSERT_NO_FATAL_FAILURE(post(1, tag));
-  EXPECT_LE(receiver().stats().request_pool.mapped_bytes.get(), mapped);
-  while (!receives_.empty()) ASSERT_NO_FATAL_FAILURE(send(receives_.back().source, receives_.back().tag));
-}
-
-TEST_F(DeepQueue, TheCensusListsParkedReceives) {
-  fill_and_park(1000, 11);
-  ASSERT_TRUE(are_mostly_parked());
-  const std::vector<CensusEntry> census = receiver().census();
-  EXPECT_EQ(census.size(), 1000U);
-  EXPECT_EQ(std::ranges::count_if(census,
-                                  [](const CensusEntry& entry) {
-                                    return entry.kind == RequestKind::receive &&
-                                           entry.peer == address_of(2) &&
-                                           entry.waiting_for == WaitReason::message && entry.length == 11 &&
-                                           !entry.orphaned;
-                                  }),
-            500);
-}
-
-TEST_F(DeepQueue, ALostPeerFailsItsParkedReceivesAndNoOthers) {
-  fill_and_park(1000);
+TEST_F(DeepQueue, ALostPeerFailsItsReceivesAndNoOthers) {
+  fill_and_index(1000);
   post(FI_ADDR_UNSPEC, 5000);
-  ASSERT_TRUE(are_mostly_parked());
   nodes_[0]->link->channels.back()->inbox.emplace_back(1);  // no packet is that short
   run_until([&] { return done().size() >= 500; });
   for (const FailedCompletion& got : std::exchange(done(), {})) {
@@ -299,14 +246,13 @@ TEST_F(DeepQueue, ALostPeerFailsItsParkedReceivesAndNoOthers) {
   EXPECT_TRUE(receiver().census().empty());
 }
 
-TEST_F(DeepQueue, WithNoMemoryForTheTableReceivesStillMatch) {
+TEST_F(DeepQueue, WithNoMemoryForAnIndexReceivesStillMatch) {
   send(1, 9999);
   send(2, 9999);
   for (uint64_t tag = 0; tag < 1000; ++tag) post(1, tag);
   out_of_pages = true;
   while (!receives_.empty()) {
     ASSERT_NO_FATAL_FAILURE(send(1, receives_.back().tag));
-    ASSERT_FALSE(are_mostly_parked());
   }
 }
 
@@ -322,18 +268,16 @@ TEST_F(DeepQueue, WithNoMemoryForAnIndexWaitingMessagesStillMatch) {
   EXPECT_EQ(receiver().stats().unexpected_messages.get(), 0U);
 }
 
-TEST_F(DeepQueue, WithNoMemoryToUnparkTheSenderIsLostAndTheReceiveWaitsOn) {
-  fill_and_park(1000);
-  post(FI_ADDR_UNSPEC, 5000);
-  send(2, 9999);  // so that there is room for an unexpected message
-  out_of_pages = true;
-  while (receiver().receive({{}, 0, FI_ADDR_UNSPEC, FI_MSG}) == 0) {
+TEST_F(DeepQueue, WithNoMemoryForAnUnexpectedMessageOnlyItsSenderIsLost) {
+  post(1, 1);
+  post(2, 2);
+  const iovec none{};
+  for (const fi_addr_t sender : {1, 2}) {
+    ASSERT_EQ(nodes_[sender]->engine->send({{&none, 1}, 0, 0, FI_TAGGED, 2}), 0);
   }
-  start_send(1, 5000, 9);
-  run_until([&] { return done().size() >= 500; });
-  for (const FailedCompletion& got : std::exchange(done(), {})) EXPECT_EQ(got.error, FI_ENOMEM);
-  EXPECT_EQ(receiver().stats().unexpected_messages.get(), 1U);
-  send(2, 5000);
+  out_of_pages = true;
+  run_until([&] { return done().size() == 2; });
+  for (const FailedCompletion& got : done()) EXPECT_EQ(got.error, got.completion.source == 1 ? FI_ENOMEM : 0);
 }
 
 }  // namespace

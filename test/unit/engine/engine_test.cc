@@ -5,7 +5,7 @@
 #include <array>
 #include <functional>
 
-#include "engine/wire.h"
+#include "engine/wire/wire.h"
 #include "observe/log.h"
 #include "test/unit/engine/node.h"
 
@@ -229,11 +229,55 @@ TEST_F(EngineTest, RemovingAnAddressLosesNoMessageThatCrossesIt) {
   }
 }
 
-TEST_F(EngineTest, ABudgetThatTheHeapCouldNotHoldIsCut) {
-  Settings settings;
-  settings.unexpected_max_bytes = size_t{1} << 40;
-  open(1, settings);
-  EXPECT_EQ(a_->engine->stats().unexpected_budget_bytes.get(), size_t{32} << 30);
+TEST_F(EngineTest, AMatchFenceCompletesOnlyWhenEarlierMessagesHaveMatchedToo) {
+  Data first{1};
+  Data fenced{2};
+  Data later{3};
+  Data room(1);
+  send(first, 1);
+  send(fenced, 2, FI_FENCE | FI_MATCH_COMPLETE);
+  settle();
+  send(later, 3);
+  receive(room, 2);
+  settle();
+  ASSERT_EQ(b_->done.size(), 1U) << "the fenced message itself is not held back";
+  ASSERT_EQ(a_->done.size(), 2U);
+  EXPECT_EQ(a_->done[1].completion.context, &later);
+  receive(room, 1);
+  settle();
+  ASSERT_EQ(a_->done.size(), 3U) << "the later message is still unexpected, and does not count";
+  EXPECT_EQ(a_->done[2].completion.context, &fenced);
+}
+
+TEST_F(EngineTest, AShutdownEndsEverythingAtOnceWhateverItsState) {
+  for (unsigned seed = 1; seed <= 60; ++seed) {
+    SCOPED_TRACE(seed);
+    open(seed);
+    connect();
+    spoil_link();
+    Data sent(100000, 1);
+    Data received(sent.size());
+    Data written(50000, 2);
+    Data target(written.size());
+    Data unused(8);
+    send(sent, 0);
+    access(FI_WRITE, written, expose(target));
+    send(written, 1, FI_FENCE);
+    ASSERT_EQ(a_->engine->receive({cut(unused), unused.size(), FI_ADDR_UNSPEC, FI_TAGGED | FI_COMPLETION}),
+              0);
+    for (unsigned round = 0; round < seed; ++round) (round % 2 == 0 ? a_ : b_)->poll();
+    const uint64_t warnings = warning_count();
+    a_->engine->shut_down(1);
+    EXPECT_EQ(warning_count(), warnings);
+    EXPECT_TRUE(a_->engine->census().empty());
+    std::ranges::fill(sent, 3);
+    std::ranges::fill(written, 3);
+    receive(received, 0);
+    settle();
+    EXPECT_EQ(a_->done.size(), 4U);
+    EXPECT_EQ(std::ranges::count(received, 3) + std::ranges::count(target, 3), 0);
+    EXPECT_TRUE(network_.exposures.empty());
+  }
 }
 
 TEST_F(EngineTest, ARemovedPeerIsFreed) {
@@ -324,6 +368,7 @@ TEST_F(EngineTest, ABadPacketEndsItsConnectionAndFailsOnlyWhatNamesThePeer) {
       [&] {
         forge(wire::Status{{Kind::write_reply}, 1});
       },
+      [&] { forge(wire::Prefix{Kind::flushed}); },
   };
   for (size_t index = 0; index < forgeries.size(); ++index) {
     SCOPED_TRACE(index);

@@ -1,0 +1,25 @@
+// Fills the slot of a data transfer call in an ops table.
+#pragma once
+
+#include "prov/objects/endpoint.h"
+
+namespace pinion {
+
+template <auto Function>
+struct TransferShim;
+
+// By fi_msg(3), a call that fails sends whatever earlier ones held back with FI_MORE.
+template <class... A, ssize_t (*Function)(Endpoint&, A...)>
+struct TransferShim<Function> {
+  static ssize_t call(fid_ep* handle, A... args) noexcept {
+    return without_exceptions([&] {
+      auto& endpoint = object_of<Endpoint>(handle);
+      const ssize_t result = Function(endpoint, args...);
+      if (result != 0) [[unlikely]]
+        endpoint.end_batch();
+      return result;
+    });
+  }
+};
+
+}  // namespace pinion

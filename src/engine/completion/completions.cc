@@ -1,0 +1,45 @@
+#include "engine/completion/completions.h"
+
+#include <string>
+
+namespace pinion {
+
+void Completions::transmit_ended(const Transmit& transmit, Failure failure) const noexcept {
+  uint64_t flags = transmit.flags & (FI_READ | FI_WRITE);
+  Counter* counter = flags == FI_READ ? bindings_.reads : bindings_.writes;
+  if (transmit.kind == RequestKind::send) {
+    flags = FI_SEND | (transmit.flags & (FI_MSG | FI_TAGGED));
+    counter = bindings_.sends;
+  } else {
+    flags |= transmit.kind == RequestKind::atomic ? FI_ATOMIC : FI_RMA;
+  }
+  const Completion completion{transmit.context, flags, transmit.length, nullptr, 0, 0, FI_ADDR_NOTAVAIL};
+  if (failure.error == 0) [[likely]]
+    return succeed(bindings_.transmit_queue, counter, transmit.flags, completion);
+  fail(bindings_.transmit_queue, counter, completion, transmit.peer, failure, 0);
+}
+
+void Completions::notify(const Completion& completion, Failure failure) const noexcept {
+  if (failure.error == 0) return succeed(bindings_.receive_queue, nullptr, FI_COMPLETION, completion);
+  fail(bindings_.receive_queue, nullptr, completion, nullptr, failure, 0);
+}
+
+void Completions::fail(CompletionQueue* queue, Counter* counter, const Completion& completion,
+                       const Peer* peer, Failure failure, size_t overflow_bytes) noexcept {
+  std::string text;
+  try {
+    if (queue != nullptr && peer != nullptr && !failure.reason.empty()) {
+      const fi_addr_t index = peer->identity->index;
+      text = "peer " + peer->identity->address.text() +
+             (index != FI_ADDR_NOTAVAIL ? " (fi_addr " + std::to_string(index) + "): " : ": ") +
+             std::string(failure.reason);
+    }
+  } catch (const std::bad_alloc&) {
+    // The entry then goes without the peer's name.
+  }
+  if (queue != nullptr)
+    queue->push_error(completion, failure.error, overflow_bytes, text.empty() ? failure.reason : text);
+  if (counter != nullptr) counter->add_errors(1);
+}
+
+}  // namespace pinion

@@ -1,0 +1,243 @@
+#include "engine/engine.h"
+
+#include <rdma/fi_errno.h>
+
+#include "base/os/system.h"
+
+namespace pinion {
+namespace {
+
+// How long a closing endpoint waits for room for its last replies.
+constexpr uint64_t goodbye_ns = second_ns;
+
+void enqueue(Transmit& transmit) noexcept {
+  transmit.kind == RequestKind::send ? Sender::enqueue(transmit) : RmaInitiator::enqueue(transmit);
+}
+
+}  // namespace
+
+Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addresses,
+               const RegionTable& regions, const Bindings& bindings)
+    : links_(std::move(links.links)),
+      heap_(stats_->unexpected_pool),
+      pools_(*stats_, scheduler_.clock_ns()),
+      peers_(addresses, stats_->peers),
+      completions_(bindings),
+      outbox_(scheduler_),
+      flow_(settings, *stats_, scheduler_, outbox_),
+      sources_(pools_.sources, regions, scheduler_, outbox_),
+      sinks_(pools_.sinks, regions, scheduler_, outbox_),
+      transmits_(pools_.transmits, heap_, scheduler_, outbox_, completions_),
+      sender_(scheduler_, flow_, completions_, transmits_, sources_),
+      initiator_(regions, scheduler_, outbox_, transmits_, sources_, sinks_),
+      target_(regions, outbox_, completions_, sources_, sinks_),
+      receiver_(pools_.receives, heap_, *stats_, scheduler_, outbox_, flow_, completions_, sinks_),
+      // Transfers come first, since the end of each ends its owner too.
+      connections_(links_, {&sources_, &sinks_, &sender_, &initiator_, &transmits_, &receiver_}, *stats_,
+                   peers_, scheduler_, outbox_, flow_, completions_),
+      census_(pools_, *stats_, scheduler_) {
+  stats_->address = links.name;
+  stats_->polled_ns.set(scheduler_.clock_ns());
+  for (const auto& link : links_) link->start(*this, stats_->traffic[static_cast<size_t>(link->kind())]);
+}
+
+Engine::~Engine() {
+  census_.report_at_close();
+  // Pending operations are dropped silently, and the polling below must not touch their buffers again.
+  completions_.unbind();
+  closing_ = true;
+  const uint64_t deadline_ns = now_ns() + goodbye_ns;
+  while (!connections_.say_goodbye_to_all() && now_ns() < deadline_ns) {
+    pause_briefly();
+    for (const auto& link : links_) link->poll();
+  }
+  links_.clear();
+}
+
+template <class Operation>
+ssize_t Engine::transmit(const Operation& operation) noexcept {
+  int error = 0;
+  Peer* peer = peers_.resolve(operation.peer, error);
+  if (peer != nullptr) error = admit(*peer, operation.flags);
+  if (error != 0) return end_call(-error);
+  Transmit* transmit = transmits_.accept(*peer, operation);
+  if (transmit == nullptr) return -FI_ENOMEM;
+  if (transmit->state == RequestState::queued) enqueue(*transmit);
+  const uint64_t token = token_of(*transmit);
+  serve(*peer);
+  note_batch(operation.flags);
+
+  transmit = is_unattended(operation.flags) ? transmits_.find(token) : nullptr;
+  if (transmit == nullptr || transmit->has_started()) return end_call(0);
+  transmits_.take_back(*transmit);
+  Connections::note_refused_inject(*peer);
+  return end_call(-FI_EAGAIN);
+}
+
+[[gnu::noinline]] ssize_t Engine::queue_send(const SendOperation& operation) noexcept {
+  return transmit(operation);
+}
+ssize_t Engine::rma(const RmaOperation& operation) noexcept { return transmit(operation); }
+ssize_t Engine::atomic(const AtomicOperation& operation) noexcept { return transmit(operation); }
+
+// Returns 0 if the peer can take another transmit, and starts to connect to it.
+int Engine::admit(Peer& peer, uint64_t flags) noexcept {
+  if (peer.transmits->live >= max_operations_per_peer || completions_.is_backlogged()) [[unlikely]]
+    return FI_EAGAIN;
+  if (peer.connection->phase != Phase::none) [[likely]]
+    return 0;
+  if (const int error = connections_.connect_to_transmit(peer, is_unattended(flags))) return error;
+  // A link that has no other end opens its channel at the first poll, so even a first inject can leave.
+  if (Link& link = *links_[peer.connection->link]; !link.accepts_connections()) link.poll();
+  return 0;
+}
+
+[[gnu::noinline]] ssize_t Engine::receive_unusually(const ReceiveOperation& operation) noexcept {
+  if ((operation.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
+    return end_call(receiver_.receive_claimed(operation));
+  int error = 0;
+  Peer* peer = operation.peer != FI_ADDR_UNSPEC ? peers_.resolve(operation.peer, error) : nullptr;
+  if (error != 0) return -error;
+  if ((operation.flags & FI_PEEK) != 0) {
+    // A loop of peeks always finds an entry to read, so its reads of the queue may never poll.
+    if (!receiver_.has_message(operation, peer)) progress();
+    return end_call(receiver_.peek(operation, peer));
+  }
+  const Receiver::Posting posting = (operation.flags & FI_MULTI_RECV) != 0
+                                        ? receiver_.post_multi_receive(operation, peer)
+                                        : receiver_.post(operation, peer);
+  if (peer != nullptr && peer->connection->dead && peer->receiver->posted != 0)
+    connections_.connect_to_receive(*peer);
+  return end_call(posting == Receiver::Posting::refused ? receiver_.refusal() : 0);
+}
+
+// Ends a call that may have left something to send, or to wait for. It may free a peer that has no index.
+ssize_t Engine::end_call(ssize_t result) noexcept {
+  // Whatever is in the way clears through polling, which a program that only retries never does.
+  if (result == -FI_EAGAIN) [[unlikely]]
+    progress();
+  if (scheduler_.has_scheduled()) serve_scheduled();
+  scheduler_.wake();
+  return result;
+}
+
+void Engine::flush_links() noexcept {
+  in_batch_ = false;
+  for (const auto& link : links_) link->flush();
+}
+
+void Engine::shut_down(fi_addr_t index) noexcept {
+  constexpr Failure shut{FI_ECANCELED, "the connection was shut down"};
+  if (Peer* peer = peers_.known(index)) connections_.abort(*peer, shut);
+  receiver_.cancel_all(shut);
+  end_call(0);
+}
+
+ssize_t Engine::send_notice(fi_addr_t index, std::span<const std::byte> notice) noexcept {
+  if (notice.size() > max_notice_bytes) return -FI_EMSGSIZE;
+  int error = 0;
+  if (Peer* peer = peers_.resolve(index, error)) error = connections_.send_notice(*peer, notice);
+  return end_call(-error);
+}
+
+void Engine::address_inserted(fi_addr_t index) noexcept {
+  if (Peer* peer = peers_.address_inserted(index)) Connections::forget_death(*peer);
+}
+
+void Engine::address_removed(fi_addr_t index) noexcept {
+  Peer* peer = peers_.address_removed(index);
+  if (peer == nullptr) return;
+  scheduler_.watch(*peer);
+  connections_.retire_if_idle(*peer);
+  scheduler_.schedule(*peer);
+  end_call(0);
+}
+
+void Engine::region_closing(const Region& region) noexcept {
+  sinks_.region_closing(region);
+  sources_.region_closing(region);
+  if (scheduler_.has_scheduled()) end_call(0);
+}
+
+bool Engine::progress() noexcept {
+  if (const uint64_t elapsed_ns = scheduler_.take_tick()) [[unlikely]]
+    tick(elapsed_ns);
+  bool links_moved = false;
+  const Connections::LinkList& links = connections_.active_links();
+  // By position, since a link may join meanwhile.
+  for (size_t link = 0; link < links.size(); ++link) links_moved |= links[link]->poll();
+  const bool worked = links_moved || scheduler_.has_scheduled();
+  if (scheduler_.has_scheduled()) serve_scheduled();
+  if (scheduler_.has_blocked()) {
+    // Serving makes no room. If it counted, the retries owed before a sleep would be owed again for ever.
+    scheduler_.retry_blocked(links_moved);
+    serve_scheduled();
+  }
+  scheduler_.note_work(worked);
+  return worked;
+}
+
+void Engine::serve_scheduled() noexcept {
+  scheduler_.run([this](Peer& peer) {
+    serve(peer);
+    if (peer.connection->phase == Phase::none) peers_.free_if_unused(peer);
+  });
+}
+
+// Lets each component send what it has for the peer. If one found no room, the peer is tried again.
+void Engine::serve(Peer& peer) noexcept {
+  if (!peer.outbox->writable) [[unlikely]] {
+    if (peer.outbox->fault.error != 0) connections_.fail_connection(peer, peer.outbox->fault);
+    return;
+  }
+  if (!Outbox::serve(peer)) return scheduler_.block(peer);
+  bool finished = true;
+  if (peer.connection->phase == Phase::open) {
+    if (peer.transmits->fenced_count != 0) {
+      while (Transmit* transmit = transmits_.take_unfenced(peer)) enqueue(*transmit);
+    }
+    if (!peer.initiator->queue.empty()) finished &= initiator_.serve(peer);
+    if (!peer.sender->queue.empty()) finished &= sender_.serve(peer);
+  }
+  if (!peer.stalled->empty()) finished &= sinks_.serve(peer);
+  if (!peer.copying->empty()) finished &= sources_.serve(peer);
+  if (!FlowControl::serve(peer) || !finished) scheduler_.block(peer);
+}
+
+void Engine::tick(uint64_t elapsed_ns) noexcept {
+  for (const auto& link : links_) link->tick(scheduler_.clock_ns());
+  flow_.tick(elapsed_ns);
+  awaits_remote_node_ = false;
+  scheduler_.for_each_watched([this](Peer& peer) {
+    const bool awaited = peer.is_awaited() || peer.flow->asked == FlowState::Asked::and_waiting;
+    if (awaited && peer.outbox->writable && peer.outbox->channel->limits.needs_probes) {
+      awaits_remote_node_ = true;
+      peer.outbox->channel->probe();
+    }
+    if (peer.identity->removed && peer.connection->channel != nullptr) {
+      connections_.retire_if_idle(peer);
+    } else if (!awaited && !peer.is_referenced()) {
+      Scheduler::unwatch(peer);
+      peers_.free_if_unused(peer);
+    }
+  });
+  pools_.for_each([](auto& pool) { pool.trim(); });
+  receiver_.trim();
+  census_.survey_peers();
+  std::ignore = stats();
+  stats_->polled_ns.set(scheduler_.clock_ns());
+}
+
+bool Engine::prepare_sleep() noexcept {
+  bool needs_tick = awaits_remote_node_ || flow_.needs_tick();
+  pools_.for_each([&needs_tick](const auto& pool) { needs_tick |= pool.wants_trim(); });
+  return scheduler_.prepare_sleep(links_, needs_tick);
+}
+
+const EndpointStats& Engine::stats() const noexcept {
+  census_.publish_totals();
+  stats_->loaned_bytes.set(flow_.loaned());
+  return *stats_;
+}
+
+}  // namespace pinion

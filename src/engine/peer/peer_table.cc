@@ -1,0 +1,72 @@
+#include "engine/peer/peer_table.h"
+
+#include <rdma/fi_errno.h>
+
+namespace pinion {
+
+Peer* PeerTable::resolve(fi_addr_t index, int& error) noexcept {
+  if (Peer* peer = known(index)) return peer;
+  const Address* address = addresses_.at(index);
+  Peer* peer = address != nullptr ? find_or_add(*address) : nullptr;
+  if (peer != nullptr && bind(*peer, index)) return peer;
+  error = address != nullptr ? FI_ENOMEM : FI_EINVAL;
+  return nullptr;
+}
+
+Peer* PeerTable::find_or_add(const Address& address) noexcept {
+  try {
+    const auto [entry, added] = peers_.try_emplace(address.identity());
+    Peer& peer = entry->second;
+    if (!added) return &peer;
+    peer.identity.edit().address = address;
+    count_.set(peers_.size());
+    if (const fi_addr_t index = addresses_.find(address); index != FI_ADDR_NOTAVAIL) bind(peer, index);
+    return &peer;
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+// After a failure, the first operation that names the index tries again.
+bool PeerTable::bind(Peer& peer, fi_addr_t index) noexcept {
+  try {
+    if (index >= by_index_.size()) by_index_.resize(index + 1);
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+  by_index_[index] = &peer;
+  IdentityState& identity = peer.identity.edit();
+  if (identity.index == FI_ADDR_NOTAVAIL) identity.index = index;
+  identity.removed = false;
+  return true;
+}
+
+Peer* PeerTable::address_inserted(fi_addr_t index) noexcept {
+  const Address* address = addresses_.at(index);
+  const auto entry = address != nullptr ? peers_.find(address->identity()) : peers_.end();
+  if (entry == peers_.end()) return nullptr;
+  bind(entry->second, index);
+  return &entry->second;
+}
+
+Peer* PeerTable::address_removed(fi_addr_t index) noexcept {
+  Peer* peer = known(index);
+  if (peer == nullptr) return nullptr;
+  by_index_[index] = nullptr;
+  IdentityState& identity = peer->identity.edit();
+  if (identity.index != index) return nullptr;
+  identity.index = FI_ADDR_NOTAVAIL;
+  // The same address may have been inserted twice.
+  const fi_addr_t twin = addresses_.find(identity.address);
+  identity.removed = twin == FI_ADDR_NOTAVAIL || !bind(*peer, twin);
+  return identity.removed ? peer : nullptr;
+}
+
+void PeerTable::free_if_unused(Peer& peer) noexcept {
+  if (peer.connection->channel != nullptr || peer.identity->index != FI_ADDR_NOTAVAIL || peer.is_referenced())
+    return;
+  peers_.erase(peer.identity->address.identity());
+  count_.set(peers_.size());
+}
+
+}  // namespace pinion

@@ -1,0 +1,84 @@
+// Decides which peers to serve, when the timers run, and how long the endpoint may sleep. Components only
+// mark peers here. The engine does the serving, so that a component never calls one above it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "engine/peer/alarm.h"
+#include "engine/peer/peer.h"
+
+namespace pinion {
+
+class Scheduler {
+ public:
+  Scheduler() noexcept;
+
+  // As of a recent poll.
+  [[nodiscard]] const uint64_t& clock_ns() const noexcept { return clock_ns_; }
+
+  // The peer has something new to send.
+  void schedule(Peer& peer) noexcept;
+  // Its channel had no room, so it is tried again at later polls.
+  void block(Peer& peer) noexcept;
+  // It has requests or messages, so the timers should visit it.
+  void watch(Peer& peer) noexcept {
+    if (!peer.schedule->watched.is_linked()) [[unlikely]]
+      start_watching(peer);
+  }
+  static void unwatch(Peer& peer) noexcept { peer.schedule.edit().watched.unlink(); }
+  // A call has added work that a sleeping thread does not know of.
+  void wake() noexcept {
+    active_since_tick_ = true;
+    alarm_.ring();
+  }
+  void note_work(bool worked) noexcept { active_since_tick_ |= worked; }
+
+  [[nodiscard]] bool has_scheduled() const noexcept { return !scheduled_.empty(); }
+  [[nodiscard]] bool has_blocked() const noexcept { return !blocked_.empty(); }
+  // Schedules a few blocked peers, in turn, so that a crowd of slow ones does not slow the others.
+  void retry_blocked(bool room_may_have_come) noexcept;
+  // Calls `serve` on each peer that is scheduled now. It may schedule, block or free that peer.
+  template <class Serve>
+  void run(Serve serve) noexcept {
+    PendingList round;
+    round.splice(round.end(), scheduled_);
+    while (!round.empty()) {
+      Peer& peer = *round.front().peer;
+      round.pop_front();
+      serve(peer);
+    }
+  }
+  // `visit` may unwatch or free the peer.
+  template <class Visit>
+  void for_each_watched(Visit visit) noexcept {
+    for (auto next = watched_.begin(); next != watched_.end();) visit(*(next++)->peer);
+  }
+
+  // Call at each poll. Returns 0 or, if the timers are due, the polling time since they last ran.
+  [[nodiscard]] uint64_t take_tick() noexcept { return --polls_until_clock_ == 0 ? read_clock() : 0; }
+
+  // As ProgressSource's. `needs_tick` says whether any timer has work to come.
+  [[nodiscard]] int wait_fd(std::span<const std::unique_ptr<Link>> links) { return alarm_.descriptor(links); }
+  [[nodiscard]] bool prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool needs_tick) noexcept;
+
+ private:
+  using PendingList = List<ScheduleState, &ScheduleState::pending>;
+
+  static ScheduleState& state_of(Peer& peer) noexcept;
+  void start_watching(Peer& peer) noexcept;
+  uint64_t read_clock() noexcept;
+
+  unsigned polls_until_clock_ = 1;
+  bool active_since_tick_ = false;
+  bool retries_are_owed_ = false;  // to every blocked peer, before anyone sleeps
+  uint64_t clock_ns_;
+  uint64_t last_tick_ns_;
+  PendingList scheduled_;
+  PendingList blocked_;
+  List<ScheduleState, &ScheduleState::watched> watched_;
+  Alarm alarm_;
+};
+
+}  // namespace pinion

@@ -1,0 +1,64 @@
+#include "engine/receive/matcher.h"
+
+#include <algorithm>
+
+namespace pinion {
+
+uint64_t Matcher::Pattern::hash(const Peer* source, uint64_t tag) const noexcept {
+  const uint64_t who = names_source ? reinterpret_cast<uintptr_t>(source) : 0;
+  return (tag & ~ignore) + (who + ignore) * 0xff51afd7ed558ccd;
+}
+
+Receive* Matcher::search_receives(const Peer* from, uint64_t tag) noexcept {
+  const auto takes = [&](const Receive& receive) { return selector_of(receive).takes(from, tag); };
+  bool too_many = false;
+  const bool indexed = receives_.update(by_selector, [&](const Receive& receive) {
+    const Pattern pattern{receive.ignore, receive.peer != nullptr};
+    if (std::ranges::find(receive_patterns_, pattern) == receive_patterns_.end()) {
+      too_many = receive_patterns_.size() == max_receive_patterns;
+      if (!too_many) receive_patterns_.push_back(pattern);
+    }
+    return pattern.hash(receive.peer, receive.tag);
+  });
+  if (too_many) {
+    // Some may be of receives that are long gone, so the next search starts afresh.
+    receives_.clear_indexes();
+    receive_patterns_.clear();
+  }
+  if (!indexed || too_many) return receives_.scan(takes);
+
+  Receive* oldest = nullptr;
+  for (const Pattern& pattern : receive_patterns_) {
+    Receive* found = receives_.find(by_selector, pattern.hash(from, tag), takes);
+    if (found != nullptr && (oldest == nullptr || found->sequence < oldest->sequence)) oldest = found;
+  }
+  return oldest;
+}
+
+Receive* Matcher::find_by_context(const void* context) noexcept {
+  return receives_.find_key(by_context, reinterpret_cast<uintptr_t>(context), [](const Receive& receive) {
+    return reinterpret_cast<uintptr_t>(receive.context);
+  });
+}
+
+UnexpectedMessage* Matcher::search_messages(const Peer* peer, uint64_t tag, uint64_t ignore) noexcept {
+  const Pattern pattern{ignore, peer != nullptr};
+  auto index = static_cast<size_t>(std::ranges::find(message_patterns_, pattern) - message_patterns_.begin());
+  if (index == max_message_patterns) {
+    messages_.clear_indexes();
+    message_patterns_.clear();
+    index = 0;
+  }
+  if (index == message_patterns_.size()) message_patterns_.push_back(pattern);
+
+  const auto taken = [selector = Selector{peer, tag, ignore}](const UnexpectedMessage& message) {
+    return selector.takes(message.peer, message.tag);
+  };
+  const auto hash_of = [&](const UnexpectedMessage& message) {
+    return pattern.hash(message.peer, message.tag);
+  };
+  return messages_.update(index, hash_of) ? messages_.find(index, pattern.hash(peer, tag), taken)
+                                          : messages_.scan(taken);
+}
+
+}  // namespace pinion

@@ -1,0 +1,28 @@
+#include "engine/request/requests.h"
+
+#include <rdma/fi_errno.h>
+
+#include "observe/log.h"
+
+namespace pinion {
+
+Failure failure_of(wire::Outcome outcome) noexcept {
+  if (outcome == wire::Outcome::success) return {};
+  if (outcome != wire::Outcome::denied) return {FI_EREMOTEIO, "it could not complete the transfer"};
+  return {FI_EACCES,
+          "it refused the access: the key is wrong or closed, or the region lacks the range or the right"};
+}
+
+void record_state(const Request& request) noexcept {
+  const auto detail = static_cast<unsigned>(request.kind) << 8 | static_cast<unsigned>(request.state);
+  // The address tells apart the requests of different endpoints.
+  record_trace(TraceEvent::request, reinterpret_cast<uintptr_t>(&request), request.length,
+               static_cast<uint16_t>(detail));
+}
+
+void report_illegal_step(const Request& request, RequestState to) noexcept {
+  PINION_WARN("internal error, please report it: a {} request went from {} to {}", name_of(request.kind),
+              name_of(request.state), name_of(to));
+}
+
+}  // namespace pinion

@@ -1,0 +1,157 @@
+#include "engine/rma/rma_target.h"
+
+#include "engine/rma/atomic_ops.h"
+
+namespace pinion {
+namespace {
+
+// An initiator counts a read as answered a moment before its `done` reaches us.
+constexpr size_t max_transfers = 2 * wire::max_unanswered;
+
+std::byte* memory_at(uint64_t address) noexcept {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+bool is_valid(const wire::Atomic& header, size_t payload_bytes) noexcept {
+  if (header.datatype > FI_UINT128 || header.op > FI_MSWAP) return false;
+  const auto datatype = static_cast<fi_datatype>(header.datatype);
+  const auto op = static_cast<fi_op>(header.op);
+  const AtomicForm form =
+      (header.prefix.flags & wire::flag::fetch) != 0 ? AtomicForm::fetch : AtomicForm::base;
+  return atomic_supported(datatype, op, is_comparison(op) ? AtomicForm::compare : form) &&
+         header.run_bytes <= wire::max_reply_bytes &&
+         header.run_bytes % atomic_element_bytes(datatype) == 0 && header.offset <= header.length &&
+         header.run_bytes <= header.length - header.offset &&
+         payload_bytes == atomic_arrays(op) * header.run_bytes;
+}
+
+}  // namespace
+
+std::optional<RmaTarget::Range> RmaTarget::authorise(const wire::Window& window,
+                                                     Access access) const noexcept {
+  const Region* region = regions_.find_remote(window.key);
+  if (region != nullptr && allows(region->access, access) && window.address >= region->remote_address()) {
+    const uint64_t offset = window.address - region->remote_address();
+    if (offset <= region->length && window.length <= region->length - offset)
+      return Range{region, memory_at(region->address + offset), window.length};
+  }
+  // An access of no bytes needs no key, as on an adapter.
+  return window.length == 0 ? std::optional(Range{}) : std::nullopt;
+}
+
+bool RmaTarget::on_write(Peer& peer, const wire::Write& header, wire::Bytes payload) noexcept {
+  const auto range = authorise({header.address, header.key, payload.size()}, Access::remote_write);
+  if (range) {
+    copy_out(range->buffers().view(), 0, payload);
+    report_write(peer, *range, header.prefix.flags, header.data);
+  }
+  outbox_.send_status(peer, wire::Kind::write_reply, header.request,
+                      range ? wire::Outcome::success : wire::Outcome::denied);
+  return true;
+}
+
+// With an adapter, the transfers of this and of on_read are copies: the region is one that it cannot pin, and
+// a read that it has started could not be stopped when the region closes.
+bool RmaTarget::on_write_announce(Peer& peer, const wire::WriteAnnounce& header) noexcept {
+  if (!is_valid(header.stream) || peer.target->transfers >= max_transfers) return false;
+  const auto range = authorise({header.address, header.key, header.stream.length}, Access::remote_write);
+  Sink* sink = range ? sinks_.make(peer, *this, range->buffers(), range->length) : nullptr;
+  if (sink == nullptr) {
+    outbox_.send_status(peer, wire::Kind::done, header.stream.source,
+                        range ? wire::Outcome::failed : wire::Outcome::denied);
+    return true;
+  }
+  ++peer.target.edit().transfers;
+  sink->region = range->region;
+  sink->data = header.data;
+  sink->wire_flags = header.prefix.flags;
+  sinks_.pull(*sink, header.stream, peer.outbox->channel->limits.direct_rma);
+  return true;
+}
+
+bool RmaTarget::on_read(Peer& peer, const wire::Access& header) noexcept {
+  if (peer.target->transfers >= max_transfers) return false;
+  const auto range = authorise(header.window, Access::remote_read);
+  if (range && range->length <= std::min<size_t>(peer.outbox->eager_bytes, wire::max_reply_bytes)) {
+    outbox_.send_control(peer, wire::Data{{wire::Kind::data}, header.sink}, range->buffers().view(),
+                         range->length);
+    completions_.count_remote_access(true);
+    return true;
+  }
+  Source* source = range ? sources_.make(peer, *this, range->buffers(), range->length) : nullptr;
+  if (source == nullptr) {
+    outbox_.send_status(peer, wire::Kind::abort, header.sink,
+                        range ? wire::Outcome::failed : wire::Outcome::denied);
+    return true;
+  }
+  ++peer.target.edit().transfers;
+  source->region = range->region;
+  const ChannelLimits& limits = peer.outbox->channel->limits;
+  sources_.answer(*source, header.sink, limits.direct_rma || range->length <= limits.rendezvous_bytes);
+  return true;
+}
+
+void RmaTarget::on_transfer_end(const Transfer& transfer, Failure failure) noexcept {
+  --transfer.peer->target.edit().transfers;
+  if (failure.error != 0) return;
+  if (transfer.kind == RequestKind::source) return completions_.count_remote_access(true);
+  const auto& sink = static_cast<const Sink&>(transfer);
+  report_write(*sink.peer, {sink.region, sink.buffers.start(), sink.length}, sink.wire_flags, sink.data);
+}
+
+bool RmaTarget::on_accessed(Peer& peer, const wire::Accessed& header) noexcept {
+  const wire::Window& window = header.window;
+  if ((header.prefix.flags & wire::flag::fetch) != 0) {
+    completions_.count_remote_access(true);
+  } else {
+    report_write(peer, {regions_.find_remote(window.key), memory_at(window.address), window.length},
+                 header.prefix.flags, header.data);
+  }
+  return true;
+}
+
+bool RmaTarget::on_atomic(Peer& peer, const wire::Atomic& header, wire::Bytes payload) noexcept {
+  if (!is_valid(header, payload.size())) return false;
+  const auto datatype = static_cast<fi_datatype>(header.datatype);
+  const auto op = static_cast<fi_op>(header.op);
+  const bool fetches = (header.prefix.flags & wire::flag::fetch) != 0;
+  const bool modifies = op != FI_ATOMIC_READ;
+  if (fetches && header.run_bytes + wire::header_room > peer.outbox->channel->limits.packet_bytes)
+    return false;
+  const auto range = authorise({header.address, header.key, header.length},
+                               (fetches ? Access::remote_read : Access::local_read) |
+                                   (modifies ? Access::remote_write : Access::local_read));
+  if (!range) {
+    outbox_.send_status(peer, wire::Kind::atomic_reply, header.request, wire::Outcome::denied);
+    return true;
+  }
+
+  std::array<std::byte, wire::max_reply_bytes> results;  // NOLINT(*-member-init): filled before it is read
+  apply_atomic(datatype, op, header.run_bytes / atomic_element_bytes(datatype), range->start + header.offset,
+               payload.data(), is_comparison(op) ? payload.data() + header.run_bytes : nullptr,
+               fetches ? results.data() : nullptr);
+  if (header.offset + header.run_bytes == header.length) {
+    if ((header.prefix.flags & wire::flag::has_data) != 0) report_data(peer, FI_ATOMIC, *range, header.data);
+    completions_.count_remote_access(fetches);
+    if (modifies && range->region != nullptr && range->region->counter != nullptr)
+      range->region->counter->add(1);
+  }
+  outbox_.send_control(peer, wire::Status{{wire::Kind::atomic_reply}, header.request, wire::Outcome::success},
+                       Buffers(results.data(), results.size()).view(), fetches ? header.run_bytes : 0);
+  return true;
+}
+
+void RmaTarget::report_write(const Peer& peer, const Range& range, uint8_t wire_flags,
+                             uint64_t data) const noexcept {
+  if ((wire_flags & wire::flag::has_data) != 0) report_data(peer, FI_RMA, range, data);
+  completions_.count_remote_access(false);
+  if (range.region != nullptr && range.region->counter != nullptr) range.region->counter->add(1);
+}
+
+void RmaTarget::report_data(const Peer& peer, uint64_t flags, const Range& range,
+                            uint64_t data) const noexcept {
+  completions_.notify({nullptr, flags | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, range.length, range.start, data,
+                       0, peer.identity->index});
+}
+
+}  // namespace pinion

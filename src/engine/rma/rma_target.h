@@ -1,0 +1,53 @@
+// Serves the reads, writes and atomics that peers send as packets, after checking each key, range and right.
+#pragma once
+
+#include <optional>
+
+#include "engine/completion/completions.h"
+#include "engine/transfer/sinks.h"
+#include "engine/transfer/sources.h"
+
+namespace pinion {
+
+class RmaTarget final : private TransferClient {
+ public:
+  RmaTarget(const RegionTable& regions, Outbox& outbox, const Completions& completions, Sources& sources,
+            Sinks& sinks) noexcept
+      : regions_(regions), outbox_(outbox), completions_(completions), sources_(sources), sinks_(sinks) {}
+
+  // Packets.
+  bool on_write(Peer& peer, const wire::Write& header, wire::Bytes payload) noexcept;
+  bool on_write_announce(Peer& peer, const wire::WriteAnnounce& header) noexcept;
+  bool on_read(Peer& peer, const wire::Access& header) noexcept;
+  bool on_atomic(Peer& peer, const wire::Atomic& header, wire::Bytes payload) noexcept;
+  // The adapter has done an access that is to be counted, or that has CQ data.
+  bool on_accessed(Peer& peer, const wire::Accessed& header) noexcept;
+  // A fence asks whether every earlier packet has been handled.
+  bool on_flush(Peer& peer, const wire::Prefix& /*header*/) noexcept {
+    outbox_.send_control(peer, wire::Prefix{wire::Kind::flushed});
+    return true;
+  }
+
+ private:
+  // Memory of ours that a peer may use.
+  struct Range {
+    const Region* region;  // may be null if there are no bytes
+    std::byte* start;
+    size_t length;
+
+    [[nodiscard]] Buffers buffers() const noexcept { return {start, length}; }
+  };
+
+  [[nodiscard]] std::optional<Range> authorise(const wire::Window& window, Access access) const noexcept;
+  void report_write(const Peer& peer, const Range& range, uint8_t wire_flags, uint64_t data) const noexcept;
+  void report_data(const Peer& peer, uint64_t flags, const Range& range, uint64_t data) const noexcept;
+  void on_transfer_end(const Transfer& transfer, Failure failure) noexcept override;
+
+  const RegionTable& regions_;
+  Outbox& outbox_;
+  const Completions& completions_;
+  Sources& sources_;
+  Sinks& sinks_;
+};
+
+}  // namespace pinion

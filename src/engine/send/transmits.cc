@@ -1,0 +1,181 @@
+#include "engine/send/transmits.h"
+
+namespace pinion {
+
+template <class Pool, class Operation>
+auto* Transmits::make(Pool& pool, Peer& peer, const Operation& operation) noexcept {
+  TransmitState& state = peer.transmits.edit();
+  const bool fenced = state.fenced_count != 0 || (operation.flags & FI_FENCE) != 0;
+  auto* transmit = pool.make(fenced ? RequestState::fenced : RequestState::queued, &peer, operation.length);
+  if (transmit == nullptr) [[unlikely]]
+    return transmit;
+  transmit->context = operation.context;
+  transmit->flags = operation.flags;
+  transmit->data = operation.data;
+  ++state.live;
+  if (fenced) {
+    ++state.fenced_count;
+    state.fenced.push_back(*transmit);
+  }
+  return transmit;
+}
+
+Transmit* Transmits::accept(Peer& peer, const SendOperation& operation) noexcept {
+  Send* send = make(pools_.sends, peer, operation);
+  if (send == nullptr) return nullptr;
+  send->buffers.assign(operation.buffers);
+  send->descriptor = operation.descriptor;
+  send->tag = operation.tag;
+  return keep(*send);
+}
+
+Transmit* Transmits::accept(Peer& peer, const RmaOperation& operation) noexcept {
+  Rma* rma = (operation.flags & FI_READ) != 0 ? make(pools_.reads, peer, operation)
+                                              : make(pools_.writes, peer, operation);
+  if (rma == nullptr) return nullptr;
+  rma->buffers.assign(operation.buffers);
+  rma->descriptor = operation.descriptor;
+  rma->address = operation.address;
+  rma->key = operation.key;
+  return keep(*rma);
+}
+
+Transmit* Transmits::accept(Peer& peer, const AtomicOperation& operation) noexcept {
+  Atomic* atomic = make(pools_.atomics, peer, operation);
+  if (atomic == nullptr) return nullptr;
+  atomic->buffers.assign(operation.operands);
+  atomic->compares.assign(operation.compares);
+  atomic->results.assign(operation.results);
+  atomic->descriptor = 0;
+  atomic->address = operation.address;
+  atomic->key = operation.key;
+  atomic->datatype = operation.datatype;
+  atomic->op = operation.op;
+  return keep(*atomic);
+}
+
+Transmit* Transmits::keep(Transmit& transmit) noexcept {
+  const uint64_t flags = transmit.flags;
+  // An unattended request leaves during its call or is taken back, unless it must wait for its match.
+  const bool may_wait = !is_unattended(flags) || (flags & FI_MATCH_COMPLETE) != 0;
+  if ((flags & FI_INJECT) != 0 && may_wait && !copy_injected_bytes(transmit)) {
+    take_back(transmit);
+    return nullptr;
+  }
+  if (!is_unattended(flags)) trace_state(transmit);
+  scheduler_.watch(*transmit.peer);
+  return &transmit;
+}
+
+bool Transmits::copy_injected_bytes(Transmit& transmit) noexcept {
+  if (transmit.kind == RequestKind::read) return true;
+  const size_t length = transmit.length;
+  const bool is_atomic = transmit.kind == RequestKind::atomic;
+  auto* copy = static_cast<std::byte*>(heap_.allocate(is_atomic ? 2 * length : length));
+  if (copy == nullptr) return false;
+  transmit.copy = copy;
+  transmit.descriptor = 0;
+  const auto move_to = [length](Buffers& buffers, std::byte* place) {
+    if (buffers.view().empty()) return;
+    copy_in(place, buffers.view(), 0, length);
+    buffers = {place, length};
+  };
+  move_to(transmit.buffers, copy);
+  if (is_atomic) move_to(static_cast<Atomic&>(transmit).compares, copy + length);
+  return true;
+}
+
+// A send may complete long before its target handles it. Packets keep their order, but the adapter's RMA
+// would pass it, so there the target is asked.
+bool Transmits::earlier_have_ended(Peer& peer) noexcept {
+  TransmitState& state = peer.transmits.edit();
+  if (state.live != state.fenced_count || state.flushing) return false;
+  state.flushing = std::exchange(state.unflushed, false) && peer.outbox->channel->limits.direct_rma;
+  if (state.flushing) outbox_.send_control(peer, wire::Prefix{wire::Kind::flush});
+  return !state.flushing;
+}
+
+bool Transmits::on_flushed(Peer& peer, const wire::Prefix& /*header*/) noexcept {
+  scheduler_.schedule(peer);
+  return std::exchange(peer.transmits.edit().flushing, false);
+}
+
+Transmit* Transmits::take_unfenced(Peer& peer) noexcept {
+  TransmitState& state = peer.transmits.edit();
+  if (state.fenced.empty()) return nullptr;
+  Transmit& transmit = state.fenced.front();
+  if ((transmit.flags & FI_FENCE) != 0 && !earlier_have_ended(peer)) return nullptr;
+  state.fenced.pop_front();
+  --state.fenced_count;
+  if (is_unattended(transmit.flags)) {
+    transmit.state = RequestState::queued;  // untraced, since it may still be taken back
+  } else {
+    step(transmit, RequestState::queued);
+  }
+  return &transmit;
+}
+
+Transmit* Transmits::find(uint64_t token) const noexcept {
+  const PoolId id = token_id(token);
+  switch (token_kind(token)) {
+    case RequestKind::send:
+      return pools_.sends.find(id);
+    case RequestKind::write:
+      return pools_.writes.find(id);
+    case RequestKind::read:
+      return pools_.reads.find(id);
+    default:
+      return pools_.atomics.find(id);
+  }
+}
+
+void Transmits::finish(Transmit& transmit, Failure failure) noexcept {
+  Peer& peer = *transmit.peer;
+  if (transmit.state == RequestState::fenced) --peer.transmits.edit().fenced_count;
+  step_to_end(transmit, failure);
+  completions_.transmit_ended(transmit, failure);
+  release(transmit);
+  if (peer.transmits->fenced_count != 0) [[unlikely]]
+    scheduler_.schedule(peer);
+}
+
+void Transmits::finish_all(TransmitQueue& queue, Failure failure) noexcept {
+  while (!queue.empty()) finish(queue.front(), failure);
+}
+
+void Transmits::take_back(Transmit& transmit) noexcept {
+  if (transmit.state == RequestState::fenced) --transmit.peer->transmits.edit().fenced_count;
+  release(transmit);
+}
+
+void Transmits::release(Transmit& transmit) noexcept {
+  --transmit.peer->transmits.edit().live;
+  if (transmit.copy != nullptr) heap_.release(transmit.copy);
+  switch (transmit.kind) {
+    case RequestKind::send:
+      return pools_.sends.release(static_cast<Send&>(transmit));
+    case RequestKind::write:
+      return pools_.writes.release(static_cast<Rma&>(transmit));
+    case RequestKind::read:
+      return pools_.reads.release(static_cast<Rma&>(transmit));
+    default:
+      return pools_.atomics.release(static_cast<Atomic&>(transmit));
+  }
+}
+
+void Transmits::fail_started(Peer& peer, Failure failure) noexcept {
+  TransmitState& state = peer.transmits.edit();
+  state.unflushed = state.flushing = false;
+  if (state.live == 0) return;
+  pools_.for_each([&](auto& pool) {
+    pool.for_each([&](Transmit& transmit) {
+      if (transmit.peer == &peer && transmit.has_started()) finish(transmit, failure);
+    });
+  });
+}
+
+void Transmits::fail_waiting(Peer& peer, Failure failure) noexcept {
+  finish_all(peer.transmits.edit().fenced, failure);
+}
+
+}  // namespace pinion

@@ -1,0 +1,57 @@
+// What sends, RMA and atomics share, from acceptance to completion: their requests, the copies of injected
+// bytes, and fences.
+#pragma once
+
+#include "engine/completion/completions.h"
+#include "engine/flow/outbox.h"
+#include "engine/request/request_pools.h"
+
+namespace pinion {
+
+class Transmits final : public RequestHolder {
+ public:
+  Transmits(TransmitPools& pools, SlabHeap& heap, Scheduler& scheduler, Outbox& outbox,
+            const Completions& completions) noexcept
+      : pools_(pools), heap_(heap), scheduler_(scheduler), outbox_(outbox), completions_(completions) {}
+
+  // Each makes a request, or gives null if there is no memory. One in the state `fenced` waits here. The
+  // caller hands any other to the component that carries it out.
+  [[nodiscard]] Transmit* accept(Peer& peer, const SendOperation& operation) noexcept;
+  [[nodiscard]] Transmit* accept(Peer& peer, const RmaOperation& operation) noexcept;
+  [[nodiscard]] Transmit* accept(Peer& peer, const AtomicOperation& operation) noexcept;
+  // The next request that a fence no longer holds back, now in the state `queued`, or null.
+  [[nodiscard]] Transmit* take_unfenced(Peer& peer) noexcept;
+
+  // A packet has left that the peer will not answer, so a later fence must ask whether it has been handled.
+  static void note_unanswered_packet(Peer& peer) noexcept { peer.transmits.edit().unflushed = true; }
+  bool on_flushed(Peer& peer, const wire::Prefix& header) noexcept;
+
+  // Null if the request has ended.
+  [[nodiscard]] Transmit* find(uint64_t token) const noexcept;
+  [[nodiscard]] const TransmitPools& pools() const noexcept { return pools_; }
+
+  // Reports the request's end, and frees it.
+  void finish(Transmit& transmit, Failure failure) noexcept;
+  void finish_all(TransmitQueue& queue, Failure failure) noexcept;
+  // Frees one that has not started, as if it had never been accepted.
+  void take_back(Transmit& transmit) noexcept;
+
+  void fail_started(Peer& peer, Failure failure) noexcept override;
+  void fail_waiting(Peer& peer, Failure failure) noexcept override;
+
+ private:
+  template <class Pool, class Operation>
+  auto* make(Pool& pool, Peer& peer, const Operation& operation) noexcept;
+  Transmit* keep(Transmit& transmit) noexcept;
+  bool copy_injected_bytes(Transmit& transmit) noexcept;
+  bool earlier_have_ended(Peer& peer) noexcept;
+  void release(Transmit& transmit) noexcept;
+
+  TransmitPools& pools_;
+  SlabHeap& heap_;
+  Scheduler& scheduler_;
+  Outbox& outbox_;
+  const Completions& completions_;
+};
+
+}  // namespace pinion

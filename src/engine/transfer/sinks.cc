@@ -1,0 +1,208 @@
+#include "engine/transfer/sinks.h"
+
+#include <rdma/fi_errno.h>
+
+#include <algorithm>
+
+namespace pinion {
+namespace {
+
+bool is_unused(const Sink::Chunk& chunk) noexcept { return chunk.window.length == 0; }
+
+bool is_read(const Sink::Chunk& chunk) noexcept {
+  return chunk.in_flight == 0 && chunk.started_bytes == chunk.window.length;
+}
+
+// The chunk with the earliest bytes that no read has started on.
+Sink::Chunk* next_to_read(Sink& sink) noexcept {
+  Sink::Chunk* next = nullptr;
+  for (Sink::Chunk& chunk : sink.chunks) {
+    if (chunk.started_bytes < chunk.window.length && (next == nullptr || chunk.offset < next->offset))
+      next = &chunk;
+  }
+  return next;
+}
+
+void abandon_unread(Sink& sink) noexcept {
+  for (Sink::Chunk& chunk : sink.chunks) chunk.window.length = chunk.started_bytes;
+}
+
+void accept(Sink& sink, Sink::Chunk& chunk, wire::Window window) noexcept {
+  window.length = std::min(window.length, sink.end - sink.cursor);
+  chunk = {sink.cursor, window};
+  sink.cursor += window.length;
+}
+
+}  // namespace
+
+void Sinks::pull(Sink& sink, const wire::Stream& stream, bool copy) noexcept {
+  trace_state(sink);
+  sink.remote_id = stream.source;
+  if (copy && sink.end != 0) {
+    ask_for_copy(sink, 0);
+  } else {
+    accept(sink, sink.chunks[0], stream.first);
+    if (sink.cursor < sink.end) {
+      outbox_.send_control(*sink.peer,
+                           wire::Pull{{wire::Kind::pull}, sink.remote_id, sink.id, sink.cursor, sink.end});
+    }
+  }
+  advance(sink);
+}
+
+int Sinks::request_read(Rma& owner, TransferClient& client) noexcept {
+  Sink* sink = make(*owner.peer, client, owner.buffers, owner.length);
+  if (sink == nullptr) return FI_ENOMEM;
+  const wire::Access header{{wire::Kind::read}, sink->id, {owner.address, owner.key, owner.length}};
+  if (!Outbox::try_send(*owner.peer, header)) {
+    pool_.release(*sink);
+    return FI_EAGAIN;
+  }
+  sink->owner = &owner;
+  owner.transfer = sink->id;
+  trace_state(*sink);
+  return 0;
+}
+
+// False if the link wants to be asked again.
+bool Sinks::start_reads(Sink& sink) noexcept {
+  Peer& peer = *sink.peer;
+  while (Sink::Chunk* chunk = next_to_read(sink)) {
+    const size_t offset = chunk->offset + chunk->started_bytes;
+    const iovec run = sink.buffers.run_at(offset, chunk->window.length - chunk->started_bytes);
+    const ssize_t taken = peer.outbox->channel->read(
+        run.iov_base, run.iov_len, {chunk->window.address + chunk->started_bytes, chunk->window.key},
+        pin_of(regions_, sink.owner), token_of(sink, static_cast<unsigned>(chunk - sink.chunks.data())));
+    if (taken == -FI_EAGAIN) return false;
+    if (taken <= 0) {
+      // Our own reads will free their pins; with none in flight there is nothing to wait for.
+      if (std::ranges::none_of(sink.chunks, &Sink::Chunk::in_flight)) ask_for_copy(sink, offset);
+      return true;
+    }
+    chunk->started_bytes += static_cast<size_t>(taken);
+    ++chunk->in_flight;
+    peer.outbox->traffic->zero_copy_bytes.add(static_cast<size_t>(taken));
+  }
+  return true;
+}
+
+// From here on, only data at the cursor counts: the rest was sent before the source heard of this.
+void Sinks::ask_for_copy(Sink& sink, size_t offset) noexcept {
+  abandon_unread(sink);
+  sink.cursor = offset;
+  step(sink, RequestState::copying);
+  outbox_.send_control(
+      *sink.peer,
+      wire::Pull{{wire::Kind::pull, wire::flag::copy}, sink.remote_id, sink.id, offset, sink.end});
+}
+
+// Does whatever the sink can do next, which may be to finish.
+void Sinks::advance(Sink& sink) noexcept {
+  Peer& peer = *sink.peer;
+  if (!peer.outbox->writable) return;  // the end of the connection fails it
+  if (sink.error != 0) abandon_unread(sink);
+  if (!sink.queue.is_linked() && !start_reads(sink)) {
+    peer.stalled.edit().push_back(sink);
+    scheduler_.schedule(peer);
+  }
+  if ((sink.cursor == sink.end || sink.error != 0) && std::ranges::all_of(sink.chunks, is_read)) {
+    if (sink.error == 0) return finish(sink, {});
+    if (sink.error == FI_EACCES) return finish(sink, failure_of(wire::Outcome::denied));
+    return finish(sink, {sink.error, "its memory could not be read into the buffer"});
+  }
+  for (Sink::Chunk& chunk : sink.chunks) {
+    if (is_unused(chunk) || !is_read(chunk)) continue;
+    outbox_.send_control(peer, wire::Release{{wire::Kind::release}, sink.remote_id, chunk.offset});
+    chunk = {};
+  }
+}
+
+bool Sinks::serve(Peer& peer) noexcept {
+  TransferQueue& stalled = peer.stalled.edit();
+  while (!stalled.empty()) {
+    auto& sink = static_cast<Sink&>(stalled.front());
+    if (!start_reads(sink)) return false;
+    stalled.pop_front();
+    advance(sink);
+  }
+  return true;
+}
+
+void Sinks::on_read_end(uint64_t token, int error) noexcept {
+  Sink* sink = pool_.find(token_id(token));
+  if (sink == nullptr) return;
+  --sink->chunks[token_chunk(token)].in_flight;
+  if (sink->error == 0 && error != 0) {
+    // The link cannot tell a closed region from a closed endpoint; we know which was being read.
+    const bool of_region = sink->owner != nullptr && sink->owner->kind == RequestKind::read;
+    sink->error = error == FI_EACCES && !of_region ? FI_ECONNRESET : error;
+  }
+  advance(*sink);
+}
+
+bool Sinks::on_offer(Peer& peer, const wire::Offer& header) noexcept {
+  Sink* sink = pool_.find_for(peer, header.sink);
+  if (sink == nullptr || sink->state == RequestState::copying) return true;
+  sink->remote_id = header.source;
+  if (sink->error != 0) return true;
+  auto* chunk = std::ranges::find_if(sink->chunks, is_unused);
+  if (chunk == sink->chunks.end() || header.offset != sink->cursor || header.window.length == 0 ||
+      header.window.length > sink->end - sink->cursor) {
+    return false;
+  }
+  accept(*sink, *chunk, header.window);
+  advance(*sink);
+  return true;
+}
+
+bool Sinks::on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) noexcept {
+  Sink* sink = pool_.find_for(peer, header.sink);
+  if (sink == nullptr || sink->error != 0) return true;
+  if (header.offset != sink->cursor) return sink->state == RequestState::copying;
+  if (payload.size() > sink->end - sink->cursor) return false;
+  sink->remote_id = header.source;
+  copy_out(sink->buffers.view(), sink->cursor, payload);
+  sink->cursor += payload.size();
+  peer.outbox->traffic->copied_bytes.add(payload.size());
+  advance(*sink);
+  return true;
+}
+
+bool Sinks::on_abort(Peer& peer, const wire::Status& header) noexcept {
+  if (header.outcome == wire::Outcome::success) return false;
+  if (Sink* sink = pool_.find_for(peer, header.request)) {
+    sink->error = failure_of(header.outcome).error;
+    sink->remote_id = 0;
+    advance(*sink);
+  }
+  return true;
+}
+
+void Sinks::region_closing(const Region& region) noexcept {
+  pool_.for_each([&](Sink& sink) {
+    if (sink.region != &region) return;
+    for (unsigned chunk = 0; chunk < Transfer::max_chunks; ++chunk) {
+      if (sink.chunks[chunk].in_flight != 0) sink.peer->outbox->channel->cancel_read(token_of(sink, chunk));
+    }
+    finish(sink, failure_of(wire::Outcome::denied));
+  });
+}
+
+void Sinks::fail_started(Peer& peer, Failure failure) noexcept {
+  if (!peer.has_traffic()) return;
+  pool_.for_each([&](Sink& sink) {
+    if (sink.peer == &peer) finish(sink, failure);
+  });
+}
+
+void Sinks::finish(Sink& sink, Failure failure) noexcept {
+  wire::Outcome outcome = wire::Outcome::success;
+  if (failure.error != 0)
+    outcome = failure.error == FI_EACCES ? wire::Outcome::denied : wire::Outcome::failed;
+  if (sink.remote_id != 0) outbox_.send_status(*sink.peer, wire::Kind::done, sink.remote_id, outcome);
+  step_to_end(sink, failure);
+  sink.client->on_transfer_end(sink, failure);
+  pool_.release(sink);
+}
+
+}  // namespace pinion

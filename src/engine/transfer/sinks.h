@@ -1,0 +1,38 @@
+// The ends of bulk transfers that want the bytes.
+#pragma once
+
+#include "engine/transfer/transfers.h"
+
+namespace pinion {
+
+class Sinks final : public Transfers<Sink, RequestKind::sink> {
+ public:
+  using Transfers::Transfers;
+
+  // Starts a new sink on a stream that its peer has announced. With `copy`, it asks for the bytes as packets.
+  // The sink may end before this returns.
+  void pull(Sink& sink, const wire::Stream& stream, bool copy) noexcept;
+  // Asks the peer for a range of its region, for an RMA read. Returns as Sources::announce does.
+  [[nodiscard]] int request_read(Rma& owner, TransferClient& client) noexcept;
+
+  // Packets. A stale name is no fault, since an abort can cross them.
+  bool on_offer(Peer& peer, const wire::Offer& header) noexcept;
+  bool on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) noexcept;
+  bool on_abort(Peer& peer, const wire::Status& header) noexcept;
+  // The link has finished a read with this token.
+  void on_read_end(uint64_t token, int error) noexcept;
+
+  // Starts the reads that the link had no room for. False if some are left.
+  [[nodiscard]] bool serve(Peer& peer) noexcept;
+  // On return, no sink uses the region.
+  void region_closing(const Region& region) noexcept;
+  void fail_started(Peer& peer, Failure failure) noexcept override;
+
+ private:
+  [[nodiscard]] bool start_reads(Sink& sink) noexcept;
+  void ask_for_copy(Sink& sink, size_t offset) noexcept;
+  void advance(Sink& sink) noexcept;
+  void finish(Sink& sink, Failure failure) noexcept;
+};
+
+}  // namespace pinion

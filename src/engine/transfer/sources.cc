@@ -1,0 +1,165 @@
+#include "engine/transfer/sources.h"
+
+#include <algorithm>
+
+namespace pinion {
+namespace {
+
+// Keeps one long copy from holding up the caller's poll and the other peers.
+constexpr size_t packets_per_turn = 64;
+
+bool is_unused(const Source::Chunk& chunk) noexcept { return chunk.exposure.length == 0; }
+
+}  // namespace
+
+Source* Sources::open_stream(Transmit& owner, TransferClient& client, bool with_key,
+                             wire::Stream& stream) noexcept {
+  Source* source = make(*owner.peer, client, owner.buffers, owner.length);
+  if (source == nullptr) return nullptr;
+  source->owner = &owner;
+  stream = {source->id, owner.length};
+  if (with_key && owner.length != 0) expose_next(*source, source->chunks[0], true, stream.first);
+  return source;
+}
+
+void Sources::answer(Source& source, uint64_t sink, bool copy) noexcept {
+  trace_state(source);
+  source.remote_id = sink;
+  if (copy) return start_copying(source);
+  step(source, RequestState::offering);
+  offer_chunks(source);
+}
+
+bool Sources::expose_next(Source& source, Source::Chunk& chunk, bool speculative,
+                          wire::Window& window) noexcept {
+  const iovec run = source.buffers.run_at(source.cursor, source.end - source.cursor);
+  Exposure exposure;
+  if (!source.peer->outbox->channel->expose(run.iov_base, run.iov_len, speculative,
+                                            pin_of(regions_, source.owner), exposure)) {
+    return false;
+  }
+  chunk = {source.cursor, exposure};
+  window = {reinterpret_cast<uintptr_t>(run.iov_base), exposure.key, exposure.length};
+  source.cursor += exposure.length;
+  return true;
+}
+
+// When pinning fails, it waits only for its own chunks, which the sink is already reading; with none out,
+// it copies. So nobody holds pins while waiting for another's.
+void Sources::offer_chunks(Source& source) noexcept {
+  for (Source::Chunk& chunk : source.chunks) {
+    if (!is_unused(chunk) || source.cursor >= source.end) continue;
+    wire::Offer offer{{wire::Kind::offer}, source.remote_id, source.id, source.cursor};
+    if (!expose_next(source, chunk, false, offer.window)) break;
+    outbox_.send_control(*source.peer, offer);
+  }
+  if (source.cursor >= source.end) {
+    step(source, RequestState::awaiting_done);
+  } else if (std::ranges::all_of(source.chunks, is_unused)) {
+    start_copying(source);
+  }
+}
+
+void Sources::start_copying(Source& source) noexcept {
+  if (source.state == RequestState::copying) return;
+  step(source, RequestState::copying);
+  source.peer->copying.edit().push_back(source);
+  scheduler_.schedule(*source.peer);
+}
+
+bool Sources::copy(Transfer& source) noexcept {
+  Peer& peer = *source.peer;
+  // An offer in the backlog must not be overtaken by the bytes that follow it.
+  if (!peer.outbox->backlog.empty()) return false;
+  const size_t room = peer.outbox->channel->limits.packet_bytes - wire::header_room;
+  for (size_t packets = 0; source.cursor < source.end; ++packets) {
+    if (packets == packets_per_turn) {
+      scheduler_.schedule(peer);
+      return false;
+    }
+    const size_t bytes = std::min(room, source.end - source.cursor);
+    const wire::Data header{{wire::Kind::data}, source.remote_id, source.id, source.cursor};
+    if (!Outbox::try_send(peer, header, source.buffers.view(), source.cursor, bytes)) return false;
+    source.cursor += bytes;
+  }
+  source.queue.unlink();
+  step(source, RequestState::awaiting_done);
+  return true;
+}
+
+bool Sources::serve(Peer& peer) noexcept {
+  TransferQueue& copying = peer.copying.edit();
+  while (!copying.empty()) {
+    if (!copy(copying.front())) return false;
+  }
+  return true;
+}
+
+bool Sources::on_pull(Peer& peer, const wire::Pull& header) noexcept {
+  Source* source = pool_.find_for(peer, header.source);
+  if (source == nullptr) return true;
+  if (header.begin >= header.end || header.end > source->end || header.begin > source->cursor) return false;
+  source->remote_id = header.sink;
+  source->end = header.end;
+  if ((header.prefix.flags & wire::flag::copy) != 0) {
+    source->cursor = header.begin;
+    start_copying(*source);
+    return true;
+  }
+  if (source->state != RequestState::announced || header.begin != source->cursor) return false;
+  step(*source, RequestState::offering);
+  offer_chunks(*source);
+  return true;
+}
+
+bool Sources::on_release(Peer& peer, const wire::Release& header) noexcept {
+  Source* source = pool_.find_for(peer, header.source);
+  if (source == nullptr) return true;
+  for (Source::Chunk& chunk : source->chunks) {
+    if (is_unused(chunk) || chunk.offset != header.offset) continue;
+    peer.outbox->channel->withdraw(std::exchange(chunk.exposure, {}));
+    if (source->state == RequestState::offering) offer_chunks(*source);
+    return true;
+  }
+  return false;
+}
+
+bool Sources::on_done(Peer& peer, const wire::Status& header) noexcept {
+  Source* source = pool_.find_for(peer, header.request);
+  if (source == nullptr) return true;
+  // A sink cannot have all the bytes while some are still to be sent.
+  const bool unsent = source->state == RequestState::copying || source->state == RequestState::offering;
+  if (unsent && header.outcome == wire::Outcome::success) return false;
+  finish(*source, failure_of(header.outcome));
+  return true;
+}
+
+void Sources::region_closing(const Region& region) noexcept {
+  pool_.for_each([&](Source& source) {
+    if (source.region != &region) return;
+    outbox_.send_status(*source.peer, wire::Kind::abort, source.remote_id, wire::Outcome::denied);
+    finish(source, failure_of(wire::Outcome::denied));
+  });
+}
+
+void Sources::fail_started(Peer& peer, Failure failure) noexcept {
+  if (!peer.has_traffic()) return;
+  pool_.for_each([&](Source& source) {
+    if (source.peer == &peer) finish(source, failure);
+  });
+}
+
+void Sources::withdraw_chunks(Source& source) noexcept {
+  for (const Source::Chunk& chunk : source.chunks) {
+    if (!is_unused(chunk)) source.peer->outbox->channel->withdraw(chunk.exposure);
+  }
+}
+
+void Sources::finish(Source& source, Failure failure) noexcept {
+  withdraw_chunks(source);
+  step_to_end(source, failure);
+  source.client->on_transfer_end(source, failure);
+  pool_.release(source);
+}
+
+}  // namespace pinion

@@ -1,0 +1,48 @@
+// Bulk transfers, which carry large messages and the RMA that the adapter does not do. The sink reads the
+// source's memory, chunk by chunk; where either side cannot pin, the source sends the rest as packets.
+#pragma once
+
+#include "core/region_table.h"
+#include "engine/flow/outbox.h"
+#include "engine/request/request_pools.h"
+
+namespace pinion {
+
+// The application's own registration of a request's buffer, or null.
+inline const Pin* pin_of(const RegionTable& regions, const Posted* request) noexcept {
+  const Region* region =
+      request != nullptr && request->descriptor != 0 ? regions.find(request->descriptor) : nullptr;
+  return region != nullptr && region->pin ? &region->pin : nullptr;
+}
+
+// What the two ends have in common.
+template <class End, RequestKind Kind>
+class Transfers : public RequestHolder {
+ public:
+  Transfers(RequestPool<End, Kind>& pool, const RegionTable& regions, Scheduler& scheduler,
+            Outbox& outbox) noexcept
+      : pool_(pool), regions_(regions), scheduler_(scheduler), outbox_(outbox) {}
+
+  // Null if there is no memory. `client` hears of its end.
+  [[nodiscard]] End* make(Peer& peer, TransferClient& client, const Buffers& buffers,
+                          size_t length) noexcept {
+    constexpr auto first = Kind == RequestKind::source ? RequestState::announced : RequestState::reading;
+    End* transfer = pool_.make(first, &peer, length);
+    if (transfer == nullptr) return nullptr;
+    transfer->client = &client;
+    transfer->buffers = buffers;
+    transfer->end = length;
+    scheduler_.watch(peer);
+    return transfer;
+  }
+
+ protected:
+  ~Transfers() = default;
+
+  RequestPool<End, Kind>& pool_;
+  const RegionTable& regions_;
+  Scheduler& scheduler_;
+  Outbox& outbox_;
+};
+
+}  // namespace pinion
