@@ -1,6 +1,6 @@
 // The seam between the protocol and a transport: ordered packets to one peer, and bulk access with opaque
-// keys. All calls on a link and its channels are serialised by the caller. A link calls upward only from
-// inside poll(), and its listener may call any Channel method or connect() from there.
+// keys. All calls on a link and its channels are serialised by the caller. Apart from on_wake_request, a link
+// calls upward only from inside poll(), and its listener may call any Channel method or connect() from there.
 #pragma once
 
 #include <sys/uio.h>
@@ -102,6 +102,9 @@ class Channel {
     return -ENOSYS;
   }
 
+  // The peer seems to be computing: makes its link call on_wake_request. It may cost a system call, and a
+  // request may occasionally be lost.
+  virtual void wake_peer() noexcept {}
   // Called at each tick while something waits on this peer: close the channel if its node has died.
   virtual void probe() noexcept {}
   // Ends the connection once committed packets have left. Nothing more is reported but on_closed.
@@ -139,6 +142,9 @@ class LinkListener {
   // if nobody listens there, FI_ECONNRESET if the peer closed or died, or another positive FI_E code.
   // The listener does the logging.
   virtual void on_closed(Channel& channel, int error, std::string_view reason) noexcept = 0;
+  // A peer has called wake_peer. This runs on the control thread, beside any other call, so it only signals.
+  // It never runs after the link's destructor has returned.
+  virtual void on_wake_request() noexcept {}
 
  protected:
   ~LinkListener() = default;
