@@ -29,7 +29,7 @@ void Completions::fail(CompletionQueue* queue, Counter* counter, const Completio
   std::string text;
   try {
     if (queue != nullptr && peer != nullptr && !failure.reason.empty()) {
-      const fi_addr_t index = peer->identity->index;
+      const fi_addr_t index = peer->identity->source->identity->index;
       text = "peer " + peer->identity->address.text() +
              (index != FI_ADDR_NOTAVAIL ? " (fi_addr " + std::to_string(index) + "): " : ": ") +
              std::string(failure.reason);

@@ -17,6 +17,9 @@ namespace pinion {
 template <class State, class Owner>
 class PeerPart {
  public:
+  PeerPart() = default;
+  explicit PeerPart(const State& state) noexcept : state_(state) {}
+
   const State* operator->() const noexcept { return &state_; }
 
  private:
@@ -28,8 +31,10 @@ class PeerPart {
 
 struct IdentityState {
   fi_addr_t index = FI_ADDR_NOTAVAIL;  // in the address table
-  bool removed = false;                // from that table
+  Peer* source = nullptr;              // what a receive names to get its messages; by default itself
   Address address;
+  uint32_t followers = 0;  // the other peers whose source it is
+  bool removed = false;    // from the address table
 };
 
 struct ConnectionState {
@@ -157,7 +162,7 @@ struct Peer {
   PeerPart<FlowState, class FlowAccess> flow;
   PeerPart<TransmitState, class Transmits> transmits;
   PeerPart<ReceiverState, class Receiver> receiver;
-  PeerPart<IdentityState, class PeerTable> identity;
+  PeerPart<IdentityState, class PeerTable> identity{{.source = this}};
   PeerPart<ScheduleState, class Scheduler> schedule;
   PeerPart<SenderState, class Sender> sender;
   PeerPart<InitiatorState, class RmaInitiator> initiator;
@@ -172,8 +177,10 @@ struct Peer {
            receiver->assembly.length != 0;
   }
   [[nodiscard]] bool is_awaited() const noexcept { return has_traffic() || receiver->posted != 0; }
-  // Whether a request or a message points to it.
-  [[nodiscard]] bool is_referenced() const noexcept { return is_awaited() || receiver->unexpected != 0; }
+  // Whether a request, a message or another peer points to it.
+  [[nodiscard]] bool is_referenced() const noexcept {
+    return is_awaited() || receiver->unexpected != 0 || identity->followers != 0;
+  }
 };
 
 static_assert(sizeof(Peer) <= 704);

@@ -65,6 +65,7 @@ Peer* PeerTable::address_removed(fi_addr_t index) noexcept {
 void PeerTable::free_if_unused(Peer& peer) noexcept {
   if (peer.connection->channel != nullptr || peer.identity->index != FI_ADDR_NOTAVAIL || peer.is_referenced())
     return;
+  if (Peer* source = peer.identity->source; source != &peer) --source->identity.edit().followers;
   peers_.erase(peer.identity->address.identity());
   count_.set(peers_.size());
 }

@@ -29,6 +29,13 @@ class PeerTable {
   Peer* address_inserted(fi_addr_t index) noexcept;
   Peer* address_removed(fi_addr_t index) noexcept;
 
+  // From now on, the messages of `peer` match the receives that name `source`, and carry its index. Call it
+  // once, before the first of them. The caller has the scheduler watch `source`, so that a tick frees it.
+  static void set_source(Peer& peer, Peer& source) noexcept {
+    peer.identity.edit().source = &source;
+    ++source.identity.edit().followers;
+  }
+
   // Frees a peer that has no index and no connection, unless something still refers to it.
   void free_if_unused(Peer& peer) noexcept;
 

@@ -29,7 +29,7 @@ Receive* Matcher::search_receives(const Peer* from, uint64_t tag) noexcept {
 
   Receive* oldest = nullptr;
   for (const Pattern& pattern : receive_patterns_) {
-    Receive* found = receives_.find(by_selector, pattern.hash(from, tag), takes);
+    Receive* found = receives_.find(by_selector, pattern.hash(from->identity->source, tag), takes);
     if (found != nullptr && (oldest == nullptr || found->sequence < oldest->sequence)) oldest = found;
   }
   return oldest;
@@ -55,7 +55,7 @@ UnexpectedMessage* Matcher::search_messages(const Peer* peer, uint64_t tag, uint
     return selector.takes(message.peer, message.tag);
   };
   const auto hash_of = [&](const UnexpectedMessage& message) {
-    return pattern.hash(message.peer, message.tag);
+    return pattern.hash(message.peer->identity->source, message.tag);
   };
   return messages_.update(index, hash_of) ? messages_.find(index, pattern.hash(peer, tag), taken)
                                           : messages_.scan(taken);

@@ -10,18 +10,18 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "engine/request/requests.h"
+#include "engine/peer/peer.h"
 
 namespace pinion {
 
 // Which messages a receive takes.
 struct Selector {
-  const Peer* peer;  // null for any
+  const Peer* peer;  // the source, or null for any
   uint64_t tag;
   uint64_t ignore;
 
   [[nodiscard]] bool takes(const Peer* from, uint64_t message_tag) const noexcept {
-    return ((tag ^ message_tag) & ~ignore) == 0 && (peer == nullptr || peer == from);
+    return ((tag ^ message_tag) & ~ignore) == 0 && (peer == nullptr || peer == from->identity->source);
   }
 };
 

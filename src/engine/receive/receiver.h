@@ -61,7 +61,7 @@ class Receiver final : public RequestHolder, private TransferClient {
                                   const Peer& peer) noexcept {
     const uint64_t flags = FI_RECV | ((head.flags & wire::flag::tagged) != 0 ? FI_TAGGED : FI_MSG) |
                            ((head.flags & wire::flag::has_data) != 0 ? FI_REMOTE_CQ_DATA : 0);
-    return {context, flags, head.length, buffer, head.data, head.tag, peer.identity->index};
+    return {context, flags, head.length, buffer, head.data, head.tag, peer.identity->source->identity->index};
   }
   // A message may start only between messages, and only with credit.
   static bool may_arrive(const Peer& peer, size_t cost) noexcept {

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <random>
 
-#include "engine/peer/peer.h"
+#include "engine/peer/peer_table.h"
 
 namespace pinion {
 namespace {
@@ -84,6 +84,21 @@ TEST_F(MatcherTest, AgreesWithAScanOfBothQueuesWithFewPatternsOrTooMany) {
     while (!receives_.empty()) cancel(receives_.begin());
     while (!messages_.empty()) post(nullptr, 0, ~uint64_t{0});
     EXPECT_EQ(memory_.in_use_bytes.get(), 0U);
+  }
+}
+
+TEST_F(MatcherTest, AReceiveThatNamesASourceTakesTheMessagesOfItsFollowers) {
+  auto& [source, follower, other] = peers_;
+  PeerTable::set_source(follower, source);
+  for (const uint64_t depth : {2, 100}) {
+    for (uint64_t tag = 0; tag < depth; ++tag) post(&source, tag, 0);
+    arrive(&other, depth - 1);
+    for (uint64_t tag = depth; tag-- > 0;) arrive(&follower, tag);
+    EXPECT_TRUE(receives_.empty());
+    for (uint64_t tag = 0; tag < depth; ++tag) arrive(&follower, tag);
+    for (uint64_t tag = depth; tag-- > 0;) post(&source, tag, 0);
+    ASSERT_EQ(messages_.size(), 1U);
+    post(&other, depth - 1, 0);
   }
 }
 
