@@ -44,9 +44,13 @@ constinit uint64_t last_id = 0;
   throw Error(code, std::string("cannot ") + step + " for connection events: " + error_text(code));
 }
 
-void add_to_epoll(const Loop& loop, int fd, uint64_t id) {
+bool try_add_to_epoll(int epoll_fd, int fd, uint64_t id) noexcept {
   epoll_event event{.events = EPOLLIN, .data = {.u64 = id}};
-  if (epoll_ctl(loop.epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw_errno(errno, "watch a descriptor");
+  return epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
+void add_to_epoll(const Loop& loop, int fd, uint64_t id) {
+  if (!try_add_to_epoll(loop.epoll.get(), fd, id)) throw_errno(errno, "watch a descriptor");
 }
 
 void run_handler(Loop& loop, uint64_t id) {
@@ -148,6 +152,8 @@ ControlWatch::ControlWatch(int fd, std::function<void()> handler) {
     loop.watches.erase(id);
     throw;
   }
+  fd_ = fd;
+  epoll_fd_ = loop.epoll.get();
   if (fresh) {
     fresh->thread = start_thread<run_loop>("pinion-control", *fresh);
     current_loop = fresh.release();  // the thread owns it
@@ -155,13 +161,21 @@ ControlWatch::ControlWatch(int fd, std::function<void()> handler) {
   id_ = id;
 }
 
-ControlWatch::ControlWatch(ControlWatch&& other) noexcept : id_(std::exchange(other.id_, 0)) {}
+ControlWatch::ControlWatch(ControlWatch&& other) noexcept
+    : id_(std::exchange(other.id_, 0)), fd_(other.fd_), epoll_fd_(other.epoll_fd_) {}
 
 ControlWatch& ControlWatch::operator=(ControlWatch&& other) noexcept {
   const uint64_t previous = std::exchange(id_, std::exchange(other.id_, 0));
+  fd_ = other.fd_;
+  epoll_fd_ = other.epoll_fd_;
   if (previous != 0) remove_watch(previous);
   return *this;
 }
+
+// Taken out of the set, since even an empty mask of events reports errors.
+void ControlWatch::pause() const noexcept { epoll_ctl(epoll_fd_, EPOLL_CTL_DEL, fd_, nullptr); }
+
+bool ControlWatch::resume() const noexcept { return try_add_to_epoll(epoll_fd_, fd_, id_); }
 
 ControlWatch::~ControlWatch() {
   if (id_ != 0) remove_watch(id_);

@@ -19,10 +19,16 @@ class ControlWatch {
   // Waits for a handler that is running on another thread: never hold a lock that the handler takes.
   ~ControlWatch();
 
+  // Stop and restart the calls, though one that is due may still follow pause(). Neither takes a lock or
+  // waits. resume() is false if the kernel is out of memory.
+  void pause() const noexcept;
+  [[nodiscard]] bool resume() const noexcept;
+
   explicit operator bool() const noexcept { return id_ != 0; }
 
  private:
   uint64_t id_ = 0;
+  int fd_ = -1, epoll_fd_ = -1;
 };
 
 }  // namespace pinion

@@ -177,7 +177,7 @@ class Link {
   [[nodiscard]] virtual bool needs_tick() const noexcept = 0;
 
   // Becomes readable, after prepare_sleep, on anything that poll would report and when a refused reserve or
-  // transfer may succeed. Only prepare_sleep drains it or changes the arming, as another thread may poll
+  // transfer may succeed. Only prepare_sleep makes it unreadable again, as another thread may poll
   // while one sleeps. -1 if nothing can happen from outside.
   [[nodiscard]] virtual int wait_fd() = 0;
   // False if poll has work already.

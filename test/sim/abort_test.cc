@@ -17,27 +17,14 @@ constexpr std::byte offered{1}, reused{2};
 
 bool holds_only(const Memory& memory, std::byte value) { return memory == Memory(memory.size(), value); }
 
-// Two connected links. The first is the one that aborts.
-struct Pair {
-  explicit Pair(const Profile& profile = mlx5_like)
-      : first(world().spawn(world().add_node(profile)), 1),
-        second(world().spawn(world().add_node(profile)), 2) {
-    first.connect(second.name);
-    run_until([this] {
-      return first.channel_to(second.name) != nullptr && second.channel_to(first.name) != nullptr;
-    });
-    out = first.channel_to(second.name);
-    in = second.channel_to(first.name);
-  }
+struct Buffers {
+  Memory own = Memory(memory_bytes, offered), far = Memory(memory_bytes);
+};
 
-  void run_until(const std::function<bool()>& done) {
-    for (const uint64_t end = world().now() + 60 * second_ns; !done();
-         world().advance(100 * microsecond_ns)) {
-      if (world().now() > end) throw std::runtime_error("it never happened");
-      first.progress();
-      second.progress();
-    }
-  }
+// The first link is the one that aborts. The buffers outlive both.
+struct Pair : Buffers, LinkPair {
+  explicit Pair(const Profile& profile = mlx5_like) : LinkPair(profile) {}
+
   void abort() {
     const size_t upcalls = first.upcalls;
     first.call([this](Link& /*link*/) { out->abort(); });
@@ -47,10 +34,6 @@ struct Pair {
     run_until([this] { return !first.closings.empty() && !second.closings.empty(); });
     EXPECT_EQ(first.closings, std::vector{0});
   }
-
-  Memory own = Memory(memory_bytes, offered), far = Memory(memory_bytes);
-  LinkUser first, second;
-  Channel *out = nullptr, *in = nullptr;
 };
 
 // Whether a read that starts after `end` succeeds with what the owner has written since.

@@ -1,8 +1,11 @@
 // A verbs link with no engine above it, and a record of what it reports.
 #pragma once
 
+#include <atomic>
 #include <cstring>
+#include <functional>
 #include <map>
+#include <stdexcept>
 #include <vector>
 
 #include "link/verbs/verbs_domain.h"
@@ -67,6 +70,7 @@ class LinkUser final : public LinkListener {
 
   Address name;
   size_t upcalls = 0;
+  std::atomic<size_t> wake_requests = 0;
   std::map<uint16_t, std::vector<uint64_t>> received;  // by the sender's port
   std::vector<int> transfers, closings;                // their errors
 
@@ -90,6 +94,7 @@ class LinkUser final : public LinkListener {
     closings.push_back(error);
     open_[channel.peer_address.port] = dialled_[channel.peer_address.port] = nullptr;
   }
+  void on_wake_request() noexcept override { wake_requests.fetch_add(1, std::memory_order_relaxed); }
 
   Process& process_;
   TrafficStats stats_;
@@ -97,6 +102,32 @@ class LinkUser final : public LinkListener {
   std::unique_ptr<Link> link_;
   std::vector<Pin> regions_;
   std::map<uint16_t, Channel*> dialled_, open_;  // by the peer's port
+};
+
+// Two connected links, each on its own node.
+struct LinkPair {
+  explicit LinkPair(const Profile& profile)
+      : first(world().spawn(world().add_node(profile)), 1),
+        second(world().spawn(world().add_node(profile)), 2) {
+    first.connect(second.name);
+    run_until([this] {
+      return first.channel_to(second.name) != nullptr && second.channel_to(first.name) != nullptr;
+    });
+    out = first.channel_to(second.name);
+    in = second.channel_to(first.name);
+  }
+
+  void run_until(const std::function<bool()>& done) {
+    for (const uint64_t end = world().now() + 60 * second_ns; !done();
+         world().advance(100 * microsecond_ns)) {
+      if (world().now() > end) throw std::runtime_error("it never happened");
+      first.progress();
+      second.progress();
+    }
+  }
+
+  LinkUser first, second;
+  Channel *out = nullptr, *in = nullptr;
 };
 
 }  // namespace pinion::sim

@@ -19,8 +19,8 @@ namespace {
 constexpr uint16_t first_port = 7000, thread_count = 3;
 constexpr uint64_t rounds = 12;
 
-// One application thread. In each round it dials all the others as they dial it, sends each a packet, writes
-// to each through a second connection, and then ends its channels or its whole link.
+// One application thread. In each round it dials all the others as they dial it, sends each a packet and
+// a wake request, writes to each through a second connection, and then ends its channels or its whole link.
 class Worker {
  public:
   Worker(uint16_t index, std::barrier<>& barrier, std::array<RemoteBuffer, thread_count>& regions,
@@ -78,6 +78,7 @@ class Worker {
       until([&] {
         return user_->channel_to(peer) != nullptr && LinkUser::send(*user_->channel_to(peer), round);
       });
+      user_->channel_to(peer)->wake_peer();
       until([&] {
         return user_->channel_to(peer)->rma_write({&piece, 1}, regions_[other], true, nullptr, 0) > 0;
       });

@@ -1,9 +1,6 @@
 // Socket names, and sending and checking the handshake message.
 #include "link/local/handshake.h"
 
-#include <sys/socket.h>
-#include <sys/un.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -22,13 +19,10 @@ struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(max_passed_fds * sizeof(int))> bytes{};
 };
 
-// Binds or connects. The name is abstract, so that it ends with its process and belongs to the network
-// namespace, as an IP port does.
-bool use_name(decltype(connect) call, const FileDescriptor& socket, const Address& name) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t length = ("pinion/" + name.text()).copy(&address.sun_path[1], sizeof address.sun_path - 1);
-  return call(socket.get(), reinterpret_cast<const sockaddr*>(&address),
-              offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
+// Binds or connects.
+bool use_name(decltype(connect) call, const FileDescriptor& socket, const Address& address) {
+  const AbstractName name(address.text());
+  return call(socket.get(), name.address(), name.length()) == 0;
 }
 
 FileDescriptor open_socket() {
@@ -69,6 +63,12 @@ size_t take_descriptors(msghdr& message, Received& received) noexcept {
 }
 
 }  // namespace
+
+AbstractName::AbstractName(std::string_view name) noexcept {
+  const size_t start = 1 + std::strlen(&address_.sun_path[1]);
+  const size_t copied = name.copy(&address_.sun_path[start], sizeof address_.sun_path - start);
+  length_ = offsetof(sockaddr_un, sun_path) + start + copied;
+}
 
 Handshake parse_handshake(std::span<const std::byte> bytes) {
   Handshake handshake;

@@ -1,11 +1,15 @@
 // The sockets of the local link, and the one message that each side sends on them.
 #pragma once
 
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "base/address.h"
 #include "base/os/file_descriptor.h"
@@ -47,6 +51,22 @@ struct Received {
 bool send_handshake(int socket, const Handshake& handshake, std::span<const int> fds = {});
 // Empty if nothing has arrived yet. Throws Error, with FI_ECONNRESET if the other side has hung up.
 std::optional<Received> receive_handshake(int socket);
+
+// The socket address `@pinion/NAME`. It is abstract, so that it ends with its process and belongs to the
+// network namespace, as an IP port does.
+class AbstractName {
+ public:
+  explicit AbstractName(std::string_view name) noexcept;
+
+  [[nodiscard]] const sockaddr* address() const noexcept {
+    return reinterpret_cast<const sockaddr*>(&address_);
+  }
+  [[nodiscard]] socklen_t length() const noexcept { return length_; }
+
+ private:
+  sockaddr_un address_{.sun_family = AF_UNIX, .sun_path = "\0pinion/"};
+  socklen_t length_;
+};
 
 // Holds `name` on this node without listening. Empty if its identity is taken. Throws Error.
 FileDescriptor bind_name(const Address& name);

@@ -85,6 +85,12 @@ struct Doorbell {
   alignas(line_bytes) std::array<std::atomic<uint64_t>, max_connections / 64> words;  // a bit for each slot
 };
 
+// How to ask for the attention of an endpoint that is not polling.
+struct alignas(line_bytes) WakeBoard {
+  std::atomic<uint64_t> socket_number;  // names its wake socket
+  std::atomic<uint64_t> hearings;       // how often its control thread has read that socket
+};
+
 struct ExposureEntry {
   std::atomic<uint64_t> key;  // generation and index; 0 while unused
   std::atomic<uint64_t> address;
@@ -102,6 +108,7 @@ constexpr size_t offset_in_block(size_t packet_bytes) noexcept { return -packet_
 // One for each endpoint, mapped by all its peers. Pages cost memory only once they are used.
 struct EndpointMemory {
   Doorbell doorbell;
+  WakeBoard wake_board;
   alignas(4096) std::array<ExposureEntry, max_exposures> exposures;
   std::array<Block, pool_blocks> pool;
 };
@@ -110,6 +117,6 @@ static_assert(std::atomic<EntryHeader>::is_always_lock_free && sizeof(RingLine) 
 static_assert(max_packet_bytes % line_bytes == 0);
 static_assert(lines_for(max_packet_bytes) < ring_lines, "the ring must work when the pool is empty");
 static_assert(offsetof(PushJob, length) - offsetof(PushJob, target) == offsetof(iovec, iov_len));
-static_assert(sizeof(ConnectionMemory) <= 24 * 1024 && sizeof(Doorbell) <= 4096);
+static_assert(sizeof(ConnectionMemory) <= 24 * 1024 && sizeof(Doorbell) + sizeof(WakeBoard) <= 4096);
 
 }  // namespace pinion::local

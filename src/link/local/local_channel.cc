@@ -266,6 +266,10 @@ bool LocalChannel::report() noexcept {
   return reported;
 }
 
+void LocalChannel::wake_peer() noexcept {
+  if (open_) endpoint_.wake_socket.request(connection_->peer_endpoint->wake_board, wake_asked_at_);
+}
+
 void LocalChannel::close() noexcept {
   if (closing_) return;
   open_ = false;

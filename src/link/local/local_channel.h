@@ -11,6 +11,7 @@
 #include "link/local/connector.h"
 #include "link/local/exposure_table.h"
 #include "link/local/ring.h"
+#include "link/local/wake_socket.h"
 
 namespace pinion::local {
 
@@ -29,6 +30,7 @@ class LocalChannel final : public Channel {
   ssize_t read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
                uint64_t token) noexcept override;
   void cancel_read(uint64_t token) noexcept override;
+  void wake_peer() noexcept override;
   void close() noexcept override;
   void abort() noexcept override;
 
@@ -126,6 +128,7 @@ class LocalChannel final : public Channel {
   // A quarter of the pool at most, so that it takes several stopped peers to slow the others.
   boost::container::static_vector<LentBlock, pool_blocks / 4> lent_;
   std::optional<BulkReader> bulk_;
+  std::optional<uint64_t> wake_asked_at_;
 };
 
 // What the channels of one link share.
@@ -142,6 +145,7 @@ struct LocalEndpoint {
   boost::container::static_vector<uint16_t, pool_blocks> free_blocks;
   ExposureTable exposures;
   Connector connector;
+  WakeSocket wake_socket{memory->wake_board};
 };
 
 }  // namespace pinion::local

@@ -39,6 +39,7 @@ class LocalLink final : public Link {
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::local; }
   void start(LinkListener& listener, TrafficStats& /*stats*/) override {
     endpoint_->listener = &listener;
+    endpoint_->wake_socket.start(listener);
     endpoint_->connector.start();
   }
   Channel* connect(const Address& address) override;

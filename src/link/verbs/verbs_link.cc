@@ -46,6 +46,7 @@ VerbsLink::VerbsLink(Device& device, RegistrationCache& cache, const Adapter& ad
 }
 
 VerbsLink::~VerbsLink() {
+  cq_events_.reset();
   connector_.stop_listening();
   if (std::exchange(context_->listener, nullptr) != nullptr) close_gracefully();
   sessions_.clear();
@@ -76,6 +77,10 @@ void VerbsLink::start(LinkListener& listener, TrafficStats& stats) {
   context.listener = &listener;
   context.sends.set_stats(stats);
   context.receives.refill_spares();
+  cq_events_.emplace(context.cq, [this, &listener] {
+    connector_.request_poll();
+    listener.on_wake_request();
+  });
   const PinnedBlock& scratch = context.sends.scratch();
   connector_.start({.cq = context.cq.handle(),
                     .srq = context.receives.shared_queue(),
@@ -145,6 +150,8 @@ void VerbsLink::take_events() noexcept {
   while (const std::optional<ConnectionEvent> event = connector_.take_event()) {
     if (ConnectedQp* qp = qp_for(*event)) qp->on_event(*event);
   }
+  // Emptying the mailbox has also used up any request from the control thread for this.
+  if (cq_events_) cq_events_->rearm();
 }
 
 // A connection's first event hands it to its session. Null if it has no queue pair, and is released here.
@@ -183,6 +190,7 @@ void VerbsLink::tick(uint64_t now) noexcept {
   context.receives.repost_pending();
   if (context.sends.tick()) connector_.request_poll();
   context.tasks.tick();
+  if (cq_events_ && cq_events_->give_to_control_thread()) context.tasks.wake_sleeper();
 }
 
 bool VerbsLink::needs_tick() const noexcept {
@@ -203,7 +211,9 @@ bool VerbsLink::prepare_sleep() noexcept {
   context.sends.submit_batch();
   context.receives.repost_pending();
   context.tasks.begin_sleep();
-  const bool idle = context.cq.arm() && !context.tasks.has_due() && !connector_.has_events();
+  if (cq_events_) cq_events_->give_to_sleepers();
+  // Arming tells only of later completions.
+  const bool idle = !context.cq.has_waiting() && !context.tasks.has_due() && !connector_.has_events();
   // The wake-ups that were just drained may have been meant for another thread that still sleeps.
   if (!idle) context.tasks.wake_sleeper();
   return idle;

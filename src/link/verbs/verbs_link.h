@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
+#include "link/verbs/queue/cq_events.h"
 #include "link/verbs/session/session.h"
 #include "link/verbs/verbs_domain.h"
 
@@ -42,6 +44,7 @@ class VerbsLink final : public Link {
   Connector connector_;
   std::unique_ptr<LinkContext> context_;
   std::unordered_map<Address, Session, AddressHash> sessions_;
+  std::optional<CqEvents> cq_events_;  // from start() until the link closes
   uint16_t features_ = offered_features;
   int wait_fd_ = -1;
 };

@@ -15,6 +15,7 @@ namespace {
 struct Watch {
   sim::Process* process;
   std::shared_ptr<std::function<void()>> handler;
+  bool paused = false;
 };
 
 // By descriptor, which also serves as a watch's id: the fake never uses one twice.
@@ -43,6 +44,13 @@ ControlWatch& ControlWatch::operator=(ControlWatch&& other) noexcept {
   return *this;
 }
 
+void ControlWatch::pause() const noexcept { watches().find(id_)->second.paused = true; }
+
+bool ControlWatch::resume() const noexcept {
+  watches().find(id_)->second.paused = false;
+  return true;
+}
+
 ControlWatch::~ControlWatch() {
   if (id_ == 0) return;
   const sim::RunAs simulator(nullptr);
@@ -60,7 +68,7 @@ bool sim::run_control_threads() {
   in_handler = true;
   for (const int fd : ready) {
     const auto found = watches().find(fd);
-    if (found == watches().end()) continue;
+    if (found == watches().end() || found->second.paused) continue;
     const Watch watch = found->second;
     if (watch.process->state != Process::State::running) continue;
     busy = true;

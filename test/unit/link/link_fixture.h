@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -33,6 +34,7 @@ class Endpoint final : public LinkListener {
 
   explicit Endpoint(LinkKind kind = LinkKind::local, uint16_t port = 0);
   explicit Endpoint(const Address& name, LinkKind kind = LinkKind::local);
+  ~Endpoint() { link.reset(); }
 
   [[nodiscard]] uint16_t port() const { return set_.name.port; }
   // Polls once, and ticks every millisecond or so.
@@ -48,6 +50,7 @@ class Endpoint final : public LinkListener {
   // Reads all of `into`; returns the first error of read() or on_transfer as a positive code.
   int read(Channel& channel, Bytes& into, RemoteBuffer from);
 
+  std::atomic<size_t> wake_requests = 0;
   std::unique_ptr<Link> link;
   std::map<uint16_t, Channel*> channels;  // open ones
   size_t opened = 0, confirmed = 0;
@@ -64,6 +67,7 @@ class Endpoint final : public LinkListener {
   void on_confirmed(Channel& channel, uint32_t count) noexcept override;
   void on_transfer(Channel& channel, uint64_t token, int error) noexcept override;
   void on_closed(Channel& channel, int error, std::string_view reason) noexcept override;
+  void on_wake_request() noexcept override { ++wake_requests; }
 
   LinkSet set_;
   TrafficStats stats_;

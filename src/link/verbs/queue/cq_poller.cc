@@ -40,13 +40,18 @@ int CqPoller::take_read_ahead() noexcept {
   return count == max_batch ? count : count + read(&batch_[count], max_batch - count);
 }
 
-bool CqPoller::arm() noexcept {
+void CqPoller::arm(bool solicited_only) noexcept {
+  if (ibv_req_notify_cq(cq_.get(), solicited_only ? 1 : 0) != 0) {
+    observer_.on_fatal("its completion queue cannot be armed");
+  }
+}
+
+bool CqPoller::take_events() noexcept {
   ibv_cq* cq = nullptr;
   void* context = nullptr;
-  while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ibv_ack_cq_events(cq, 1);
-  if (ibv_req_notify_cq(cq_.get(), 0) != 0) observer_.on_fatal("its completion queue cannot be armed");
-  // Arming tells only of later completions.
-  return read_ahead_.empty() && !read_ahead();
+  bool any = false;
+  for (; ibv_get_cq_event(channel_.get(), &cq, &context) == 0; any = true) ibv_ack_cq_events(cq, 1);
+  return any;
 }
 
 }  // namespace pinion::verbs

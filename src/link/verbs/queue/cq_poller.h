@@ -34,8 +34,12 @@ class CqPoller {
     return std::ranges::any_of(std::span(batch_).first(batch_size_), matches) ||
            std::ranges::any_of(read_ahead_, matches);
   }
-  // Makes the next completion signal event_fd(). False if one is waiting already.
-  [[nodiscard]] bool arm() noexcept;
+  [[nodiscard]] bool has_waiting() noexcept { return !read_ahead_.empty() || read_ahead(); }
+
+  // Makes the next completion, or the next solicited or failed one, signal event_fd().
+  void arm(bool solicited_only) noexcept;
+  // Empties event_fd(). Returns whether it held an event, and otherwise sets errno. Safe beside a poll.
+  bool take_events() noexcept;
 
  private:
   static constexpr int max_batch = 16;

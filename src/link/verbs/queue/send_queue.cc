@@ -16,6 +16,8 @@ constexpr uint32_t max_signal_interval = 16;
 // Room in every send queue for one ping and for the drain request.
 constexpr uint32_t service_requests = 2;
 constexpr uint32_t buffers_per_growth = 8;
+// Each wake request takes one of the peer's receive buffers, which a stopped peer does not post again.
+constexpr uint8_t max_repeated_wakes = 2;
 
 // A request that the responder or our own adapter refused, as opposed to one lost with the connection.
 int error_of(ibv_wc_status status) noexcept {
@@ -272,15 +274,29 @@ void SendQueue::post_transfer(Work& work, bool is_read, std::span<const ibv_sge>
 }
 
 // A ping is a signalled access to the peer's scratch word. Without a credit it is left to the next tick.
-void SendQueue::ping() noexcept {
-  if (stopped_ || in_flight() > depth_ || pool_.cq_credits_ <= -pool_.reserved_credits_ / 2) return;
+bool SendQueue::post_ping(ibv_wr_opcode opcode, unsigned send_flags) noexcept {
+  if (stopped_ || in_flight() > depth_ || pool_.cq_credits_ <= -pool_.reserved_credits_ / 2) return false;
   const ibv_sge scratch{reinterpret_cast<uintptr_t>(pool_.scratch_.data()), scratch_bytes,
                         pool_.scratch_.keys().lkey};
-  SendPool::Slot& slot =
-      stage_rdma(pings_by_read_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, {&scratch, 1}, peer_scratch_);
+  SendPool::Slot& slot = stage_rdma(opcode, {&scratch, 1}, peer_scratch_);
+  slot.request.send_flags = send_flags;
+  ++pings_;
   append(slot, 0);
   signal(slot.request);
   submit();
+  return true;
+}
+
+void SendQueue::ping() noexcept { post_ping(pings_by_read_ ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, 0); }
+
+// A ping with immediate data: its completion has an opcode of its own, so the peer's poll needs no further
+// test to tell it from a packet.
+void SendQueue::wake_peer() noexcept {
+  const uint16_t others = id_.sequence - pings_;
+  if (std::exchange(others_at_wake_, others) != others) repeated_wakes_ = 0;
+  if (repeated_wakes_ < max_repeated_wakes && post_ping(IBV_WR_RDMA_WRITE_WITH_IMM, IBV_SEND_SOLICITED)) {
+    ++repeated_wakes_;
+  }
 }
 
 void SendQueue::signal_tail() noexcept {

@@ -131,6 +131,8 @@ class SendQueue {
   void signal_tail() noexcept;
   // Makes sure that the peer's adapter has something to acknowledge.
   void probe() noexcept;
+  // Raises a solicited event at the peer, unless the queue is full or that has been tried enough.
+  void wake_peer() noexcept;
   // Posted to a queue pair in error, it completes after everything else. False if it must be tried again.
   [[nodiscard]] bool post_drain() noexcept;
 
@@ -187,6 +189,7 @@ class SendQueue {
   void post(uint32_t count) noexcept;
   void submit() noexcept;
   void ping() noexcept;
+  bool post_ping(ibv_wr_opcode opcode, unsigned send_flags) noexcept;
   uint32_t confirm_up_to(uint16_t confirmations) noexcept;
   [[nodiscard]] bool has_finished(const Work& work) const noexcept {
     return static_cast<int16_t>(succeeded_through_ - work.sequence) >= 0;
@@ -205,6 +208,9 @@ class SendQueue {
   uint16_t transfers_ = 0;          // reads and writes of application data in flight
   uint16_t reads_ = 0;              // the reads among them
   uint16_t sequence_at_tick_ = 0;   // unchanged a tick later, it shows that the queue is idle
+  uint16_t pings_ = 0;              // posted so far, wake requests included, modulo 2^16
+  uint16_t others_at_wake_ = 0;     // how many other requests had been posted at the last wake request
+  uint8_t repeated_wakes_ = 0;      // wake requests since the last of those others
   bool awaited_ = false;            // somebody waits for one of the unsignalled requests
   bool pool_is_low_ = false;        // the pool is short, so the next request is signalled
   bool stopped_ = false;

@@ -104,6 +104,10 @@ ssize_t VerbsChannel::rma_read(std::span<const iovec> into, RemoteBuffer from, c
   return start_rma({into, Access::local_write, from, false, hint, token});
 }
 
+void VerbsChannel::wake_peer() noexcept {
+  if (sends_ != nullptr) sends_->wake_peer();
+}
+
 void VerbsChannel::probe() noexcept {
   const uint64_t now = now_ns();
   if (sends_ == nullptr || now < next_probe_ns_) return;

@@ -27,6 +27,7 @@ class VerbsChannel final : public Channel {
                                   uint64_t token) noexcept override;
   [[nodiscard]] ssize_t rma_read(std::span<const iovec> into, RemoteBuffer from, const Pin* hint,
                                  uint64_t token) noexcept override;
+  void wake_peer() noexcept override;
   void probe() noexcept override;
   void close() noexcept override;
   void abort() noexcept override;

@@ -94,9 +94,7 @@ void ConnectedQp::on_other_receive(const ibv_wc& completion) noexcept {
   const auto slot = static_cast<uint32_t>(completion.wr_id);
   if (completion.status != IBV_WC_SUCCESS) {
     disconnect(failure_of(completion.status));
-  } else if (completion.opcode != IBV_WC_RECV) {
-    disconnect({EPROTO, "it sent immediate data, which Pinion never does"});
-  } else if (!opened_) {
+  } else if (completion.opcode == IBV_WC_RECV && !opened_) {
     return hold({slot, completion.byte_len});
   }
   recycle(slot);

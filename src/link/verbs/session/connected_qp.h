@@ -41,7 +41,7 @@ class ConnectedQp {
     context.listener->on_packet(*reported_, context.receives.data(slot), bytes);
     recycle(slot);
   }
-  // Any other receive: one that failed, or came before open() or after mute().
+  // Any other receive: a wake request, one that failed, or one that came before open() or after mute().
   void on_other_receive(const ibv_wc& completion) noexcept;
   void on_send_completion(RequestId id, ibv_wc_status status) noexcept;
   // Packets that came before open() are kept until this call.
