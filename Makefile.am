@@ -73,6 +73,7 @@ include test/fuzz/Makefile.include
 include test/cmocka/Makefile.include
 include test/vm/Makefile.include
 include test/mpi/Makefile.include
+include test/applications/Makefile.include
 include test/instructions/Makefile.include
 include test/package/Makefile.include
 include test/bench/Makefile.include

@@ -34,6 +34,18 @@ preprocessor_flags() {
   git -C "$top" grep -ohE -e "-D[A-Z_]+='" -- '*Makefile.include' | sed 's/.$/"."/' | sort -u
 }
 
+require_isolation() { [ -n "${TEST_ISOLATED:-}" ] || die "run this under test/isolate or in the VM"; }
+
+# Open MPI 5's daemons and NCCL's plugin refuse lo, so they get a loopback address on another interface.
+add_second_interface() {
+  require_isolation
+  if ip link show second0 >/dev/null 2>&1; then return; fi
+  ip link add second0 type veth peer name second1
+  ip address add 127.0.2.1/24 dev second0
+  ip link set second1 up
+  ip link set second0 up
+}
+
 # check NAME COMMAND...: one TAP result. The command's output is shown only when it fails.
 check() {
   local name=$1 output start=$SECONDS
