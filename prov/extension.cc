@@ -87,8 +87,8 @@ int cache_flush(fid_domain* handle) noexcept {
 // Calls `read` on the engine of an enabled endpoint, under its lock.
 template <class Read>
 auto inspect(fid_ep* handle, Read read) {
-  const auto& endpoint = ours<Endpoint>(handle);
-  const Guard guard(endpoint.domain().lock());
+  auto& endpoint = ours<Endpoint>(handle);
+  const Guard guard(endpoint.lock(), Guard::visit);
   const Engine* engine = endpoint.engine();
   if (engine == nullptr) throw Refusal(FI_EOPBADSTATE, "the endpoint is not enabled");
   return read(*engine);

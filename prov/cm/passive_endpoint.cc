@@ -59,7 +59,7 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   }
 
   // The other methods need it.
-  [[nodiscard]] DomainLock& lock() noexcept { return lock_; }
+  [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
   [[nodiscard]] const Address& name() const noexcept { return name_; }
   void set_backlog(size_t backlog) noexcept { backlog_ = backlog; }
 
@@ -126,7 +126,7 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   // The server finds out when it accepts.
   void handle_loss(const Address& /*peer*/, int /*error*/, const std::string& /*reason*/) override {}
 
-  DomainLock lock_{DomainLock::Policy::mutex};
+  GroupLock lock_;
   Address name_;
   size_t backlog_ = default_backlog;
   InfoPtr info_;

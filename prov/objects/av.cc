@@ -68,8 +68,7 @@ fi_addr_t Av::insert_one(const std::optional<Address>& address) {
   if (family != AF_UNSPEC && address->family != family) return FI_ADDR_NOTAVAIL;
   const Guard guard(domain_->lock());
   const fi_addr_t index = table_.insert(*address);
-  for (Engine* engine : engines_) engine->address_inserted(index);
-  guard.wake_sleepers();
+  visit_engines(endpoints_, [index](Engine& engine) { engine.address_inserted(index); });
   return index;
 }
 
@@ -135,16 +134,15 @@ int Av::remove(fi_addr_t* indices, size_t count, uint64_t flags) {
       result = -FI_EINVAL;
       continue;
     }
-    for (Engine* engine : engines_) engine->address_removed(index);
+    visit_engines(endpoints_, [index](Engine& engine) { engine.address_removed(index); });
   }
-  guard.wake_sleepers();
   return result;
 }
 
 int Av::lookup(fi_addr_t index, void* address, size_t* length) {
   const Guard guard(domain_->lock());
-  const Address* found = table_.at(index);
-  if (found == nullptr) return -FI_EINVAL;
+  const auto found = table_.at(index);
+  if (!found) return -FI_EINVAL;
   // By fi_av(3), an address that does not fit is cut.
   const int result = domain_->address_format().write(*found, address, length);
   return result == -FI_ETOOSMALL ? 0 : result;

@@ -18,10 +18,10 @@ class Av final : public FidObject<Av, fid_av, FI_CLASS_AV> {
   int bind(struct fid* other, uint64_t flags) override;
 
   [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
-  // These need the domain's lock.
   [[nodiscard]] const AddressTable& table() const noexcept { return table_; }
-  void attach(Engine& engine) { engines_.push_back(&engine); }
-  void detach(Engine& engine) noexcept { std::erase(engines_, &engine); }
+  // Both need the domain's lock.
+  void attach(const RunningEndpoint& endpoint) { endpoints_.push_back(endpoint); }
+  void detach(const RunningEndpoint& endpoint) noexcept { std::erase(endpoints_, endpoint); }
 
  private:
   template <class Next>
@@ -37,7 +37,7 @@ class Av final : public FidObject<Av, fid_av, FI_CLASS_AV> {
 
   Use<Domain> domain_;
   AddressTable table_;
-  std::vector<Engine*> engines_;
+  std::vector<RunningEndpoint> endpoints_;
   bool reports_events_;  // FI_EVENT
   Use<Eq> events_;
 };

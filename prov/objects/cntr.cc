@@ -31,7 +31,7 @@ Cntr::Cntr(Domain& domain, const fi_cntr_attr& attributes, void* context)
 
 void Cntr::release() {
   close_wait_object();
-  const Guard guard(lock_);
+  const Guard guard(domain().lock());
   domain().remove_region_counter(*this);
 }
 

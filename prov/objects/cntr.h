@@ -12,7 +12,7 @@ class Cntr final : public FidObject<Cntr, fid_cntr, FI_CLASS_CNTR>, public Waita
 
   int control(int command, void* argument) override;
 
-  // Needs the domain's lock.
+  // Needs the lock.
   [[nodiscard]] Counter& counter() noexcept { return counter_; }
 
  private:

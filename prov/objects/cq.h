@@ -16,7 +16,7 @@ class Cq final : public FidObject<Cq, fid_cq, FI_CLASS_CQ>, public Waitable {
 
   int control(int command, void* argument) override { return wait_object_.control(command, argument); }
 
-  // Needs the domain's lock.
+  // Needs the lock.
   [[nodiscard]] CompletionQueue& queue() noexcept { return queue_; }
 
  private:
@@ -43,7 +43,7 @@ class Cq final : public FidObject<Cq, fid_cq, FI_CLASS_CQ>, public Waitable {
 
   CompletionQueue queue_;
   unsigned reads_ = 0;
-  // fi_cq_signal takes no lock, so that calling it does not turn the domain's lock into a mutex.
+  // fi_cq_signal takes no lock, so that calling it does not end the reader's bias.
   std::optional<Bell> signal_bell_;
   std::atomic<uint64_t> signals_sent_{0};
   uint64_t signals_taken_ = 0;

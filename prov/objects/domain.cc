@@ -20,11 +20,13 @@ bool is_connected(const fi_info& info) noexcept {
   return info.ep_attr != nullptr && info.ep_attr->type == FI_EP_MSG;
 }
 
-bool wants_thread(const fi_info& info, const Settings& settings) noexcept {
-  if (settings.progress == ProgressChoice::thread) return true;
-  return info.domain_attr != nullptr &&
-         (info.domain_attr->data_progress == FI_PROGRESS_AUTO ||
-          (is_connected(info) && info.domain_attr->control_progress == FI_PROGRESS_AUTO));
+std::optional<HelperThread::Mode> helper_mode(const fi_info& info, const Settings& settings) noexcept {
+  const bool asked = info.domain_attr != nullptr &&
+                     (info.domain_attr->data_progress == FI_PROGRESS_AUTO ||
+                      (is_connected(info) && info.domain_attr->control_progress == FI_PROGRESS_AUTO));
+  if (asked || settings.progress == ProgressChoice::thread) return HelperThread::Mode::continuous;
+  if (settings.progress == ProgressChoice::manual) return std::nullopt;
+  return HelperThread::Mode::on_demand;
 }
 
 int open_endpoint(Domain& domain, fi_info* info, fid_ep** opened, void* context) {
@@ -58,9 +60,7 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       settings_(read_settings()),
       address_format_(info.addr_format),
       counts_rma_((info.caps & FI_RMA_EVENT) != 0),
-      wants_thread_(wants_thread(info, settings_)),
-      // Even under FI_THREAD_DOMAIN, fi_domain(3) lets any thread make control calls at any time.
-      lock_(wants_thread_ ? DomainLock::Policy::mutex : DomainLock::Policy::biased),
+      helper_mode_(helper_mode(info, settings_)),
       nic_(info, settings_),
       regions_(settings_.mr_keys) {
   ops = &domain_ops;
@@ -97,28 +97,36 @@ Region& Domain::add_region(const iovec& range, Access access, Pin pin, bool coun
   return region;
 }
 
-void Domain::remove_region(Region& region) noexcept {
-  for (Engine* engine : engines_) engine->region_closing(region);
+void Domain::remove_region(Region& region) {
+  regions_.hide(region);
+  visit_engines(endpoints_, [&region](Engine& engine) { engine.region_closing(region); });
   regions_.remove(region);
 }
 
-void Domain::attach(Engine& engine, ProgressSource& source) {
-  engines_.push_back(&engine);
-  sources_.push_back(&source);
-  for (Waitable* counter : region_counters_) counter->attach(source);
-  if (wants_thread_ && !thread_) thread_.emplace(lock_, sources_);
+void Domain::prepare_for(GroupLock& endpoint_lock) {
+  for (Waitable* counter : region_counters_) endpoint_lock.join(counter->lock());
+  if (helper_mode_ && !helper_) helper_.emplace(*helper_mode_);
 }
 
-void Domain::detach(Engine& engine, ProgressSource& source) {
-  std::erase(engines_, &engine);
-  std::erase(sources_, &source);
-  for (Waitable* counter : region_counters_) counter->detach(source);
+void Domain::attach(const RunningEndpoint& endpoint) {
+  endpoints_.push_back(endpoint);
+  for (Waitable* counter : region_counters_) counter->attach(*endpoint.source);
+  if (helper_) helper_->attach(endpoint);
+}
+
+void Domain::detach(const RunningEndpoint& endpoint) {
+  if (helper_) helper_->detach(endpoint);
+  std::erase(endpoints_, endpoint);
+  for (Waitable* counter : region_counters_) counter->detach(*endpoint.source);
 }
 
 void Domain::add_region_counter(Waitable& counter) {
   if (std::ranges::find(region_counters_, &counter) == region_counters_.end())
     region_counters_.push_back(&counter);
-  for (ProgressSource* source : sources_) counter.attach(*source);
+  for (const RunningEndpoint& endpoint : endpoints_) endpoint.lock->join(counter.lock());
+  const Guard guard(counter.lock(), Guard::visit);
+  for (const RunningEndpoint& endpoint : endpoints_) counter.attach(*endpoint.source);
+  guard.wake_sleepers();
 }
 
 }  // namespace pinion

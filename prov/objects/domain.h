@@ -1,4 +1,4 @@
-// A domain: one NIC, its memory regions, and the lock that all of its objects share.
+// A domain: one NIC, its memory regions, its running endpoints and their helper thread.
 #pragma once
 
 #include <rdma/fi_domain.h>
@@ -13,12 +13,11 @@
 #include "prov/objects/eq.h"
 #include "prov/objects/fabric.h"
 #include "prov/objects/object.h"
-#include "prov/wait/domain_lock.h"
-#include "prov/wait/progress_thread.h"
+#include "prov/wait/group_lock.h"
+#include "prov/wait/helper_thread.h"
 
 namespace pinion {
 
-class Engine;
 class Waitable;
 
 class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
@@ -31,11 +30,13 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   [[nodiscard]] Fabric& fabric() const noexcept { return *fabric_; }
   [[nodiscard]] const Settings& settings() const noexcept { return settings_; }
   [[nodiscard]] AddressFormat address_format() const noexcept { return address_format_; }
-  [[nodiscard]] DomainLock& lock() noexcept { return lock_; }
-
-  // The rest needs the lock.
+  // Guards the lists of the domain and its address vectors. The data path never takes it. It is taken before
+  // the lock of an endpoint, queue or counter, and held whenever two of those are joined.
+  [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
   [[nodiscard]] const OpenNic& nic() const noexcept { return nic_; }
   [[nodiscard]] const RegionTable& regions() const noexcept { return regions_; }
+
+  // The rest needs the lock.
   // For the connections of endpoints that have no event queue of their own. It may be null.
   [[nodiscard]] Eq* events() const noexcept { return events_.get(); }
   // Null unless the event queue was bound with FI_REG_MR.
@@ -45,10 +46,12 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
 
   // `counted` is the region's own FI_RMA_EVENT. Throws Refusal if the application's key is in use.
   Region& add_region(const iovec& range, Access access, Pin pin, bool counted, uint64_t requested_key);
-  void remove_region(Region& region) noexcept;
-  // `source` drives `engine`.
-  void attach(Engine& engine, ProgressSource& source);
-  void detach(Engine& engine, ProgressSource& source);
+  void remove_region(Region& region);
+  // Call before attach, and before taking the endpoint's lock.
+  void prepare_for(GroupLock& endpoint_lock);
+  // Both need the endpoint's lock too.
+  void attach(const RunningEndpoint& endpoint);
+  void detach(const RunningEndpoint& endpoint);
   // A region's counter is bound to no endpoint, so reading it must drive them all, present and future.
   void add_region_counter(Waitable& counter);
   void remove_region_counter(Waitable& counter) noexcept { std::erase(region_counters_, &counter); }
@@ -58,16 +61,15 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   Settings settings_;
   AddressFormat address_format_;
   bool counts_rma_;  // FI_RMA_EVENT
-  bool wants_thread_;
+  std::optional<HelperThread::Mode> helper_mode_;
   bool reports_registrations_ = false;
-  DomainLock lock_;
+  GroupLock lock_;
   OpenNic nic_;
   RegionTable regions_;
   Use<Eq> events_;
-  std::vector<Engine*> engines_;
-  std::vector<ProgressSource*> sources_;
+  std::vector<RunningEndpoint> endpoints_;
   std::vector<Waitable*> region_counters_;
-  std::optional<ProgressThread> thread_;
+  std::optional<HelperThread> helper_;
   OpenObjects<Domain>::Entry entry_{*this};
 };
 

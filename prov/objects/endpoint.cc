@@ -52,7 +52,6 @@ int give_option(size_t option, void* value, size_t* length) noexcept {
 
 Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_type type)
     : FidObject(context),
-      lock_(domain.lock()),
       format_(info.addr_format != FI_FORMAT_UNSPEC ? AddressFormat(info.addr_format)
                                                    : domain.address_format()),
       destination_mask_(type == FI_EP_RDM ? ~fi_addr_t{0} : 0),
@@ -105,6 +104,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
 }
 
 void Endpoint::open_links(const Address& wanted) {
+  const Guard domain_guard(domain_->lock());
   const Guard guard(lock_);
   require(!engine_, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
   name_ = port_.reserve(domain_->nic(), wanted);
@@ -120,7 +120,7 @@ int Endpoint::set_name(void* address, size_t length) {
 int Endpoint::get_name(void* address, size_t* length) { return format_.write(name_, address, length); }
 
 int Endpoint::bind(struct fid* other, uint64_t flags) {
-  const Guard guard(lock_);
+  const Guard guard(domain_->lock());
   require(!engine_, FI_EOPBADSTATE, "nothing can be bound to an enabled endpoint");
   if (Cq* queue = Cq::from(other)) {
     bind_queue(*queue, flags);
@@ -212,14 +212,18 @@ void Endpoint::allow_transmit() noexcept {
 }
 
 void Endpoint::enable() {
-  const Guard guard(lock_);
+  const Guard domain_guard(domain_->lock());
   if (engine_) return;
+  const Bindings bound = bindings();
   const std::vector<Waitable*> readers = waitables();
-  source_ = &start_engine(bindings());
+  for (Waitable* reader : readers) lock_.join(reader->lock());
+  domain_->prepare_for(lock_);
+  const Guard guard(lock_, Guard::visit);
+  source_ = &start_engine(bound);
   try {
     for (Waitable* reader : readers) reader->attach(*source_);
-    if (addresses_) addresses_->attach(*engine_);
-    domain_->attach(*engine_, *source_);
+    if (addresses_) addresses_->attach(running());
+    domain_->attach(running());
   } catch (...) {
     stop_engine();
     throw;
@@ -235,14 +239,15 @@ void Endpoint::enable() {
 void Endpoint::stop_engine() {
   refuse_transmit(FI_EOPBADSTATE);
   for (Waitable* reader : waitables()) reader->detach(*source_);
-  domain_->detach(*engine_, *source_);
-  if (addresses_) addresses_->detach(*engine_);
+  domain_->detach(running());
+  if (addresses_) addresses_->detach(running());
   if (domain_->settings().stats) print_summary(engine_->stats());
   engine_.reset();
 }
 
 void Endpoint::release() {
-  const Guard guard(lock_);
+  const Guard domain_guard(domain_->lock());
+  const Guard guard(lock_, Guard::visit);
   if (engine_) stop_engine();
   port_.cancel();
   guard.wake_sleepers();

@@ -29,6 +29,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   int control(int command, void* argument) override;
 
   [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
+  [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
   // Null until the endpoint is enabled.
   [[nodiscard]] Engine* engine() const noexcept { return engine_.get(); }
 
@@ -66,7 +67,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   void open_links(const Address& wanted);
   void enable();
   void release() override;
-  // Under the lock: makes the engine, and returns what drives it.
+  // Under both locks: makes the engine, and returns what drives it.
   virtual ProgressSource& start_engine(Bindings bindings);
   ProgressSource& create_engine(const AddressTable& addresses, const Bindings& bindings);
   void allow_transmit() noexcept;
@@ -74,7 +75,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   int set_name(void* address, size_t length);
   int get_name(void* address, size_t* length);
 
-  DomainLock& lock_;
+  GroupLock lock_;
   const AddressFormat format_;
   Address name_;  // as fi_getname gives it
   Use<Eq> events_;
@@ -104,6 +105,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   void bind_counter(Cntr& counter, uint64_t flags);
   [[nodiscard]] Bindings bindings() const;
   [[nodiscard]] std::vector<Waitable*> waitables() const;
+  [[nodiscard]] RunningEndpoint running() noexcept { return {engine_.get(), source_, &lock_}; }
   void stop_engine();
   int change_flags(int command, uint64_t* flags);
   ssize_t cancel(void* context);

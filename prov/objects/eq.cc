@@ -30,7 +30,7 @@ Eq::Eq(Fabric& fabric, const fi_eq_attr& attributes, void* context)
   wait_object_.add(bell_.fd());
 }
 
-void Eq::attach(ProgressSource& source, DomainLock& lock) {
+void Eq::attach(ProgressSource& source, GroupLock& lock) {
   const Guard guard(sources_lock_);
   const Guard source_guard(lock);
   wait_object_.add(source);
@@ -148,12 +148,12 @@ void Eq::sleep(BlockingCall& call) {
     const Guard guard(sources_lock_);
     bell_.clear();
     for (Source& entry : sources_) {
-      const Guard source_guard(*entry.lock);
       // Where another thread polls, it will push the events, and arming would slow each of its messages.
-      if (entry.lock->is_being_polled(entry.seen_polls)) {
+      if (entry.source->attendance().take_poll(Attendance::event_queue)) {
         all_armed = false;
         continue;
       }
+      const Guard source_guard(*entry.lock);
       descriptors.push_back({.fd = entry.source->wait_fd(), .events = POLLIN});
       if (!arm(*entry.source, *entry.lock, entry.request)) return;
     }

@@ -14,7 +14,7 @@
 
 namespace pinion {
 
-// Locks are taken in this order: sources_lock_, a domain's, events_mutex_.
+// Locks are taken in this order: sources_lock_, an endpoint's, events_mutex_.
 class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
  public:
   Eq(Fabric& fabric, const fi_eq_attr& attributes, void* context);
@@ -23,7 +23,7 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   int try_wait();
 
   // Both without `lock`, which guards the source.
-  void attach(ProgressSource& source, DomainLock& lock);
+  void attach(ProgressSource& source, GroupLock& lock);
   void detach(ProgressSource& source);
 
   void push(uint32_t type, const fi_eq_entry& entry);
@@ -44,9 +44,8 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   };
   struct Source {
     ProgressSource* source;
-    DomainLock* lock;
+    GroupLock* lock;
     WakeRequest request;
-    uint64_t seen_polls = 0;
   };
 
   ssize_t read(uint32_t* type, void* buffer, size_t length, uint64_t flags);
@@ -63,7 +62,7 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   WaitObject wait_object_;
   Bell bell_;
   std::mutex sleep_mutex_;
-  DomainLock sources_lock_{DomainLock::Policy::mutex};
+  GroupLock sources_lock_;
   std::list<Source> sources_;
   std::mutex events_mutex_;
   std::list<Event> events_;

@@ -59,9 +59,8 @@ Pin pin_range(Domain& domain, const iovec& range, Access access) {
   }
   check_unpinned(range, access);
   if (cache != nullptr && is_remote(access)) {
-    PINION_WARN(
-        "a region of {} bytes could not be pinned: RMA to it goes as packets, and needs this process to poll",
-        range.iov_len);
+    PINION_WARN("a region of {} bytes could not be pinned: RMA to it goes as packets, which is slower",
+                range.iov_len);
   }
   return pin;
 }
@@ -101,9 +100,11 @@ Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_k
   require((flags & ~(FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY)) == 0, FI_EBADFLAGS,
           "unknown memory region flags");
   const Access rights = access_of(access);
+  domain.lock().refuse_if_inherited();
+  // Pinning is slow, so threads do it side by side.
+  Pin pin = pin_range(domain, range, rights);
   const Guard guard(domain.lock());
-  region_ = &domain.add_region(range, rights, pin_range(domain, range, rights), (flags & FI_RMA_EVENT) != 0,
-                               requested_key);
+  region_ = &domain.add_region(range, rights, std::move(pin), (flags & FI_RMA_EVENT) != 0, requested_key);
   mem_desc = std::bit_cast<void*>(region_->key);
   key = domain.regions().has_application_keys() ? requested_key : region_->key;
   try {
@@ -125,8 +126,8 @@ int Mr::bind(struct fid* other, uint64_t flags) {
   const Guard guard(domain_->lock());
   domain_->add_region_counter(*counter);
   counter_ = Use(*counter);
+  const Guard every_endpoint(counter->lock(), Guard::visit);
   region_->counter = &counter->counter();
-  guard.wake_sleepers();
   return 0;
 }
 
@@ -161,7 +162,6 @@ int map_raw_key(const struct fi_mr_map_raw* request) noexcept {
 void Mr::release() {
   const Guard guard(domain_->lock());
   domain_->remove_region(*region_);
-  guard.wake_sleepers();
 }
 
 }  // namespace pinion

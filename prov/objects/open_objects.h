@@ -2,11 +2,11 @@
 // looked up here before they are trusted.
 #pragma once
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <mutex>
 #include <vector>
+
+#include "base/os/fork.h"
 
 namespace pinion {
 
@@ -46,11 +46,11 @@ class OpenObjects {
  private:
   // A forked child cannot use its parent's objects, so it starts with none.
   OpenObjects() {
-    pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
-                   [] {
-                     get().objects_.clear();
-                     get().mutex_.unlock();
-                   });
+    at_fork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
+            [] {
+              get().objects_.clear();
+              get().mutex_.unlock();
+            });
   }
   static OpenObjects& get() {
     static auto* all = new OpenObjects;

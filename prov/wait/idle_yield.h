@@ -9,11 +9,11 @@ namespace pinion {
 
 class IdleYield {
  public:
-  // Both under the domain's lock.
+  // Both under the group's lock.
   void note_work() noexcept { idle_polls_ = 0; }
   // Counts a poll that found nothing, and says whether it is time for yield().
   [[nodiscard]] bool due() noexcept {
-    // A domain that stays idle for long is probably not the one that its thread waits on.
+    // A group that stays idle for long is probably not the one that its thread waits on.
     const uint64_t interval =
         ++idle_polls_ > long_idle ? max_interval : interval_.load(std::memory_order_relaxed);
     return (idle_polls_ & (interval - 1)) == 0;

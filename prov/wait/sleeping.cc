@@ -48,7 +48,7 @@ void BlockingCall::sleep(std::span<pollfd> descriptors, std::optional<Deadline::
   if (ready <= 0) next_check_ = Deadline(1);
 }
 
-bool arm(ProgressSource& source, DomainLock& lock, WakeRequest& request) noexcept {
+bool arm(ProgressSource& source, GroupLock& lock, WakeRequest& request) noexcept {
   if (source.prepare_sleep()) {
     lock.sleepers().add(request);
     return true;
@@ -58,22 +58,22 @@ bool arm(ProgressSource& source, DomainLock& lock, WakeRequest& request) noexcep
   return false;
 }
 
-bool Sleeper::arm(std::span<ProgressSource* const> sources, DomainLock& lock, WakeList* object) {
+bool Sleeper::arm(std::span<ProgressSource* const> sources, GroupLock& lock, WakeList* object) {
   disarm();
   bell_.clear();
   descriptors_.clear();
   also_watch(bell_.fd());
   for (ProgressSource* source : sources) {
     also_watch(source->wait_fd());
-    if (!pinion::arm(*source, lock, on_domain_)) return false;
+    if (!pinion::arm(*source, lock, on_group_)) return false;
   }
-  lock.sleepers().add(on_domain_);
+  lock.sleepers().add(on_group_);
   if (object != nullptr) object->add(on_object_);
   return true;
 }
 
 void Sleeper::disarm() noexcept {
-  on_domain_.hook.unlink();
+  on_group_.hook.unlink();
   on_object_.hook.unlink();
 }
 

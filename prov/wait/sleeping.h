@@ -14,7 +14,7 @@
 #include "base/os/file_descriptor.h"
 #include "core/progress_source.h"
 #include "core/wakeup.h"
-#include "prov/wait/domain_lock.h"
+#include "prov/wait/group_lock.h"
 
 namespace pinion {
 
@@ -36,7 +36,7 @@ class Deadline {
 
 // A reply often comes sooner than a sleep and a wake-up take.
 inline constexpr std::chrono::microseconds spin_before_sleep{30};
-// How long a background thread stays away from a domain that the application is polling.
+// How long a background thread stays away from an endpoint that the application is polling.
 inline constexpr std::chrono::milliseconds background_nap{1};
 
 // The life of one call that blocks. It ends at its timeout, or when a signal handler has run on its thread.
@@ -67,13 +67,13 @@ class BlockingCall {
 
 // Call under `lock` before a sleep. Afterwards, new work for the source makes its descriptor readable or
 // rings the bell of `request`. False if it has work now.
-[[nodiscard]] bool arm(ProgressSource& source, DomainLock& lock, WakeRequest& request) noexcept;
+[[nodiscard]] bool arm(ProgressSource& source, GroupLock& lock, WakeRequest& request) noexcept;
 
 // One thread's means to sleep. Each has its own bell, so that none can swallow another's wake-up.
 class Sleeper {
  public:
   // Under the lock. `object` is null, or the list of what is awaited. False if there is work now.
-  [[nodiscard]] bool arm(std::span<ProgressSource* const> sources, DomainLock& lock, WakeList* object);
+  [[nodiscard]] bool arm(std::span<ProgressSource* const> sources, GroupLock& lock, WakeList* object);
   // Between arm and sleep.
   void also_watch(int fd) { descriptors_.push_back({.fd = fd, .events = POLLIN}); }
   // What to sleep on, without the lock.
@@ -85,7 +85,7 @@ class Sleeper {
 
  private:
   Bell bell_;
-  WakeRequest on_domain_{&bell_};
+  WakeRequest on_group_{&bell_};
   WakeRequest on_object_{&bell_};
   std::vector<pollfd> descriptors_;
 };

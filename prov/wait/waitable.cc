@@ -7,8 +7,7 @@
 
 namespace pinion {
 
-Waitable::Waitable(Domain& domain, fi_wait_obj kind)
-    : lock_(domain.lock()), wait_object_(kind), domain_(domain) {}
+Waitable::Waitable(Domain& domain, fi_wait_obj kind) : wait_object_(kind), domain_(domain) {}
 
 void Waitable::open_wait_object(int signal_fd) {
   signal_fd_ = signal_fd;
@@ -79,7 +78,7 @@ int Waitable::wait_until(const std::function<bool()>& done, int timeout_ms) {
       sleeper = &borrow_sleeper();
       if (!sleeper->arm(sources_, lock_, &sleepers())) continue;
       sleeper->also_watch(signal_fd_);
-      lock_.note_sleep();
+      for (ProgressSource* source : sources_) source->attendance().note_sleep();
     }
     call.sleep(sleeper->descriptors());
   }

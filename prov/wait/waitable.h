@@ -12,13 +12,15 @@
 
 namespace pinion {
 
-class Waitable {
+// Aligned, so that the queues of two threads share no cache line.
+class alignas(64) Waitable {
  public:
   Waitable(const Waitable&) = delete;
   Waitable& operator=(const Waitable&) = delete;
 
   [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
-  // Both under the lock, and both may be repeated.
+  [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
+  // Both under the lock, which has joined that of the source, and both may be repeated.
   void attach(ProgressSource& source);
   void detach(ProgressSource& source);
   // fi_trywait: 0 if the application may block on the wait object.
@@ -38,9 +40,11 @@ class Waitable {
   // For fi_trywait. It consumes what it reports, unless reading does.
   [[nodiscard]] virtual bool must_not_sleep() noexcept = 0;
   bool progress() noexcept {
-    lock_.note_poll();
     bool moved = false;
-    for (ProgressSource* source : sources_) moved |= source->progress();
+    for (ProgressSource* source : sources_) {
+      source->attendance().note_poll();
+      moved |= source->progress();
+    }
     if (moved) lock_.idle().note_work();
     return moved;
   }
@@ -61,7 +65,7 @@ class Waitable {
   // after a signal, -FI_EINTR.
   int wait_until(const std::function<bool()>& done, int timeout_ms);
 
-  DomainLock& lock_;
+  GroupLock lock_;
   WaitObject wait_object_;
 
  private:

@@ -44,9 +44,9 @@ constexpr Word<MrKeys> mr_keys_words[] = {{"provider", MrKeys::provider},
 
 // libfabric calls progress without the application's help FI_PROGRESS_AUTO.
 constexpr Word<ProgressChoice> progress_words[] = {
-    {"manual", ProgressChoice::manual}, {"no", ProgressChoice::manual},
-    {"thread", ProgressChoice::thread}, {"yes", ProgressChoice::thread},
-    {"auto", ProgressChoice::thread},   {"automatic", ProgressChoice::thread}};
+    {"manual", ProgressChoice::manual},  {"no", ProgressChoice::manual},
+    {"thread", ProgressChoice::thread},  {"yes", ProgressChoice::thread},
+    {"auto", ProgressChoice::automatic}, {"automatic", ProgressChoice::automatic}};
 
 constexpr Word<bool> switch_words[] = {{"yes", true}, {"no", false}};
 
@@ -174,8 +174,9 @@ constexpr std::array knobs{
     Knob{{"peer_timeout", "inf, or a time of 1ms or more, such as 500ms, 5s or 2min", "5s",
           "How long a peer's node may be unreachable before operations that name the peer fail"},
          read_peer_timeout},
-    Knob{{"progress", "manual or thread", "manual",
-          "Whether a background thread makes progress while the application does not call libfabric"},
+    Knob{{"progress", "auto, manual or thread", "auto",
+          "When a helper thread makes progress for a process that is computing: when a peer waits, never, or "
+          "at every packet"},
          read_word<&Settings::progress, progress_words>},
     Knob{{"name", "pinion, or the name of a core provider such as tcp", "pinion",
           "The provider name to go by, in place of libfabric's own provider of that name, for programs with "

@@ -15,7 +15,7 @@ enum class LinkChoice : uint8_t { automatic, verbs, local };
 enum class MonitorChoice : uint8_t { automatic, userfaultfd, memhooks, external, none };
 enum class MrClose : uint8_t { revoke, lazy };
 enum class MrKeys : uint8_t { provider, application };
-enum class ProgressChoice : uint8_t { manual, thread };
+enum class ProgressChoice : uint8_t { automatic, manual, thread };
 
 // FI_PINION_PEER_TIMEOUT=inf. Nine years: it can be multiplied by 16 and added to a clock without overflow.
 inline constexpr uint64_t endless_timeout_ns = uint64_t{1} << 58;
@@ -32,7 +32,7 @@ struct Settings {
   size_t unexpected_max_bytes = size_t{64} << 20;
   bool unexpected_strict = false;
   uint64_t peer_timeout_ns = 5'000'000'000;
-  ProgressChoice progress = ProgressChoice::manual;
+  ProgressChoice progress = ProgressChoice::automatic;
   bool stats = false;
   std::string trace_path;  // empty means no trace
 

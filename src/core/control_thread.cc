@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/os/file_descriptor.h"
+#include "base/os/fork.h"
 #include "base/os/system.h"
 #include "base/os/thread.h"
 #include "observe/log.h"
@@ -138,7 +139,7 @@ void remove_watch(uint64_t id) noexcept {
 
 ControlWatch::ControlWatch(int fd, std::function<void()> handler) {
   [[maybe_unused]] static const int fork_handlers =
-      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, forget_loop_in_child);
+      at_fork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { forget_loop_in_child(); });
   const Watch watch{fd, std::make_shared<std::function<void()>>(std::move(handler))};
 
   const std::lock_guard lock(mutex);

@@ -1,12 +1,14 @@
-// The open memory regions of a domain, by key.
+// The open memory regions of a domain, by key. One thread at a time may change it, while any others look up.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <shared_mutex>
 #include <unordered_map>
-#include <vector>
 
 #include "core/counter.h"
 #include "core/region_key.h"
@@ -39,13 +41,15 @@ class RegionTable {
   Region& insert(uint64_t address, size_t length, Access access, Pin pin, bool counted);
   // With application keys: opens the region to peers. False if the key is taken. Throws bad_alloc.
   [[nodiscard]] bool publish(Region& region, uint64_t chosen_key);
+  // No later lookup finds the region. Those who found it earlier may go on using it until remove().
+  void hide(const Region& region) noexcept;
   void remove(Region& region) noexcept;
   // Null unless all 64 bits name an open region.
   [[nodiscard]] Region* find(uint64_t key) const noexcept {
     const size_t index = RegionKey::decode(key).slot;
-    if (index >= slots_.size() || key == 0) return nullptr;
-    Region& region = slots_[index]->region;
-    return region.key == key ? &region : nullptr;
+    if (index >= slot_count_.load(std::memory_order_acquire) || key == 0) return nullptr;
+    Slot& slot = slot_at(index);
+    return slot.open_key.load(std::memory_order_acquire) == key ? &slot.region : nullptr;
   }
   // As find, by the key that peers use.
   [[nodiscard]] Region* find_remote(uint64_t key) const noexcept {
@@ -56,17 +60,28 @@ class RegionTable {
  private:
   static constexpr uint32_t none = UINT32_MAX;
   struct Slot {
-    Region region;  // with key 0, which no open region has, while the slot is free
+    std::atomic<uint64_t> open_key{0};  // 0, which no region has, while it is hidden or free
+    Region region;
     uint32_t generation = 0;
     uint32_t next_free = none;
   };
 
+  // Slots never move, so that lookups need no lock.
+  static constexpr size_t max_slots = size_t{1} << RegionKey::slot_bits;
+  static constexpr size_t chunk_slots = 512;
+  using Chunk = std::array<Slot, chunk_slots>;
+
+  [[nodiscard]] Slot& slot_at(size_t index) const noexcept {
+    return (*chunks_[index / chunk_slots])[index % chunk_slots];
+  }
   uint32_t take_slot();
   [[nodiscard]] Region* find_published(uint64_t chosen_key) const noexcept;
 
   MrKeys keys_;
+  std::atomic<size_t> slot_count_{0};
+  std::array<std::unique_ptr<Chunk>, max_slots / chunk_slots> chunks_;
+  mutable std::shared_mutex published_mutex_;
   std::unordered_map<uint64_t, Region*> published_;
-  std::vector<std::unique_ptr<Slot>> slots_;
   uint32_t oldest_free_ = none;
   uint32_t newest_free_ = none;
   size_t free_count_ = 0;

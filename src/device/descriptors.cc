@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/os/fork.h"
 #include "base/os/system.h"
 
 namespace pinion {
@@ -36,7 +37,7 @@ void silence(int fd) noexcept {
 
 KeptFromChildren::KeptFromChildren(int fd) noexcept : fd_(fd) {
   [[maybe_unused]] static const int registered =
-      pthread_atfork([] { kept_mutex.lock(); }, [] { kept_mutex.unlock(); }, leave_parent);
+      at_fork([] { kept_mutex.lock(); }, [] { kept_mutex.unlock(); }, [] { leave_parent(); });
   const std::lock_guard lock(kept_mutex);
   all().push_back(*this);
 }

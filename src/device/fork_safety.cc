@@ -9,6 +9,7 @@
 #include <new>
 
 #include "base/os/file_descriptor.h"
+#include "base/os/fork.h"
 #include "memory/mappings.h"
 #include "observe/log.h"
 
@@ -77,8 +78,8 @@ bool kernel_copies_pinned_pages() noexcept { return ibv_is_fork_initialized() ==
 void init_fork_safety() noexcept {
   if (kernel_copies_pinned_pages()) return;
   [[maybe_unused]] static const int registered =
-      pthread_atfork(CopiedToChildren::before_fork, CopiedToChildren::after_fork_in_parent,
-                     CopiedToChildren::after_fork_in_child);
+      at_fork([] { CopiedToChildren::before_fork(); }, [] { CopiedToChildren::after_fork_in_parent(); },
+              [] { CopiedToChildren::after_fork_in_child(); });
   ibv_fork_init();  // only rdma-core can hide its drivers' queues
 }
 

@@ -177,6 +177,14 @@ bool Engine::progress() noexcept {
   return worked;
 }
 
+bool Engine::progress_as_helper(ProgressSource& driver) noexcept {
+  by_helper_ = true;
+  scheduler_.read_clock_next();
+  const bool worked = driver.progress();
+  by_helper_ = false;
+  return worked;
+}
+
 void Engine::serve_scheduled() noexcept {
   scheduler_.run([this](Peer& peer) {
     serve(peer);
@@ -206,7 +214,8 @@ void Engine::serve(Peer& peer) noexcept {
 
 void Engine::tick(uint64_t elapsed_ns) noexcept {
   for (const auto& link : links_) link->tick(scheduler_.clock_ns());
-  flow_.tick(elapsed_ns);
+  // A program that is computing is not stuck, so its peers need no loan.
+  flow_.tick(by_helper_ ? 0 : elapsed_ns);
   awaits_remote_node_ = false;
   scheduler_.for_each_watched([this](Peer& peer) {
     const bool awaited = peer.is_awaited() || peer.flow->asked == FlowState::Asked::and_waiting;
@@ -225,7 +234,7 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
   receiver_.trim();
   census_.survey_peers();
   std::ignore = stats();
-  stats_->polled_ns.set(scheduler_.clock_ns());
+  if (!by_helper_) stats_->polled_ns.set(scheduler_.clock_ns());
 }
 
 bool Engine::prepare_sleep() noexcept {

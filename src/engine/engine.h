@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/progress_source.h"
+#include "core/summons.h"
 #include "engine/census.h"
 #include "engine/connection/connections.h"
 #include "engine/receive/receiver.h"
@@ -19,7 +20,8 @@
 
 namespace pinion {
 
-class Engine final : public ProgressSource, private LinkListener {
+// Aligned, so that the endpoints of two threads share no cache line.
+class alignas(64) Engine final : public ProgressSource, private LinkListener {
  public:
   // Starts the links. The tables outlive the engine. Throws Error.
   static std::unique_ptr<Engine> create(LinkSet links, const Settings& settings,
@@ -62,6 +64,10 @@ class Engine final : public ProgressSource, private LinkListener {
   int wait_fd() override { return scheduler_.wait_fd(links_); }
   bool prepare_sleep() noexcept override;
 
+  // `driver` is this engine, or what wraps it. Its polling does not count as the application's.
+  bool progress_as_helper(ProgressSource& driver) noexcept;
+  [[nodiscard]] Summons& summons() noexcept { return summons_; }
+
   // Every live request. Throws bad_alloc.
   [[nodiscard]] std::vector<CensusEntry> census() const { return census_.list(); }
   [[nodiscard]] const EndpointStats& stats() const noexcept;
@@ -93,6 +99,7 @@ class Engine final : public ProgressSource, private LinkListener {
   void on_closed(Channel& channel, int error, std::string_view reason) noexcept override {
     connections_.on_closed(channel, error, reason);
   }
+  void on_wake_request() noexcept override { summons_.for_peer(); }
   void on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept override;
   void on_confirmed(Channel& channel, uint32_t packets) noexcept override;
   void on_transfer(Channel& channel, uint64_t token, int error) noexcept override;
@@ -103,8 +110,10 @@ class Engine final : public ProgressSource, private LinkListener {
   bool in_batch_ = false;            // a link may be holding packets for FI_MORE
   bool awaits_remote_node_ = false;  // so the probes must go on during sleep
   bool closing_ = false;
+  bool by_helper_ = false;
 
   // Each member uses only those above it. Links call upward, and are closed first.
+  Summons summons_;
   StatsSlot<EndpointStats> stats_;
   std::vector<std::unique_ptr<Link>> links_;
   Scheduler scheduler_;

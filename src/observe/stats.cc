@@ -12,6 +12,7 @@
 #include <new>
 #include <type_traits>
 
+#include "base/os/fork.h"
 #include "base/os/kept_file.h"
 #include "base/os/system.h"
 #include "observe/log.h"
@@ -112,7 +113,7 @@ void leave_parent() noexcept {
 
 // Registered at load so that it runs before every other fork handler of ours, which may write counters.
 [[gnu::constructor]] void watch_forks() noexcept {
-  pthread_atfork([] { segment_mutex.lock(); }, [] { segment_mutex.unlock(); }, leave_parent);
+  at_fork([] { segment_mutex.lock(); }, [] { segment_mutex.unlock(); }, [] { leave_parent(); });
 }
 
 // Lets readers see that the tables changed under them.

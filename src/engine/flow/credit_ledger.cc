@@ -151,6 +151,7 @@ void CreditLedger::tick(uint64_t elapsed_ns) noexcept {
     return;
   }
   recall_spare_credit();
+  if (elapsed_ns == 0) return;
   size_t stuck = 0;
   for (CreditAccount& account : starved_) {
     account.stuck_ns += elapsed_ns;

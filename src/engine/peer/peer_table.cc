@@ -6,10 +6,10 @@ namespace pinion {
 
 Peer* PeerTable::resolve(fi_addr_t index, int& error) noexcept {
   if (Peer* peer = known(index)) return peer;
-  const Address* address = addresses_.at(index);
-  Peer* peer = address != nullptr ? find_or_add(*address) : nullptr;
+  const auto address = addresses_.at(index);
+  Peer* peer = address ? find_or_add(*address) : nullptr;
   if (peer != nullptr && bind(*peer, index)) return peer;
-  error = address != nullptr ? FI_ENOMEM : FI_EINVAL;
+  error = address ? FI_ENOMEM : FI_EINVAL;
   return nullptr;
 }
 
@@ -42,8 +42,8 @@ bool PeerTable::bind(Peer& peer, fi_addr_t index) noexcept {
 }
 
 Peer* PeerTable::address_inserted(fi_addr_t index) noexcept {
-  const Address* address = addresses_.at(index);
-  const auto entry = address != nullptr ? peers_.find(address->identity()) : peers_.end();
+  const auto address = addresses_.at(index);
+  const auto entry = address ? peers_.find(address->identity()) : peers_.end();
   if (entry == peers_.end()) return nullptr;
   bind(entry->second, index);
   return &entry->second;

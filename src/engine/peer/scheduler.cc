@@ -58,7 +58,7 @@ uint64_t Scheduler::read_clock() noexcept {
 }
 
 bool Scheduler::prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool needs_tick) noexcept {
-  polls_until_clock_ = 1;
+  read_clock_next();
   if (std::exchange(retries_are_owed_, false)) {
     while (has_blocked()) schedule(*blocked_.front().peer);
   }

@@ -58,6 +58,7 @@ class Scheduler {
 
   // Call at each poll. Returns 0 or, if the timers are due, the polling time since they last ran.
   [[nodiscard]] uint64_t take_tick() noexcept { return --polls_until_clock_ == 0 ? read_clock() : 0; }
+  void read_clock_next() noexcept { polls_until_clock_ = 1; }
 
   // As ProgressSource's. `needs_tick` says whether any timer has work to come.
   [[nodiscard]] int wait_fd(std::span<const std::unique_ptr<Link>> links) { return alarm_.descriptor(links); }

@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include "base/os/fork.h"
+
 namespace pinion {
 namespace {
 
@@ -36,8 +38,7 @@ void ProcessMemory::after_fork_in_child() noexcept {
 ProcessMemory* ProcessMemory::join() {
   pin_stats();  // its own fork handlers must be older than ours, which use it
   pthread_once(&fork_handlers_once, [] {
-    pthread_atfork(
-        before_fork, [] { monitor_setup_mutex.unlock(); }, after_fork_in_child);
+    at_fork([] { before_fork(); }, [] { monitor_setup_mutex.unlock(); }, [] { after_fork_in_child(); });
   });
   const std::lock_guard lock(monitor_setup_mutex);
   if (current == nullptr) current = new ProcessMemory;

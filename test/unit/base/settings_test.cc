@@ -94,7 +94,7 @@ TEST(Settings, OnMeansOn) {
   EXPECT_EQ(read("TRACE", "1").trace_path, "pinion.%h.%p.trace");
   EXPECT_EQ(read("TRACE", "./yes").trace_path, "./yes");
   EXPECT_EQ(read("CACHE_MAX_COUNT", "1").cache_max_count, 1U);
-  EXPECT_EQ(read("PROGRESS", "auto").progress, ProgressChoice::thread);
+  EXPECT_EQ(read("PROGRESS", "auto").progress, ProgressChoice::automatic);
 }
 
 TEST(Settings, EveryLimitCanBeLifted) {

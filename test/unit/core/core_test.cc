@@ -99,12 +99,11 @@ TEST(AddressTable, FollowsAModel) {
     } else {
       const fi_addr_t index = random() % 30;
       ASSERT_EQ(table.remove(index), model.erase(index) == 1);
-      ASSERT_EQ(table.at(index), nullptr);
+      ASSERT_EQ(table.at(index), std::nullopt);
     }
     const bool present =
         std::ranges::any_of(model, [&](const auto& entry) { return entry.second == address; });
-    const Address* found = table.at(table.find(address));
-    ASSERT_EQ(found != nullptr && *found == address, present);
+    ASSERT_EQ(table.at(table.find(address)) == address, present);
   }
 }
 

@@ -1,0 +1,147 @@
+#include "prov/wait/group_lock.h"
+
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "base/os/cancel_state.h"
+#include "base/os/fork.h"
+
+namespace pinion {
+namespace {
+
+// The streak doubles each time the bias is ended, so that frequent visitors seldom pay for ending it.
+constexpr uint32_t first_streak = 64;
+constexpr uint32_t longest_streak = 16384;
+
+long membarrier(int command) noexcept { return syscall(SYS_membarrier, command, 0, 0); }
+
+// Registering takes milliseconds once a process has threads, so the first lock does it, before Pinion has
+// any.
+bool can_interrupt_threads() noexcept {
+  static const bool registered = membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) == 0;
+  return registered;
+}
+
+// Every other thread of the process executes a full memory barrier.
+void interrupt_threads() noexcept {
+  if (membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0) return;
+  const Uncancellable uncancellable;
+  // A seccomp filter came later. No CPU holds a store back for this long.
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+}
+
+}  // namespace
+
+// Every group of the process, so that fork can disable them at no cost to the data path.
+struct GroupLock::Registry {
+  std::mutex mutex;
+  List<Group, &Group::hook> groups;
+
+  static Registry& get() {
+    static auto* registry = new Registry;
+    return *registry;
+  }
+
+  static void disable_in_child() {
+    get().groups.clear_and_dispose([](Group* group) {
+      group->biased_to = nullptr;
+      group->inherited = true;
+    });
+    get().mutex.unlock();
+  }
+
+  Registry() {
+    at_fork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); }, [] { disable_in_child(); });
+  }
+};
+
+GroupLock::Group::Group() : streak_for_bias(can_interrupt_threads() ? first_streak : 0) {
+  const std::lock_guard guard(Registry::get().mutex);
+  Registry::get().groups.push_back(*this);
+}
+
+GroupLock::Group::~Group() {
+  const std::lock_guard guard(Registry::get().mutex);
+  hook.unlink();
+}
+
+// Afterwards the favourite cannot enter without the mutex, though it may still be inside.
+void GroupLock::Group::end_bias() noexcept {
+  if (biased_to.exchange(nullptr) == nullptr) return;
+  interrupt_threads();
+  streak = 0;
+  streak_for_bias = std::min(2 * streak_for_bias, longest_streak);
+}
+
+void GroupLock::Group::count_entry() noexcept {
+  void* const thread = __builtin_thread_pointer();
+  if (std::exchange(last_thread, thread) != thread) streak = 0;
+  if (streak == streak_for_bias || ++streak != streak_for_bias) return;
+  if (favourite == nullptr) favourite = thread;
+  if (favourite == thread) biased_to = thread;
+}
+
+GroupLock::GroupLock() : first_(std::make_shared<Group>()), group_(first_.get()) {}
+
+void GroupLock::refuse_if_inherited() const {
+  if (group().inherited)
+    throw Error(FI_EOPBADSTATE, "a forked child cannot use its parent's libfabric objects: open new ones");
+}
+
+GroupLock::Group* GroupLock::lock_mutex(bool may_wait) {
+  refuse_if_inherited();
+  for (;;) {
+    Group* present = &group();
+    if (may_wait) {
+      present->mutex.lock();
+    } else if (!present->mutex.try_lock()) {
+      return nullptr;
+    }
+    if (present->biased_to.load(std::memory_order_relaxed) != nullptr) present->end_bias();
+    while (may_wait && present->favourite_inside.load(std::memory_order_acquire)) std::this_thread::yield();
+    const bool entered = may_wait || !present->favourite_inside.load(std::memory_order_acquire);
+    Group* const successor = entered ? present->successor.get() : nullptr;
+    if (entered && successor == nullptr) return present;
+    present->mutex.unlock();
+    if (!entered) return nullptr;
+    group_.compare_exchange_strong(present, successor);
+  }
+}
+
+GroupLock::Group& GroupLock::enter_by_mutex(bool is_visit) {
+  Group& entered = *lock_mutex(true);
+  if (!is_visit) entered.count_entry();
+  return entered;
+}
+
+void GroupLock::join(GroupLock& other) {
+  // Only joins change the chains, so their ends can be found without a lock.
+  const auto last_of = [](std::shared_ptr<Group> group) {
+    while (group->successor) group = group->successor;
+    return group;
+  };
+  std::shared_ptr<Group> merged = last_of(first_);
+  std::shared_ptr<Group> kept = last_of(other.first_);
+  if (merged == kept) return;
+  // Keeping the higher rank keeps the chains short, however many endpoints come and go on one queue.
+  const bool keeps_own = merged->rank > kept->rank;
+  if (keeps_own) merged.swap(kept);
+  if (merged->rank == kept->rank) ++kept->rank;
+  const std::lock_guard guard((keeps_own ? other : *this).lock_mutex(true)->mutex, std::adopt_lock);
+  merged->successor = std::move(kept);
+  merged->sleepers.wake_all();
+}
+
+TryGuard::TryGuard(GroupLock& lock) {
+  if (GroupLock::Group* group = lock.lock_mutex(false))
+    mutex_ = std::unique_lock(group->mutex, std::adopt_lock);
+}
+
+}  // namespace pinion
