@@ -9,6 +9,7 @@
 #include "prov/getinfo.h"
 #include "prov/objects/fabric.h"
 #include "prov/offer.h"
+#include "prov/wait/helper_thread.h"
 
 namespace pinion {
 namespace {
@@ -42,6 +43,10 @@ int open_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) 
 }
 
 void cleanup() noexcept {
+  shielded([] {
+    HelperThread::finish_all();
+    return 0;
+  });
   log_repeat_counts();
   set_log_sink(nullptr);
 }

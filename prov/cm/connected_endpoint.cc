@@ -121,6 +121,7 @@ int ConnectedEndpoint::accept(const void* data, size_t length) {
 
 int ConnectedEndpoint::shutdown(uint64_t flags) {
   if (flags != 0) return -FI_EBADFLAGS;
+  flush_injects();
   const Guard guard(lock_);
   if (state_ == State::idle) return -FI_ENOTCONN;
   if (state_ == State::ended) return end(), 0;

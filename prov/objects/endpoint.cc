@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "base/os/system.h"
 #include "observe/trace.h"
 
 namespace pinion {
@@ -245,7 +246,25 @@ void Endpoint::stop_engine() {
   engine_.reset();
 }
 
+// The lock is let go between polls, since the receiver may be in this group and need its helper.
+void Endpoint::flush_injects() {
+  Deadline stalled(inject_patience);
+  for (size_t before = 0;; pause_briefly()) {
+    const Guard guard(lock_, Guard::visit);
+    while (engine_ && engine_->queued_inject_bytes() != 0 && !stalled.passed() && source_->progress()) {
+      if (std::exchange(before, engine_->queued_inject_bytes()) != engine_->queued_inject_bytes())
+        stalled = Deadline(inject_patience);
+    }
+    if (!engine_ || engine_->queued_inject_bytes() == 0) return;
+    if (!stalled.passed()) continue;
+    PINION_WARN("injected messages are dropped, since their receiver has taken none for {} s",
+                inject_patience.count());
+    return;
+  }
+}
+
 void Endpoint::release() {
+  flush_injects();
   const Guard domain_guard(domain_->lock());
   const Guard guard(lock_, Guard::visit);
   if (engine_) stop_engine();

@@ -67,6 +67,8 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   void open_links(const Address& wanted);
   void enable();
   void release() override;
+  // Without any lock. Sends the injects that are queued, for as long as their peers keep taking them.
+  void flush_injects();
   // Under both locks: makes the engine, and returns what drives it.
   virtual ProgressSource& start_engine(Bindings bindings);
   ProgressSource& create_engine(const AddressTable& addresses, const Bindings& bindings);

@@ -42,6 +42,11 @@ class OpenObjects {
   static T* first() {
     return first([](const T&) { return true; });
   }
+  template <class Visit>
+  static void for_each(Visit visit) {
+    const std::lock_guard guard(get().mutex_);
+    for (T* object : get().objects_) visit(*object);
+  }
 
  private:
   // A forked child cannot use its parent's objects, so it starts with none.

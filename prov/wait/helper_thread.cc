@@ -69,6 +69,26 @@ void HelperThread::detach(const RunningEndpoint& endpoint) noexcept {
   bell_.ring();  // a sleeper would hold the endpoint's descriptor open
 }
 
+void HelperThread::finish_all() {
+  const Clock::time_point deadline = Clock::now() + inject_patience;
+  OpenObjects<HelperThread>::for_each([deadline](HelperThread& helper) { helper.finish(deadline); });
+}
+
+void HelperThread::finish(Clock::time_point deadline) {
+  const auto has_injects = [](Client& client) {
+    return client.endpoint.engine->summons().has_injects_queued();
+  };
+  // It only tries the mutex, since exit may have been called by a signal handler, from anywhere.
+  for (; Clock::now() < deadline; pause_briefly()) {
+    const std::unique_lock guard(mutex_, std::try_to_lock);
+    if (!guard || std::ranges::any_of(clients_, has_injects)) continue;
+    stopping_ = true;
+    return;
+  }
+  PINION_WARN("the process exits with injected messages that their receiver has not taken");
+  stopping_ = true;
+}
+
 // On the control thread, so that the helper of a program that polls never wakes.
 void HelperThread::on_timer() {
   uint64_t expiries = 0;
@@ -115,6 +135,7 @@ HelperThread::Clock::duration HelperThread::serve_all() {
   const ForkBarrier barrier;
   if (ForkBarrier::fork_is_waiting() || contenders_ != 0) return retry_after;
   const std::lock_guard guard(mutex_);
+  if (stopping_) return at_once;
   const Clock::time_point now = Clock::now();
   if (mode_ == Mode::on_demand) look(now);
   Clock::duration limit = no_limit;

@@ -11,9 +11,13 @@
 #include <vector>
 
 #include "core/control_thread.h"
+#include "prov/objects/open_objects.h"
 #include "prov/wait/running_endpoint.h"
 
 namespace pinion {
+
+// How long a close, or the exit of the process, waits for queued injects that do not move.
+inline constexpr std::chrono::seconds inject_patience{5};
 
 class HelperThread {
  public:
@@ -29,6 +33,9 @@ class HelperThread {
   // Both under the endpoint's lock, which the helper never waits for. attach throws bad_alloc.
   void attach(const RunningEndpoint& endpoint);
   void detach(const RunningEndpoint& endpoint) noexcept;
+  // For a process that exits with endpoints open. The helpers send the injects that are queued and then stop,
+  // since the buffers of its operations may be gone.
+  static void finish_all();
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -46,6 +53,7 @@ class HelperThread {
   Clock::duration serve_all();
   Clock::duration serve(Client& client, Clock::time_point now);
   Clock::duration drive(Client& client, Clock::time_point now, bool stays);
+  void finish(Clock::time_point deadline);
   void on_timer();
   bool look(Clock::time_point now) noexcept;
   std::unique_lock<std::mutex> lock_clients() noexcept;
@@ -60,6 +68,7 @@ class HelperThread {
   std::vector<pollfd> descriptors_{1};  // the thread's own
   FileDescriptor timer_;
   ControlWatch timer_watch_;
+  OpenObjects<HelperThread>::Entry entry_{*this};
   pthread_t thread_;  // last, since it starts at once
 };
 

@@ -22,6 +22,7 @@ class Summons {
     injects_queued_ = queued;
     if (queued) raise(for_injects_);
   }
+  [[nodiscard]] bool has_injects_queued() const noexcept { return injects_queued_; }
   // The helper must keep asking until this is false, and is not woken for more injects meanwhile.
   [[nodiscard]] bool is_for_injects() noexcept {
     if (!for_injects_) return false;

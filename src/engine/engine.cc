@@ -19,6 +19,7 @@ void enqueue(Transmit& transmit) noexcept {
 Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addresses,
                const RegionTable& regions, const Bindings& bindings)
     : links_(std::move(links.links)),
+      waker_(scheduler_),
       heap_(stats_->unexpected_pool),
       pools_(*stats_, scheduler_.clock_ns()),
       peers_(addresses, stats_->peers),
@@ -27,7 +28,7 @@ Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addr
       flow_(settings, *stats_, scheduler_, outbox_),
       sources_(pools_.sources, regions, scheduler_, outbox_),
       sinks_(pools_.sinks, regions, scheduler_, outbox_),
-      transmits_(pools_.transmits, heap_, scheduler_, outbox_, completions_),
+      transmits_(pools_.transmits, heap_, scheduler_, outbox_, completions_, summons_),
       sender_(scheduler_, flow_, completions_, transmits_, sources_),
       initiator_(regions, scheduler_, outbox_, transmits_, sources_, sinks_),
       target_(regions, outbox_, completions_, sources_, sinks_),
@@ -55,7 +56,8 @@ Engine::~Engine() {
 }
 
 template <class Operation>
-ssize_t Engine::transmit(const Operation& operation) noexcept {
+[[gnu::always_inline]] inline ssize_t Engine::try_transmit(const Operation& operation,
+                                                           bool after_poll) noexcept {
   int error = 0;
   Peer* peer = peers_.resolve(operation.peer, error);
   if (peer != nullptr) error = admit(*peer, operation.flags);
@@ -69,9 +71,21 @@ ssize_t Engine::transmit(const Operation& operation) noexcept {
 
   transmit = is_unattended(operation.flags) ? transmits_.find(token) : nullptr;
   if (transmit == nullptr || transmit->has_started()) return end_call(0);
+  const bool queued = after_poll && transmits_.queue_inject(*transmit);
+  Connections::note_inject(*peer, !queued);
+  if (queued) return end_call(0);
   transmits_.take_back(*transmit);
-  Connections::note_refused_inject(*peer);
   return end_call(-FI_EAGAIN);
+}
+
+// A refusal has polled. That usually makes room, and is cheaper than a copy and a thread.
+template <class Operation>
+ssize_t Engine::transmit(const Operation& operation) noexcept {
+  for (bool after_poll = false;; after_poll = true) {
+    const ssize_t result = try_transmit(operation, after_poll);
+    if (result != -FI_EAGAIN || after_poll || !summons_.has_helper()) [[likely]]
+      return result;
+  }
 }
 
 [[gnu::noinline]] ssize_t Engine::queue_send(const SendOperation& operation) noexcept {
@@ -160,8 +174,8 @@ void Engine::region_closing(const Region& region) noexcept {
 }
 
 bool Engine::progress() noexcept {
-  if (const uint64_t elapsed_ns = scheduler_.take_tick()) [[unlikely]]
-    tick(elapsed_ns);
+  if (scheduler_.clock_is_due()) [[unlikely]]
+    read_clock();
   bool links_moved = false;
   const Connections::LinkList& links = connections_.active_links();
   // By position, since a link may join meanwhile.
@@ -198,6 +212,7 @@ void Engine::serve(Peer& peer) noexcept {
     if (peer.outbox->fault.error != 0) connections_.fail_connection(peer, peer.outbox->fault);
     return;
   }
+  scheduler_.note_waiting(peer);
   if (!Outbox::serve(peer)) return scheduler_.block(peer);
   bool finished = true;
   if (peer.connection->phase == Phase::open) {
@@ -210,6 +225,11 @@ void Engine::serve(Peer& peer) noexcept {
   if (!peer.stalled->empty()) finished &= sinks_.serve(peer);
   if (!peer.copying->empty()) finished &= sources_.serve(peer);
   if (!FlowControl::serve(peer) || !finished) scheduler_.block(peer);
+}
+
+[[gnu::noinline]] void Engine::read_clock() noexcept {
+  if (const uint64_t elapsed_ns = scheduler_.take_tick()) tick(elapsed_ns);
+  if (scheduler_.has_waiting()) waker_.poll(precise_now_ns());
 }
 
 void Engine::tick(uint64_t elapsed_ns) noexcept {
@@ -240,7 +260,8 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
 bool Engine::prepare_sleep() noexcept {
   bool needs_tick = awaits_remote_node_ || flow_.needs_tick();
   pools_.for_each([&needs_tick](const auto& pool) { needs_tick |= pool.wants_trim(); });
-  return scheduler_.prepare_sleep(links_, needs_tick);
+  return scheduler_.prepare_sleep(links_, needs_tick,
+                                  scheduler_.has_waiting() ? waker_.scan(precise_now_ns()) : 0);
 }
 
 const EndpointStats& Engine::stats() const noexcept {

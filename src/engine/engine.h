@@ -12,6 +12,7 @@
 #include "core/summons.h"
 #include "engine/census.h"
 #include "engine/connection/connections.h"
+#include "engine/peer/waker.h"
 #include "engine/receive/receiver.h"
 #include "engine/rma/rma_initiator.h"
 #include "engine/rma/rma_target.h"
@@ -35,7 +36,8 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   ~Engine();
 
   // Each returns 0, and then completes exactly once, or a negative FI_E code. An FI_INJECT operation that
-  // asks for no completion is never queued, as nobody might poll for it: it leaves now or gives FI_EAGAIN.
+  // asks for no completion may never be polled for. If it cannot leave, it is queued for the helper thread
+  // or, without one or past max_queued_inject_bytes, gives FI_EAGAIN.
   [[nodiscard]] inline ssize_t send(const SendOperation& operation) noexcept;
   [[nodiscard]] inline ssize_t receive(const ReceiveOperation& operation) noexcept;
   [[nodiscard]] ssize_t rma(const RmaOperation& operation) noexcept;
@@ -45,6 +47,8 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
     if (in_batch_) [[unlikely]]
       flush_links();
   }
+  // What those injects hold that were queued and have not ended.
+  [[nodiscard]] size_t queued_inject_bytes() const noexcept { return transmits_.queued_inject_bytes(); }
   // Cancels one receive that has not matched. Returns whether there was one.
   bool cancel(void* context) noexcept { return receiver_.cancel(context); }
   // Ends the connection to a peer, if one is named, at once. On return its operations, and every receive that
@@ -82,6 +86,8 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   ssize_t queue_send(const SendOperation& operation) noexcept;
   template <class Operation>
   ssize_t transmit(const Operation& operation) noexcept;
+  template <class Operation>
+  ssize_t try_transmit(const Operation& operation, bool after_poll) noexcept;
   int admit(Peer& peer, uint64_t flags) noexcept;
   ssize_t receive_unusually(const ReceiveOperation& operation) noexcept;
   ssize_t end_call(ssize_t result) noexcept;
@@ -92,6 +98,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   void flush_links() noexcept;
   void serve_scheduled() noexcept;
   void serve(Peer& peer) noexcept;
+  void read_clock() noexcept;
   void tick(uint64_t elapsed_ns) noexcept;
 
   // routing.cc: what the links report.
@@ -117,6 +124,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   StatsSlot<EndpointStats> stats_;
   std::vector<std::unique_ptr<Link>> links_;
   Scheduler scheduler_;
+  Waker waker_;
   SlabHeap heap_;
   RequestPools pools_;
   PeerTable peers_;

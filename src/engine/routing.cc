@@ -13,6 +13,11 @@ bool handle(Component& component, bool (Component::*handler)(Peer&, const Header
          (component.*handler)(peer, header, Payload(packet)...);
 }
 
+bool begins_transfer(wire::Kind kind) noexcept {
+  using enum wire::Kind;
+  return kind == announce || kind == pull || kind == write_announce || kind == read || kind == credit_request;
+}
+
 }  // namespace
 
 [[gnu::flatten]] void Engine::on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept {
@@ -30,7 +35,9 @@ bool handle(Component& component, bool (Component::*handler)(Peer&, const Header
 
 inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept {
   if (prefix.credit != 0) flow_.on_credit(peer, prefix.credit);
-  return prefix.acks == 0 || sender_.on_acks(peer, prefix.acks);
+  if (prefix.acks == 0) return true;
+  Waker::note_answer(peer);
+  return sender_.on_acks(peer, prefix.acks);
 }
 
 // False for a packet that breaks the protocol.
@@ -40,6 +47,9 @@ inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept
   if (!wire::take_header(rest, prefix) || !take_prefix(peer, prefix)) return false;
   const auto to = [&](auto& component, auto handler) { return handle(component, handler, peer, packet); };
   using enum wire::Kind;
+  Waker::note_answer(peer);
+  scheduler_.note_waiting(peer);
+  if (by_helper_ && begins_transfer(prefix.kind)) std::ignore = Outbox::try_send(peer, wire::Prefix{helped});
   // clang-format off
   switch (prefix.kind) {
     case eager:           return false;  // on_packet takes every well-formed one itself
@@ -69,6 +79,7 @@ inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept
     case notice:          return to(connections_, &Connections::on_notice);
     case retire:          return to(connections_, &Connections::on_retire);
     case keep:            return to(connections_, &Connections::on_keep);
+    case helped:          return to(waker_, &Waker::on_helped);
     case goodbye:         return to(*this, &Engine::on_goodbye);
   }
   // clang-format on
@@ -83,11 +94,15 @@ bool Engine::on_goodbye(Peer& peer, const wire::Amount& header) noexcept {
 }
 
 void Engine::on_confirmed(Channel& channel, uint32_t packets) noexcept {
-  if (channel.owner != nullptr) sender_.on_confirmed(*static_cast<Peer*>(channel.owner), packets);
+  auto* peer = static_cast<Peer*>(channel.owner);
+  if (peer == nullptr) return;
+  Waker::note_answer(*peer);
+  sender_.on_confirmed(*peer, packets);
 }
 
-void Engine::on_transfer(Channel& /*channel*/, uint64_t token, int error) noexcept {
+void Engine::on_transfer(Channel& channel, uint64_t token, int error) noexcept {
   if (closing_) return;
+  if (channel.owner != nullptr) Waker::note_answer(*static_cast<Peer*>(channel.owner));
   if (token_kind(token) == RequestKind::sink) return sinks_.on_read_end(token, error);
   initiator_.on_direct_end(token, error);
 }

@@ -307,7 +307,9 @@ TEST(Peers, NobodyAtTheAddressIsAnErrorForSendsAndInjects) {
     Bytes bytes(8);
     r.start_send(1, bytes);
     expect_names_peer(r.result(bytes.data()), r.names[1]);
-    EXPECT_PRED1(means_gone, -r.try_post([&] { return fi_tinject(r.ep, bytes.data(), 8, 1, 0); }));
+    // One that was queued before the refusal came fails in the completion queue.
+    const ssize_t result = r.try_post([&] { return fi_tinject(r.ep, bytes.data(), 8, 1, 0); });
+    EXPECT_PRED1(means_gone, result != 0 ? -result : r.next().err);
   });
 }
 

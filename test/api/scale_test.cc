@@ -76,7 +76,8 @@ TEST(Scale, ClientsComeAndGoAndTheServerStaysFlat) {
       }
       return p.barrier();
     }
-    Endpoint server;
+    // With a wait object, the descriptors that a sleep needs exist before they are first counted.
+    Endpoint server({.wait = FI_WAIT_FD});
     p.tell(1, server.name());
     const auto serve = [&](int count) {
       for (int i = 0; i < count; ++i) {

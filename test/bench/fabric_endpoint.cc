@@ -74,12 +74,13 @@ void pin_to_cpu(int index) {
   throw std::runtime_error("two CPUs are needed");
 }
 
-FabricEndpoint::FabricEndpoint(const std::string& provider, uint64_t caps, uint64_t send_flags) {
+FabricEndpoint::FabricEndpoint(const std::string& provider, uint64_t caps, uint64_t send_flags,
+                               fi_threading threading, const FabricEndpoint* sibling) {
   fi_info* hints = fi_allocinfo();
   hints->caps = caps;
   hints->ep_attr->type = FI_EP_RDM;
   hints->tx_attr->op_flags = send_flags;
-  hints->domain_attr->threading = FI_THREAD_DOMAIN;
+  hints->domain_attr->threading = threading;
   hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
   hints->fabric_attr->prov_name = strdup(provider.c_str());
   const int result = fi_getinfo(FI_VERSION(1, 17), nullptr, nullptr, 0, hints, &info);
@@ -88,8 +89,12 @@ FabricEndpoint::FabricEndpoint(const std::string& provider, uint64_t caps, uint6
 
   fi_av_attr av_attr{.type = FI_AV_TABLE};
   fi_cq_attr cq_attr{.format = FI_CQ_FORMAT_TAGGED};
-  check(fi_fabric(info->fabric_attr, &fabric_, nullptr), "fi_fabric");
-  check(fi_domain(fabric_, info, &domain_, nullptr), "fi_domain");
+  if (sibling != nullptr) {
+    domain_ = sibling->domain_;
+  } else {
+    check(fi_fabric(info->fabric_attr, &fabric_, nullptr), "fi_fabric");
+    check(fi_domain(fabric_, info, &domain_, nullptr), "fi_domain");
+  }
   check(fi_av_open(domain_, &av_attr, &av, nullptr), "fi_av_open");
   check(fi_cq_open(domain_, &cq_attr, &cq_, nullptr), "fi_cq_open");
   check(fi_endpoint(domain_, info, &ep, nullptr), "fi_endpoint");
@@ -99,20 +104,34 @@ FabricEndpoint::FabricEndpoint(const std::string& provider, uint64_t caps, uint6
 }
 
 FabricEndpoint::~FabricEndpoint() {
-  for (fid* object : {&ep->fid, &cq_->fid, &av->fid, &domain_->fid, &fabric_->fid}) fi_close(object);
+  for (fid* object : {&ep->fid, &cq_->fid, &av->fid}) fi_close(object);
+  if (fabric_ != nullptr) {
+    fi_close(&domain_->fid);
+    fi_close(&fabric_->fid);
+  }
   fi_freeinfo(info);
 }
 
+FabricEndpoint::Name FabricEndpoint::name() const {
+  Name own{};
+  size_t bytes = own.size();
+  check(fi_getname(&ep->fid, own.data(), &bytes), "fi_getname");
+  return own;
+}
+
+fi_addr_t FabricEndpoint::insert(const Name& peer) {  // NOLINT(*-make-member-function-const): it changes `av`
+  fi_addr_t index = FI_ADDR_NOTAVAIL;
+  check(fi_av_insert(av, peer.data(), 1, &index, 0, nullptr) - 1, "fi_av_insert");
+  return index;
+}
+
 fi_addr_t FabricEndpoint::meet(const SideChannel& other) {
-  std::array<char, 256> name{};
-  size_t bytes = name.size();
-  check(fi_getname(&ep->fid, name.data(), &bytes), "fi_getname");
-  name = other.swap(name);
-  fi_addr_t peer = FI_ADDR_NOTAVAIL;
-  check(fi_av_insert(av, name.data(), 1, &peer, 0, nullptr) - 1, "fi_av_insert");
+  const fi_addr_t peer = insert(other.swap(name()));
   other.swap(true);
   return peer;
 }
+
+fi_addr_t FabricEndpoint::meet_itself() { return insert(name()); }
 
 fid_mr* FabricEndpoint::register_memory(void* address, size_t bytes) {
   fid_mr* region = nullptr;

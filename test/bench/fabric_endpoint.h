@@ -50,11 +50,14 @@ void pin_to_cpu(int index);
 
 class FabricEndpoint {
  public:
-  FabricEndpoint(const std::string& provider, uint64_t caps, uint64_t send_flags = 0);
+  // With a `sibling`, which must outlive it, it uses that one's domain.
+  FabricEndpoint(const std::string& provider, uint64_t caps, uint64_t send_flags = 0,
+                 fi_threading threading = FI_THREAD_DOMAIN, const FabricEndpoint* sibling = nullptr);
   FabricEndpoint(const FabricEndpoint&) = delete;
   ~FabricEndpoint();
 
   fi_addr_t meet(const SideChannel& other);
+  fi_addr_t meet_itself();
   fid_mr* register_memory(void* address, size_t bytes);
 
   void poll() {
@@ -80,9 +83,13 @@ class FabricEndpoint {
   uint64_t completed = 0;
 
  private:
+  using Name = std::array<char, 256>;
+
+  [[nodiscard]] Name name() const;
+  fi_addr_t insert(const Name& peer);
   void fail_with_completion(ssize_t result);
 
-  fid_fabric* fabric_ = nullptr;
+  fid_fabric* fabric_ = nullptr;  // null if the domain is a sibling's
   fid_domain* domain_ = nullptr;
   fid_cq* cq_ = nullptr;
   std::array<fi_cq_tagged_entry, 64> entries_{};

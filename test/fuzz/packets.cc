@@ -17,6 +17,7 @@ uint64_t clock_ns = 0;
 }  // namespace
 
 uint64_t now_ns() noexcept { return clock_ns; }
+uint64_t precise_now_ns() noexcept { return clock_ns; }
 void pause_briefly() noexcept { clock_ns += 100 * millisecond_ns; }
 uint64_t random_u64() noexcept { return 1; }
 std::string host_name() { return "fuzzer"; }

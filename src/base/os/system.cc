@@ -22,6 +22,7 @@ uint64_t read_clock_ns(clockid_t clock) noexcept {
 }  // namespace
 
 uint64_t now_ns() noexcept { return read_clock_ns(CLOCK_MONOTONIC_COARSE); }
+uint64_t precise_now_ns() noexcept { return read_clock_ns(CLOCK_MONOTONIC); }
 
 void pause_briefly() noexcept {
   const timespec pause{0, 50'000};

@@ -12,6 +12,8 @@ inline constexpr uint64_t second_ns = 1'000'000'000;
 
 // Monotonic, a few milliseconds coarse, and free of system calls.
 uint64_t now_ns() noexcept;
+// The same clock, exact and a little dearer.
+uint64_t precise_now_ns() noexcept;
 // One step of a bounded wait during teardown: lets other threads and processes run.
 void pause_briefly() noexcept;
 uint64_t random_u64() noexcept;

@@ -32,8 +32,9 @@ class Connections {
   [[nodiscard]] int send_notice(Peer& peer, wire::Bytes notice) noexcept;
   // Receives that name a dead peer stay if it has restarted, and fail if not.
   void connect_to_receive(Peer& peer) noexcept;
-  static void note_refused_inject(Peer& peer) noexcept {
-    peer.connection.edit().inject_waiting = peer.outbox->channel == nullptr;
+  // An inject could not leave. If it was refused, only its next try can report a failure to connect.
+  static void note_inject(Peer& peer, bool refused) noexcept {
+    peer.connection.edit().inject_waiting = refused && peer.outbox->channel == nullptr;
   }
   static void forget_death(Peer& peer) noexcept { peer.connection.edit().dead = false; }
 

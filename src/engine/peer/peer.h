@@ -117,6 +117,7 @@ struct SenderState {
 struct InitiatorState {
   TransmitQueue queue;
   uint32_t unanswered = 0;  // RMA and atomic packets sent and not yet answered; at most wire::max_unanswered
+  uint32_t large_transfers = 0;  // those of them that take long even if the target polls
 };
 
 struct TargetState {
@@ -147,6 +148,19 @@ struct ScheduleState {
   bool blocked = false;  // which of two lists `pending` is in
   ListHook pending;
   ListHook watched;
+  ListHook waiting;
+};
+
+struct WakerState {
+  struct Wait {
+    uint64_t due_ns = 0;  // 0 while there is no such wait
+    uint8_t doublings = 0;
+  };
+
+  Wait poll;
+  Wait transfer;
+  uint8_t transfer_doublings = 0;  // with which the next wait for a transfer begins
+  bool answered = false;           // since the last scan
 };
 
 // Of the peer's oldest request, during a survey.
@@ -164,6 +178,7 @@ struct Peer {
   PeerPart<ReceiverState, class Receiver> receiver;
   PeerPart<IdentityState, class PeerTable> identity{{.source = this}};
   PeerPart<ScheduleState, class Scheduler> schedule;
+  PeerPart<WakerState, class Waker> waker;
   PeerPart<SenderState, class Sender> sender;
   PeerPart<InitiatorState, class RmaInitiator> initiator;
   PeerPart<TargetState, class RmaTarget> target;
@@ -183,7 +198,7 @@ struct Peer {
   }
 };
 
-static_assert(sizeof(Peer) <= 704);
+static_assert(sizeof(Peer) <= 768);
 
 // A component whose requests end with a peer's connection.
 class RequestHolder {

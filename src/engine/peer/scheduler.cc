@@ -46,7 +46,7 @@ void Scheduler::retry_blocked(bool room_may_have_come) noexcept {
   retries_are_owed_ = has_blocked() && (retries_are_owed_ || room_may_have_come);
 }
 
-uint64_t Scheduler::read_clock() noexcept {
+uint64_t Scheduler::take_tick() noexcept {
   polls_until_clock_ = polls_per_clock_read;
   clock_ns_ = now_ns();
   const uint64_t elapsed_ns = clock_ns_ - last_tick_ns_;
@@ -57,7 +57,8 @@ uint64_t Scheduler::read_clock() noexcept {
   return std::min(elapsed_ns, 2 * tick_ns);
 }
 
-bool Scheduler::prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool needs_tick) noexcept {
+bool Scheduler::prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool needs_tick,
+                              uint64_t limit_ns) noexcept {
   read_clock_next();
   if (std::exchange(retries_are_owed_, false)) {
     while (has_blocked()) schedule(*blocked_.front().peer);
@@ -71,7 +72,8 @@ bool Scheduler::prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool
     retries_are_owed_ = has_blocked();
     return false;
   }
-  alarm_.arm(ticking ? tick_ns - since_tick_ns + clock_slack_ns : 0);
+  const uint64_t to_tick_ns = tick_ns - since_tick_ns + clock_slack_ns;
+  alarm_.arm(ticking && (limit_ns == 0 || to_tick_ns < limit_ns) ? to_tick_ns : limit_ns);
   return true;
 }
 

@@ -28,6 +28,12 @@ class Scheduler {
       start_watching(peer);
   }
   static void unwatch(Peer& peer) noexcept { peer.schedule.edit().watched.unlink(); }
+  // We may be waiting for something that it must do, so the waker should visit it.
+  void note_waiting(Peer& peer) noexcept {
+    if (!peer.schedule->waiting.is_linked()) [[unlikely]]
+      waiting_.push_back(state_of(peer));
+  }
+  static void stop_waiting(Peer& peer) noexcept { peer.schedule.edit().waiting.unlink(); }
   // A call has added work that a sleeping thread does not know of.
   void wake() noexcept {
     active_since_tick_ = true;
@@ -56,20 +62,30 @@ class Scheduler {
     for (auto next = watched_.begin(); next != watched_.end();) visit(*(next++)->peer);
   }
 
-  // Call at each poll. Returns 0 or, if the timers are due, the polling time since they last ran.
-  [[nodiscard]] uint64_t take_tick() noexcept { return --polls_until_clock_ == 0 ? read_clock() : 0; }
+  [[nodiscard]] bool has_waiting() const noexcept { return !waiting_.empty(); }
+  // `visit` may stop waiting for the peer.
+  template <class Visit>
+  void for_each_waiting(Visit visit) noexcept {
+    for (auto next = waiting_.begin(); next != waiting_.end();) visit(*(next++)->peer);
+  }
+
+  // Call at each poll. It is true for one in a few, and then take_tick must follow.
+  [[nodiscard]] bool clock_is_due() noexcept { return --polls_until_clock_ == 0; }
+  // Returns 0 or, if the timers are due, the polling time since they last ran.
+  [[nodiscard]] uint64_t take_tick() noexcept;
   void read_clock_next() noexcept { polls_until_clock_ = 1; }
 
-  // As ProgressSource's. `needs_tick` says whether any timer has work to come.
+  // As ProgressSource's. `needs_tick` says whether any timer has work to come, and `limit_ns`, unless it is
+  // 0, bounds the sleep.
   [[nodiscard]] int wait_fd(std::span<const std::unique_ptr<Link>> links) { return alarm_.descriptor(links); }
-  [[nodiscard]] bool prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool needs_tick) noexcept;
+  [[nodiscard]] bool prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool needs_tick,
+                                   uint64_t limit_ns) noexcept;
 
  private:
   using PendingList = List<ScheduleState, &ScheduleState::pending>;
 
   static ScheduleState& state_of(Peer& peer) noexcept;
   void start_watching(Peer& peer) noexcept;
-  uint64_t read_clock() noexcept;
 
   unsigned polls_until_clock_ = 1;
   bool active_since_tick_ = false;
@@ -79,6 +95,7 @@ class Scheduler {
   PendingList scheduled_;
   PendingList blocked_;
   List<ScheduleState, &ScheduleState::watched> watched_;
+  List<ScheduleState, &ScheduleState::waiting> waiting_;
   Alarm alarm_;
 };
 

@@ -17,6 +17,9 @@ inline constexpr size_t max_atomic_bytes = size_t{1} << 30;
 inline constexpr size_t max_notice_bytes = 1024;
 // Past these, a post gives FI_EAGAIN.
 inline constexpr size_t max_operations_per_peer = 16384;
+// For one endpoint's injects that could not leave. Each counts as its length and queued_inject_overhead.
+inline constexpr size_t max_queued_inject_bytes = 16 << 20;
+inline constexpr size_t queued_inject_overhead = 256;
 inline constexpr size_t max_posted_receives = size_t{1} << 22;
 
 // In every operation, `flags` holds libfabric's operation flags, with FI_COMPLETION set exactly when

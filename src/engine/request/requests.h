@@ -119,6 +119,7 @@ struct Transmit : Posted {
   size_t in_flight = 0;  // packets that await a reply, or pieces that await the adapter
   PoolId transfer = 0;   // its source or sink, while transferring
   void* copy = nullptr;  // of injected bytes, from the slab heap
+  bool left_to_helper = false;
 
   [[nodiscard]] bool has_started() const noexcept {
     return state != RequestState::queued && state != RequestState::fenced;

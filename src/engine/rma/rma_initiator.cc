@@ -22,6 +22,9 @@ bool needs_notice(const Rma& rma) noexcept {
          rma.peer->outbox->channel->limits.peer_counts_rma;
 }
 
+// Its bytes alone take about as long as the waker waits.
+bool is_large(const Request& rma) noexcept { return rma.length >= 256 * 1024; }
+
 // The operation leaves the queue.
 void started(Rma& rma, RequestState state) noexcept {
   TrafficStats& traffic = *rma.peer->outbox->traffic;
@@ -133,6 +136,7 @@ bool RmaInitiator::start_by_packets(Rma& rma) noexcept {
   if (error == FI_ENOMEM) transmits_.finish(rma, no_memory_for_transfer);
   if (error != 0) return error == FI_ENOMEM;
   ++peer.initiator.edit().unanswered;
+  if (is_large(rma)) ++peer.initiator.edit().large_transfers;
   started(rma, one_packet ? RequestState::awaiting_reply : RequestState::transferring);
   return true;
 }
@@ -147,6 +151,7 @@ bool RmaInitiator::on_write_reply(Peer& peer, const wire::Status& header) noexce
 
 void RmaInitiator::on_transfer_end(const Transfer& transfer, Failure failure) noexcept {
   take_answer(*transfer.peer);
+  if (is_large(*transfer.owner)) --transfer.peer->initiator.edit().large_transfers;
   transmits_.finish(static_cast<Transmit&>(*transfer.owner), failure);
 }
 

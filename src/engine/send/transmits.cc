@@ -56,7 +56,7 @@ Transmit* Transmits::accept(Peer& peer, const AtomicOperation& operation) noexce
 
 Transmit* Transmits::keep(Transmit& transmit) noexcept {
   const uint64_t flags = transmit.flags;
-  // An unattended request leaves during its call or is taken back, unless it must wait for its match.
+  // An unattended request usually leaves during its call, unless it must wait for its match.
   const bool may_wait = !is_unattended(flags) || (flags & FI_MATCH_COMPLETE) != 0;
   if ((flags & FI_INJECT) != 0 && may_wait && !copy_injected_bytes(transmit)) {
     take_back(transmit);
@@ -65,6 +65,18 @@ Transmit* Transmits::keep(Transmit& transmit) noexcept {
   if (!is_unattended(flags)) trace_state(transmit);
   scheduler_.watch(*transmit.peer);
   return &transmit;
+}
+
+bool Transmits::queue_inject(Transmit& transmit) noexcept {
+  const size_t bytes = transmit.length + queued_inject_overhead;
+  if (!summons_.has_helper() || queued_inject_bytes_ + bytes > max_queued_inject_bytes ||
+      (transmit.copy == nullptr && !copy_injected_bytes(transmit))) {
+    return false;
+  }
+  transmit.left_to_helper = true;
+  if (std::exchange(queued_inject_bytes_, queued_inject_bytes_ + bytes) == 0)
+    summons_.set_injects_queued(true);
+  return true;
 }
 
 bool Transmits::copy_injected_bytes(Transmit& transmit) noexcept {
@@ -151,6 +163,10 @@ void Transmits::take_back(Transmit& transmit) noexcept {
 void Transmits::release(Transmit& transmit) noexcept {
   --transmit.peer->transmits.edit().live;
   if (transmit.copy != nullptr) heap_.release(transmit.copy);
+  if (transmit.left_to_helper) [[unlikely]] {
+    queued_inject_bytes_ -= transmit.length + queued_inject_overhead;
+    if (queued_inject_bytes_ == 0) summons_.set_injects_queued(false);
+  }
   switch (transmit.kind) {
     case RequestKind::send:
       return pools_.sends.release(static_cast<Send&>(transmit));

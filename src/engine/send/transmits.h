@@ -2,6 +2,7 @@
 // bytes, and fences.
 #pragma once
 
+#include "core/summons.h"
 #include "engine/completion/completions.h"
 #include "engine/flow/outbox.h"
 #include "engine/request/request_pools.h"
@@ -11,14 +12,23 @@ namespace pinion {
 class Transmits final : public RequestHolder {
  public:
   Transmits(TransmitPools& pools, SlabHeap& heap, Scheduler& scheduler, Outbox& outbox,
-            const Completions& completions) noexcept
-      : pools_(pools), heap_(heap), scheduler_(scheduler), outbox_(outbox), completions_(completions) {}
+            const Completions& completions, Summons& summons) noexcept
+      : pools_(pools),
+        heap_(heap),
+        scheduler_(scheduler),
+        outbox_(outbox),
+        completions_(completions),
+        summons_(summons) {}
 
   // Each makes a request, or gives null if there is no memory. One in the state `fenced` waits here. The
   // caller hands any other to the component that carries it out.
   [[nodiscard]] Transmit* accept(Peer& peer, const SendOperation& operation) noexcept;
   [[nodiscard]] Transmit* accept(Peer& peer, const RmaOperation& operation) noexcept;
   [[nodiscard]] Transmit* accept(Peer& peer, const AtomicOperation& operation) noexcept;
+  // Keeps an unattended request beyond its call, for the helper thread. False if there is no helper or no
+  // room.
+  [[nodiscard]] bool queue_inject(Transmit& transmit) noexcept;
+  [[nodiscard]] size_t queued_inject_bytes() const noexcept { return queued_inject_bytes_; }
   // The next request that a fence no longer holds back, now in the state `queued`, or null.
   [[nodiscard]] Transmit* take_unfenced(Peer& peer) noexcept;
 
@@ -52,6 +62,8 @@ class Transmits final : public RequestHolder {
   Scheduler& scheduler_;
   Outbox& outbox_;
   const Completions& completions_;
+  Summons& summons_;
+  size_t queued_inject_bytes_ = 0;
 };
 
 }  // namespace pinion

@@ -38,6 +38,7 @@ void accept(Sink& sink, Sink::Chunk& chunk, wire::Window window) noexcept {
 void Sinks::pull(Sink& sink, const wire::Stream& stream, bool copy) noexcept {
   trace_state(sink);
   sink.remote_id = stream.source;
+  scheduler_.note_waiting(*sink.peer);
   if (copy && sink.end != 0) {
     ask_for_copy(sink, 0);
   } else {

@@ -41,6 +41,7 @@ enum class Kind : uint8_t {
   flush,            // Prefix
   flushed,          // Prefix
   matched,          // Amount: the source of the announcement that was marked `fence`
+  helped,           // Prefix: the helper thread has handled a packet of a transfer
 };
 
 namespace flag {

@@ -35,11 +35,15 @@ void show_crash_note(int signal) {
 
 }  // namespace
 
-uint64_t now_ns() noexcept {
+uint64_t precise_now_ns() noexcept {
   if (!sim::world_exists()) return 0;
   const sim::Exclusive exclusive;
   const sim::Process* process = sim::RunAs::current();
-  const uint64_t exact = sim::world().now() + (process != nullptr ? process->afterlife_ns : 0);
+  return sim::world().now() + (process != nullptr ? process->afterlife_ns : 0);
+}
+
+uint64_t now_ns() noexcept {
+  const uint64_t exact = precise_now_ns();
   return exact - exact % (4 * millisecond_ns);  // as coarse as the real clock
 }
 

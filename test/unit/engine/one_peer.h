@@ -43,6 +43,7 @@ class RecordingChannel final : public Channel {
                     uint64_t token) noexcept override {
     return start(from[0].iov_len, token);
   }
+  void wake_peer() noexcept override { ++wakes; }
   void close() noexcept override { closed = true; }
 
   size_t room = SIZE_MAX;  // in packets
@@ -50,6 +51,7 @@ class RecordingChannel final : public Channel {
   std::deque<std::vector<std::byte>> packets;
   std::vector<Access> accesses;
   int exposures = 0;
+  int wakes = 0;
   bool closed = false;
 
  private:

@@ -55,10 +55,10 @@ TEST(Scheduler, RoomThatMayHaveComeIsOfferedToEveryBlockedPeerBeforeASleep) {
   Scheduler scheduler;
   std::array<Peer, 40> peers;
   for (Peer& peer : peers) scheduler.block(peer);
-  EXPECT_TRUE(scheduler.prepare_sleep({}, false));
+  EXPECT_TRUE(scheduler.prepare_sleep({}, false, 0));
   scheduler.retry_blocked(true);
   scheduler.run([](Peer& /*peer*/) {});
-  EXPECT_FALSE(scheduler.prepare_sleep({}, false));
+  EXPECT_FALSE(scheduler.prepare_sleep({}, false, 0));
   EXPECT_FALSE(scheduler.has_blocked());
 }
 

@@ -16,7 +16,8 @@ class TransmitsTest : public OnePeer {
                               SendOperation{buffer(length), length, 0, FI_MSG | FI_COMPLETION | flags});
   }
 
-  Transmits transmits_{pools_.transmits, heap_, scheduler_, outbox_, completions_};
+  Summons summons_;
+  Transmits transmits_{pools_.transmits, heap_, scheduler_, outbox_, completions_, summons_};
 };
 
 TEST_F(TransmitsTest, AFenceHoldsItselfAndLaterOperationsUntilEarlierOnesEnd) {
