@@ -163,7 +163,8 @@ Advice advice_for_wait(WaitReason reason) {
     case WaitReason::nothing:
       break;
   }
-  return {"an answer from", "If the peer computes without polling, give it FI_PINION_PROGRESS=thread."};
+  return {"an answer from",
+          "If the peer computes without polling, do not give it FI_PINION_PROGRESS=manual."};
 }
 
 void diagnose_polling(const Snapshot& snapshot, Findings& findings) {
@@ -182,8 +183,8 @@ void diagnose_polling(const Snapshot& snapshot, Findings& findings) {
          fmt::format("The application has not polled endpoint {} for {}: it is computing, or asleep in a "
                      "blocking call. {}",
                      endpoint->address.text(), duration_text(idle_ns(endpoint)),
-                     dormant ? "No peer has connected to it." : "Its figures by peer are as old."),
-         dormant ? "" : "If peers wait for it while it computes, set FI_PINION_PROGRESS=thread."});
+                     dormant ? "No peer has connected to it." : "Its figures by peer may be as old."),
+         dormant ? "" : "If peers wait for it while it computes, do not set FI_PINION_PROGRESS=manual."});
   }
 }
 

@@ -123,7 +123,7 @@ TEST(Completions, EveryLevelCompletesOnceInEverySize) {
 }
 
 TEST(Completions, DeliveryCompleteWaitsForTheReceiver) {
-  run_ranks([](Rank& r) {
+  run_ranks({.job = without_helper()}, [](Rank& r) {
     r.connect_all();
     Bytes bytes = pattern(64, r.rank);
     if (r.rank == 1) {

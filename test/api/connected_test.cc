@@ -204,7 +204,7 @@ std::vector<int> errors_queued(const Connection& connection) {
 }
 
 TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
-  run_processes({}, [](Process& process) {
+  run_processes({.settings = {{"FI_PINION_PROGRESS", "manual"}}}, [](Process& process) {
     const Side side(process);
     const Connection connection = side.connect();
     fid_ep* ep = connection.ep.get();

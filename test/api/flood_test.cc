@@ -249,7 +249,7 @@ TEST(Budget, RmaAndOtherPeersGoOnWhileASenderIsStarved) {
       for (size_t i = 0; i < count; ++i) r.start_send(0, bytes, 1);
       r.poll_for(quiet_time());
       EXPECT_LT(r.completions.size(), count);
-      EXPECT_EQ(fi_tinject(r.ep, bytes.data(), 1, 0, 1), -FI_EAGAIN) << "an inject may not overtake";
+      must(fi_tinject(r.ep, bytes.data(), 1, 0, 1));
       EXPECT_EQ(r.write(0, pattern(64, 7), target), 0);
     }
     r.barrier();
@@ -257,7 +257,8 @@ TEST(Budget, RmaAndOtherPeersGoOnWhileASenderIsStarved) {
     if (r.rank == 1) r.complete_all(count);
     if (r.rank != 0) return;
     EXPECT_TRUE(holds(window, 7));
-    for (size_t i = 0; i < count; ++i) r.receive(1, bytes, 1);
+    for (size_t i = 0; i < count; ++i) ASSERT_EQ(r.receive(1, bytes, 1).len, bytes.size());
+    EXPECT_EQ(r.receive(1, bytes, 1).len, 1U) << "an inject may not overtake";
   });
 }
 

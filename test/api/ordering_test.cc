@@ -126,7 +126,7 @@ TEST(Counters, AnInjectIsCountedAtTheDefaultCompletionLevel) {
 }
 
 TEST(More, ABatchLeavesWithAnyCallThatFailsOrTransmitsWithoutIt) {
-  run_ranks([](Rank& r) {
+  run_ranks({.job = without_helper()}, [](Rank& r) {
     r.connect_all();
     Bytes bytes(2 * r.info->tx_attr->inject_size);
     uint64_t word = 0;

@@ -13,8 +13,6 @@
 namespace pinion::test {
 namespace {
 
-const Environment manual{{"FI_PINION_PROGRESS", "manual"}};
-
 // How often the helper threads of this process have gone to sleep. Empty if it has none.
 std::optional<uint64_t> helper_sleeps() {
   std::optional<uint64_t> sleeps;
@@ -119,7 +117,7 @@ TEST(HelperThread, MovesLargeMessagesWhicheverSideComputes) {
 }
 
 TEST(HelperThread, DoesNotExistUnderManualProgress) {
-  run_ranks({.job = {.settings = manual}}, [](Rank& r) {
+  run_ranks({.job = without_helper()}, [](Rank& r) {
     uint64_t word = 0;
     const Region region(r.domain, bytes_in(word));
     const Target at = r.exchange(region.target)[1];
@@ -181,7 +179,7 @@ TEST(QueuedInjects, LeaveInOrderThoughNeitherRankCallsAgain) {
 }
 
 TEST(QueuedInjects, AreRefusedAtTheBoundAndNoneIsLost) {
-  run_ranks({.job = {.rank_settings = {{1, manual}}}}, [](Rank& r) {
+  run_ranks({.job = {.rank_settings = {{1, without_helper().settings}}}}, [](Rank& r) {
     r.connect_all();
     r.barrier(Progress::no);
     uint64_t count = 0;

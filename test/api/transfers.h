@@ -90,6 +90,9 @@ inline void expect_messages_flow(Rank& r, int peer, Where where = {}) {
   }
 }
 
+// For a test in which a rank that makes no calls must also do nothing.
+inline Job without_helper() { return {.settings = {{"FI_PINION_PROGRESS", "manual"}}}; }
+
 inline void thread_safe(fi_info& hints) { hints.domain_attr->threading = FI_THREAD_SAFE; }
 
 // Sanitizers keep freed memory, so resident sizes mean nothing under them.

@@ -101,7 +101,7 @@ TEST(Stat, SaysThatABusyProcessIsNotPolling) {
     r.connect_all();
     r.poll_for(200ms);
     std::this_thread::sleep_for(1100ms);
-    EXPECT_TRUE(says(stat_of(getpid()), {"has not polled", "FI_PINION_PROGRESS=thread"}));
+    EXPECT_TRUE(says(stat_of(getpid()), {"has not polled", "FI_PINION_PROGRESS=manual"}));
     r.barrier();
   });
 }
@@ -119,7 +119,7 @@ TEST(Stat, AdvisesNoProgressThreadForAnEndpointWithoutPeers) {
   table.slots[1].stats.polled_ns.set(snapshot.taken_ns);
   EXPECT_TRUE(omits(findings(), "polling"));
   table.slots[0].stats.connected_peers.set(1);
-  EXPECT_TRUE(says(findings(), {"FI_PINION_PROGRESS=thread"}));
+  EXPECT_TRUE(says(findings(), {"FI_PINION_PROGRESS=manual"}));
 }
 
 TEST(Stat, NobodyCanTruncateTheCounters) {
