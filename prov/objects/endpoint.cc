@@ -251,11 +251,10 @@ void Endpoint::flush_injects() {
   Deadline stalled(inject_patience);
   for (size_t before = 0;; pause_briefly()) {
     const Guard guard(lock_, Guard::visit);
-    while (engine_ && engine_->queued_inject_bytes() != 0 && !stalled.passed() && source_->progress()) {
-      if (std::exchange(before, engine_->queued_inject_bytes()) != engine_->queued_inject_bytes())
-        stalled = Deadline(inject_patience);
-    }
-    if (!engine_ || engine_->queued_inject_bytes() == 0) return;
+    if (engine_ && engine_->queued_inject_bytes() != 0) source_->progress();
+    const size_t left = engine_ ? engine_->queued_inject_bytes() : 0;
+    if (left == 0) return;
+    if (std::exchange(before, left) != left) stalled = Deadline(inject_patience);
     if (!stalled.passed()) continue;
     PINION_WARN("injected messages are dropped, since their receiver has taken none for {} s",
                 inject_patience.count());

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <thread>
 
 #include "base/os/fork.h"
@@ -35,13 +36,27 @@ FileDescriptor start_look_timer() {
   return timer;
 }
 
+// The destructors of the main thread's thread-local objects are the first code that exit runs. If another
+// thread opens the endpoints, atexit is the earliest there is.
+void stop_helpers_at_exit() {
+  struct AtMainThreadsEnd {
+    ~AtMainThreadsEnd() {
+      if (gettid() == getpid()) HelperThread::stop_unasked();
+    }
+  };
+  thread_local const AtMainThreadsEnd early;
+  [[maybe_unused]] static const int late = std::atexit(HelperThread::stop_unasked);
+}
+
 }  // namespace
 
 HelperThread::HelperThread(Mode mode)
     : mode_(mode),
       timer_(mode == Mode::on_demand ? start_look_timer() : FileDescriptor()),
       timer_watch_(timer_ ? ControlWatch(timer_.get(), [this] { on_timer(); }) : ControlWatch()),
-      thread_(start_thread<&HelperThread::run>("pinion-progress", *this)) {}
+      thread_(start_thread<&HelperThread::run>("pinion-progress", *this)) {
+  stop_helpers_at_exit();
+}
 
 HelperThread::~HelperThread() {
   stopping_ = true;
@@ -69,24 +84,42 @@ void HelperThread::detach(const RunningEndpoint& endpoint) noexcept {
   bell_.ring();  // a sleeper would hold the endpoint's descriptor open
 }
 
-void HelperThread::finish_all() {
-  const Clock::time_point deadline = Clock::now() + inject_patience;
-  OpenObjects<HelperThread>::for_each([deadline](HelperThread& helper) { helper.finish(deadline); });
+// Holding the mutex shows that the last step has ended. It is only tried, since a signal handler may have
+// called exit from under it.
+std::unique_lock<std::mutex> HelperThread::stop(Clock::time_point deadline) {
+  stopping_ = true;
+  std::unique_lock guard(mutex_, std::defer_lock);
+  while (!guard.try_lock() && Clock::now() < deadline) pause_briefly();
+  return guard;
 }
 
-void HelperThread::finish(Clock::time_point deadline) {
-  const auto has_injects = [](Client& client) {
-    return client.endpoint.engine->summons().has_injects_queued();
-  };
-  // It only tries the mutex, since exit may have been called by a signal handler, from anywhere.
-  for (; Clock::now() < deadline; pause_briefly()) {
-    const std::unique_lock guard(mutex_, std::try_to_lock);
-    if (!guard || std::ranges::any_of(clients_, has_injects)) continue;
-    stopping_ = true;
-    return;
+// A program that asked for automatic progress may rely on it in its own exit handlers.
+void HelperThread::stop_unasked() {
+  const Clock::time_point deadline = Clock::now() + 1s;
+  OpenObjects<HelperThread>::for_each([deadline](HelperThread& helper) {
+    if (helper.mode_ == Mode::on_demand) helper.stop(deadline);
+  });
+}
+
+void HelperThread::finish_all() {
+  const Clock::time_point deadline = Clock::now() + inject_patience;
+  OpenObjects<HelperThread>::for_each([deadline](HelperThread& helper) {
+    const auto guard = helper.stop(deadline);
+    if (!guard) return;
+    for (const Client& client : helper.clients_) finish(client.endpoint, deadline);
+  });
+}
+
+void HelperThread::finish(const RunningEndpoint& endpoint, Clock::time_point deadline) {
+  if (!endpoint.engine->summons().was_ever_for_injects()) return;
+  for (bool abandoned = false; Clock::now() < deadline; pause_briefly()) {
+    const TryGuard guard(*endpoint.lock);
+    if (!guard) continue;
+    if (endpoint.engine->injects_have_left()) return;
+    if (!std::exchange(abandoned, true)) endpoint.engine->abandon_buffers();
+    endpoint.engine->progress();
   }
   PINION_WARN("the process exits with injected messages that their receiver has not taken");
-  stopping_ = true;
 }
 
 // On the control thread, so that the helper of a program that polls never wakes.
@@ -147,11 +180,11 @@ HelperThread::Clock::duration HelperThread::serve(Client& client, Clock::time_po
   Summons& summons = client.endpoint.engine->summons();
   const bool summoned = summons.take_for_peer();
   const bool stays = mode_ == Mode::continuous || summons.is_for_injects();
-  if (!summoned && !stays && !client.due && now >= client.stay_until) return no_limit;
+  if (!summoned && !stays && !client.due && !client.armed && now >= client.stay_until) return no_limit;
   // A poll before the summons says nothing: it may have been the last for a long time.
   const bool application_polls = client.endpoint.source->attendance().take_poll(Attendance::helper);
   if (application_polls && !summoned) {
-    client.due = false;
+    client.due = client.armed = false;
     client.stay_until = now;
     return stays ? background_nap : no_limit;
   }
@@ -164,15 +197,20 @@ HelperThread::Clock::duration HelperThread::drive(Client& client, Clock::time_po
   const TryGuard guard(*lock);
   if (!guard) return retry_after;
   client.due = false;
-  if (engine->progress_as_helper(*source)) {
+  const bool holds_back = mode_ == Mode::on_demand && engine->has_many_unread();
+  if (!holds_back && engine->progress_as_helper(*source)) {
     now = Clock::now();
     client.spin_until = now + spin_before_sleep;
     client.stay_until = now + linger;
     return at_once;
   }
-  if (!stays && now >= client.stay_until) return no_limit;
+  if (holds_back || (!stays && now >= client.stay_until)) {
+    if (std::exchange(client.armed, false)) engine->end_sleep();
+    return stays ? look_interval : no_limit;
+  }
   if (now < client.spin_until) return at_once;
   descriptors_.push_back({.fd = source->wait_fd(), .events = POLLIN});
+  client.armed = true;
   if (!arm(*source, *lock, client.request)) return at_once;
   return stays ? no_limit : client.stay_until - now;
 }

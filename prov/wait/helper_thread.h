@@ -33,8 +33,9 @@ class HelperThread {
   // Both under the endpoint's lock, which the helper never waits for. attach throws bad_alloc.
   void attach(const RunningEndpoint& endpoint);
   void detach(const RunningEndpoint& endpoint) noexcept;
-  // For a process that exits with endpoints open. The helpers send the injects that are queued and then stop,
-  // since the buffers of its operations may be gone.
+  // Both are for a process that exits with endpoints open, whose buffers may be gone. The first is called as
+  // early as can be. The second comes last of all, and sends the injects that are still queued.
+  static void stop_unasked();
   static void finish_all();
 
  private:
@@ -44,6 +45,7 @@ class HelperThread {
     RunningEndpoint endpoint;
     WakeRequest request;
     bool due = false;  // for at least one poll
+    bool armed = false;
     Clock::time_point stay_until;
     Clock::time_point spin_until;
   };
@@ -53,7 +55,8 @@ class HelperThread {
   Clock::duration serve_all();
   Clock::duration serve(Client& client, Clock::time_point now);
   Clock::duration drive(Client& client, Clock::time_point now, bool stays);
-  void finish(Clock::time_point deadline);
+  std::unique_lock<std::mutex> stop(Clock::time_point deadline);
+  static void finish(const RunningEndpoint& endpoint, Clock::time_point deadline);
   void on_timer();
   bool look(Clock::time_point now) noexcept;
   std::unique_lock<std::mutex> lock_clients() noexcept;

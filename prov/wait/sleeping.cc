@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/os/system.h"
+#include "base/os/thread.h"
 #include "prov/objects/object.h"
 
 namespace pinion {
@@ -30,10 +31,7 @@ BlockingCall::~BlockingCall() {
 
 void BlockingCall::sleep(std::span<pollfd> descriptors, std::optional<Deadline::Clock::duration> limit) {
   if (!callers_mask_) {
-    sigset_t held;
-    sigfillset(&held);
-    // Blocking a signal that the thread's own instructions raise would kill the process.
-    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS}) sigdelset(&held, fault);
+    const sigset_t held = asynchronous_signals();
     pthread_sigmask(SIG_BLOCK, &held, &callers_mask_.emplace());
   }
   if (const auto& end = deadline_.end()) {

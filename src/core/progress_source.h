@@ -10,9 +10,11 @@ namespace pinion {
 // Safe on any thread.
 class Attendance {
  public:
-  enum Observer : uint8_t { event_queue = 1, helper = 2, periodic_look = 4 };
+  enum Observer : uint8_t { event_queue = 1, helper = 2, periodic_look = 4, timers = 8 };
 
-  void note_poll() noexcept { state_.store(event_queue | helper | periodic_look, std::memory_order_relaxed); }
+  void note_poll() noexcept {
+    state_.store(event_queue | helper | periodic_look | timers, std::memory_order_relaxed);
+  }
   void note_sleep() noexcept { state_.store(asleep, std::memory_order_relaxed); }
   // Whether it has polled since that observer last asked, and has not gone to sleep.
   [[nodiscard]] bool take_poll(Observer observer) noexcept {
@@ -22,7 +24,7 @@ class Attendance {
   [[nodiscard]] bool is_asleep() const noexcept { return state_.load(std::memory_order_relaxed) == asleep; }
 
  private:
-  static constexpr uint8_t asleep = 8;
+  static constexpr uint8_t asleep = 16;
 
   std::atomic<uint8_t> state_{0};
 };

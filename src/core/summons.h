@@ -20,9 +20,11 @@ class Summons {
   // Whether injects are queued, for which the application need not ever call again.
   void set_injects_queued(bool queued) noexcept {
     injects_queued_ = queued;
-    if (queued) raise(for_injects_);
+    if (!queued) return;
+    ever_for_injects_ = true;
+    raise(for_injects_);
   }
-  [[nodiscard]] bool has_injects_queued() const noexcept { return injects_queued_; }
+  [[nodiscard]] bool was_ever_for_injects() const noexcept { return ever_for_injects_; }
   // The helper must keep asking until this is false, and is not woken for more injects meanwhile.
   [[nodiscard]] bool is_for_injects() noexcept {
     if (!for_injects_) return false;
@@ -40,6 +42,7 @@ class Summons {
   std::atomic<bool> for_peer_{false};
   std::atomic<bool> for_injects_{false};
   std::atomic<bool> injects_queued_{false};
+  std::atomic<bool> ever_for_injects_{false};
 };
 
 }  // namespace pinion

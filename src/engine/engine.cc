@@ -192,11 +192,32 @@ bool Engine::progress() noexcept {
 }
 
 bool Engine::progress_as_helper(ProgressSource& driver) noexcept {
-  by_helper_ = true;
+  helper_sees_ = &driver.attendance();
   scheduler_.read_clock_next();
   const bool worked = driver.progress();
-  by_helper_ = false;
+  helper_sees_ = nullptr;
   return worked;
+}
+
+void Engine::end_sleep() noexcept {
+  for (const auto& link : links_) link->end_sleep();
+}
+
+void Engine::abandon_buffers() noexcept {
+  constexpr Failure exiting{FI_ECANCELED, "the process exits"};
+  completions_.unbind();
+  receiver_.cancel_all(exiting);
+  target_.deny_all();
+  // A transfer cannot be left out of a connection, so the injects to such a peer are lost with it.
+  peers_.for_each([&](Peer& peer) {
+    if (peer.receiver->matched != 0 || peer.target->transfers != 0 || !transmits_.are_all_copies(peer))
+      connections_.abort(peer, exiting);
+  });
+}
+
+bool Engine::injects_have_left() noexcept {
+  flush_links();
+  return queued_inject_bytes() == 0 && std::ranges::none_of(links_, &Link::has_unsent);
 }
 
 void Engine::serve_scheduled() noexcept {
@@ -234,8 +255,10 @@ void Engine::serve(Peer& peer) noexcept {
 
 void Engine::tick(uint64_t elapsed_ns) noexcept {
   for (const auto& link : links_) link->tick(scheduler_.clock_ns());
+  const bool attended =
+      helper_sees_ == nullptr || helper_sees_->take_poll(Attendance::timers) || helper_sees_->is_asleep();
   // A program that is computing is not stuck, so its peers need no loan.
-  flow_.tick(by_helper_ ? 0 : elapsed_ns);
+  flow_.tick(attended ? elapsed_ns : 0);
   awaits_remote_node_ = false;
   scheduler_.for_each_watched([this](Peer& peer) {
     const bool awaited = peer.is_awaited() || peer.flow->asked == FlowState::Asked::and_waiting;
@@ -254,7 +277,7 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
   receiver_.trim();
   census_.survey_peers();
   std::ignore = stats();
-  if (!by_helper_) stats_->polled_ns.set(scheduler_.clock_ns());
+  if (attended) stats_->polled_ns.set(scheduler_.clock_ns());
 }
 
 bool Engine::prepare_sleep() noexcept {

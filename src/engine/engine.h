@@ -70,6 +70,14 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
 
   // `driver` is this engine, or what wraps it. Its polling does not count as the application's.
   bool progress_as_helper(ProgressSource& driver) noexcept;
+  // Peers' writes with CQ data cost no credit, so only a helper that stops can hold them back.
+  [[nodiscard]] bool has_many_unread() const noexcept { return completions_.has_many_unread(); }
+  // Nobody sleeps on wait_fd any more.
+  void end_sleep() noexcept;
+  // For a process that exits. Later polls send the queued injects, and touch no memory of the application's.
+  void abandon_buffers() noexcept;
+  // Whether they have all been handed to the adapter, or to the peer.
+  [[nodiscard]] bool injects_have_left() noexcept;
   [[nodiscard]] Summons& summons() noexcept { return summons_; }
 
   // Every live request. Throws bad_alloc.
@@ -117,7 +125,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   bool in_batch_ = false;            // a link may be holding packets for FI_MORE
   bool awaits_remote_node_ = false;  // so the probes must go on during sleep
   bool closing_ = false;
-  bool by_helper_ = false;
+  Attendance* helper_sees_ = nullptr;  // while the helper thread polls
 
   // Each member uses only those above it. Links call upward, and are closed first.
   Summons summons_;

@@ -49,7 +49,8 @@ inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept
   using enum wire::Kind;
   Waker::note_answer(peer);
   scheduler_.note_waiting(peer);
-  if (by_helper_ && begins_transfer(prefix.kind)) std::ignore = Outbox::try_send(peer, wire::Prefix{helped});
+  if (helper_sees_ != nullptr && begins_transfer(prefix.kind))
+    std::ignore = Outbox::try_send(peer, wire::Prefix{helped});
   // clang-format off
   switch (prefix.kind) {
     case eager:           return false;  // on_packet takes every well-formed one itself

@@ -171,6 +171,8 @@ class Link {
   virtual bool poll() noexcept = 0;
   // Sends every packet that CommitOptions::more has held back, without calling upward.
   virtual void flush() noexcept {}
+  // Whether the death of this process would lose packets that it has committed.
+  [[nodiscard]] virtual bool has_unsent() const noexcept { return false; }
   // Runs deadlines and retries; what they decide is reported by the next poll. Called about ten times a
   // second while the endpoint is polled, and during sleep while needs_tick().
   virtual void tick(uint64_t now_ns) noexcept = 0;
@@ -182,6 +184,8 @@ class Link {
   [[nodiscard]] virtual int wait_fd() = 0;
   // False if poll has work already.
   [[nodiscard]] virtual bool prepare_sleep() noexcept = 0;
+  // A sleep has ended. It is only a hint, and another thread may still be asleep.
+  virtual void end_sleep() noexcept {}
 };
 
 }  // namespace pinion

@@ -1,5 +1,6 @@
 // Progress on demand: what the helper thread does for a rank that makes no calls, and that it otherwise
 // sleeps.
+#include <sys/mman.h>
 #include <sys/wait.h>
 
 #include <atomic>
@@ -237,6 +238,101 @@ TEST(Threads, WithAnEndpointEachShareTheDomainsTables) {
         }
       });
     }
+  });
+}
+
+// The receiver takes nothing until the other has begun to exit, and then sends to a buffer that is gone.
+TEST(HelperThread, TouchesNoBufferOnceExitHasBegun) {
+  run_ranks({.job = {.ranks = 1, .settings = {{"FI_PINION_UNEXPECTED_MAX", "16K"}}, .may_warn = {"peer"}}},
+            [](Rank& r) {
+              const Name name = r.name();
+              const pid_t child = fork();
+              if (child == 0) {
+                static uint8_t* const page = static_cast<uint8_t*>(
+                    mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+                Endpoint own;
+                const fi_addr_t parent = own.insert(name);
+                own.start_receive(FI_ADDR_UNSPEC, {page, 8});
+                Name own_name = own.name();
+                own.send(parent, bytes_in(own_name), 1);
+                for (uint64_t number = 0; number < 500; ++number)
+                  must(fi_tinject(own.ep, pattern(64, number).data(), 64, parent, 0));
+                must(std::atexit([] {
+                  mprotect(page, 4096, PROT_NONE);
+                  std::ignore = raise(SIGSTOP);
+                  std::this_thread::sleep_for(300ms);
+                }));
+                std::exit(0);  // NOLINT(concurrency-mt-unsafe): that is the case under test
+              }
+              Name childs{};
+              r.receive(FI_ADDR_UNSPEC, bytes_in(childs), 1);
+              int status = -1;
+              r.poll_until([&] { return waitpid(child, &status, WNOHANG | WUNTRACED) == child; });
+              r.send(r.insert(childs), Bytes(8));
+              kill(child, SIGCONT);
+              receive_numbered(r, 500, 64);
+              r.poll_until([&] { return waitpid(child, &status, WNOHANG) == child; });
+              EXPECT_EQ(status, 0);
+            });
+}
+
+// As a garbage collector's write barrier does.
+TEST(HelperThread, LetsTheProgramsHandlerMendAFault) {
+  run_ranks([](Rank& r) {
+    Bytes out = pattern(8, 1);
+    if (r.rank == 0) {
+      r.hear(1);
+      r.post([&] { return send_with(r, 1, out, 0, FI_COMPLETION | FI_DELIVERY_COMPLETE); });
+      r.complete(out.data());
+      return r.tell(1);
+    }
+    static auto* const page =
+        static_cast<uint8_t*>(mmap(nullptr, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    std::ignore = std::signal(SIGSEGV, [](int) { mprotect(page, 4096, PROT_READ | PROT_WRITE); });
+    r.start_receive(0, {page, 8});
+    r.tell(0);
+    r.hear(0, Progress::no);
+    r.complete(page);
+    EXPECT_TRUE(holds({page, 8}, 1));
+  });
+}
+
+TEST(HelperThread, DoesNotTakeTheLoansOfARankThatPollsSeldom) {
+  const Job job{.settings = {{"FI_PINION_UNEXPECTED_MAX", "16K"}, {"FI_PINION_PROGRESS", "thread"}},
+                .may_warn = {"unexpected"}};
+  run_ranks({.job = job}, [](Rank& r) {
+    constexpr uint64_t count = 80;
+    Bytes last(8);
+    if (r.rank == 0) {
+      for (uint64_t number = 0; number < count; ++number) must(inject_numbered(r, number, 1024));
+      return r.send(1, last, 1);
+    }
+    r.start_receive(0, last, 1);
+    for (; r.completions.empty(); relax()) {
+      std::this_thread::sleep_for(20ms);
+      r.poll();
+    }
+    r.complete(last.data());
+    receive_numbered(r, count, 1024);
+  });
+}
+
+TEST(HelperThread, LeavesAStreamOfCqDataWaitingForARankThatComputes) {
+  if (over_verbs()) GTEST_SKIP() << "too many writes for the emulated machine";
+  run_ranks([](Rank& r) {
+    uint64_t word = 0;
+    const Region region(r.domain, bytes_in(word));
+    const Target at = r.exchange(region.target)[1];
+    r.barrier(Progress::no);
+    uint64_t count = 0;
+    for (auto taken = Clock::now(); r.rank == 0 && Clock::now() - taken < 400ms; relax()) {
+      if (fi_inject_writedata(r.ep, &word, 8, 0, 1, at.address, at.key) != 0) continue;
+      ASSERT_LT(++count, 500'000U);
+      taken = Clock::now();
+    }
+    count = r.exchange(count, Progress::no)[0];
+    if (r.rank == 1) r.complete_all(count);
+    r.barrier();
   });
 }
 

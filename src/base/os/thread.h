@@ -13,24 +13,32 @@
 
 namespace pinion {
 
-class AllSignalsBlocked {
+// All but those that a thread's own instructions raise. Blocking one of those would kill the process, where
+// the host's handler might have mended the fault.
+inline sigset_t asynchronous_signals() noexcept {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS}) sigdelset(&signals, fault);
+  return signals;
+}
+
+class SignalsBlocked {
  public:
-  AllSignalsBlocked() noexcept {
-    sigset_t all;
-    sigfillset(&all);
+  SignalsBlocked() noexcept {
+    const sigset_t all = asynchronous_signals();
     pthread_sigmask(SIG_SETMASK, &all, &before_);
   }
-  AllSignalsBlocked(const AllSignalsBlocked&) = delete;
-  AllSignalsBlocked& operator=(const AllSignalsBlocked&) = delete;
-  ~AllSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
 
  private:
   sigset_t before_{};
 };
 
 // Calls `Run`, a method of `object` or a function that takes it, on a new thread that the caller must join or
-// detach. The thread blocks all signals, so it never takes one that the host program waits for. `name` has 15
-// characters at most. Throws Error.
+// detach. The thread blocks asynchronous signals, so it never takes one that the host program waits for.
+// `name` has 15 characters at most. Throws Error.
 //
 // Unlike std::thread, it frees nothing on the new thread, where the host's malloc would set up an arena.
 template <auto Run, class T>
@@ -40,7 +48,7 @@ pthread_t start_thread(const char* name, T& object) {
     return nullptr;
   };
   const Uncancellable uncancellable;
-  const AllSignalsBlocked blocked;
+  const SignalsBlocked blocked;
   pthread_t thread{};
   if (const int code = pthread_create(&thread, nullptr, run, &object); code != 0) {
     throw Error(code, std::string("cannot start the thread ") + name + " (" + error_text(code) +

@@ -19,6 +19,10 @@ class Completions {
     return bindings_.transmit_queue != nullptr && bindings_.transmit_queue->backlogged();
   }
 
+  [[nodiscard]] bool has_many_unread() const noexcept {
+    return bindings_.receive_queue != nullptr && bindings_.receive_queue->backlogged();
+  }
+
   // A send that needed no request.
   [[gnu::always_inline]] void sent(const SendOperation& send) const noexcept {
     succeed(bindings_.transmit_queue, bindings_.sends, send.flags,

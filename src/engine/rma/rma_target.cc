@@ -29,7 +29,7 @@ bool is_valid(const wire::Atomic& header, size_t payload_bytes) noexcept {
 
 std::optional<RmaTarget::Range> RmaTarget::authorise(const wire::Window& window,
                                                      Access access) const noexcept {
-  const Region* region = regions_.find_remote(window.key);
+  const Region* region = denies_all_ ? nullptr : regions_.find_remote(window.key);
   if (region != nullptr && allows(region->access, access) && window.address >= region->remote_address()) {
     const uint64_t offset = window.address - region->remote_address();
     if (offset <= region->length && window.length <= region->length - offset)

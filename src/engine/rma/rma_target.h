@@ -27,6 +27,8 @@ class RmaTarget final : private TransferClient {
     outbox_.send_control(peer, wire::Prefix{wire::Kind::flushed});
     return true;
   }
+  // From now on no key is valid.
+  void deny_all() noexcept { denies_all_ = true; }
 
  private:
   // Memory of ours that a peer may use.
@@ -43,6 +45,7 @@ class RmaTarget final : private TransferClient {
   void report_data(const Peer& peer, uint64_t flags, const Range& range, uint64_t data) const noexcept;
   void on_transfer_end(const Transfer& transfer, Failure failure) noexcept override;
 
+  bool denies_all_ = false;
   const RegionTable& regions_;
   Outbox& outbox_;
   const Completions& completions_;

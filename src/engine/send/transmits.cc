@@ -79,6 +79,17 @@ bool Transmits::queue_inject(Transmit& transmit) noexcept {
   return true;
 }
 
+bool Transmits::are_all_copies(const Peer& peer) const noexcept {
+  bool all = true;
+  if (peer.transmits->live == 0) return all;
+  pools_.for_each([&](auto& pool) {
+    pool.for_each([&](const Transmit& transmit) {
+      if (transmit.peer == &peer && (transmit.flags & (FI_INJECT | FI_READ)) != FI_INJECT) all = false;
+    });
+  });
+  return all;
+}
+
 bool Transmits::copy_injected_bytes(Transmit& transmit) noexcept {
   if (transmit.kind == RequestKind::read) return true;
   const size_t length = transmit.length;

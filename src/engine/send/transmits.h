@@ -29,6 +29,8 @@ class Transmits final : public RequestHolder {
   // room.
   [[nodiscard]] bool queue_inject(Transmit& transmit) noexcept;
   [[nodiscard]] size_t queued_inject_bytes() const noexcept { return queued_inject_bytes_; }
+  // Whether none of the peer's requests will read or write the application's memory.
+  [[nodiscard]] bool are_all_copies(const Peer& peer) const noexcept;
   // The next request that a fence no longer holds back, now in the state `queued`, or null.
   [[nodiscard]] Transmit* take_unfenced(Peer& peer) noexcept;
 

@@ -190,7 +190,15 @@ void VerbsLink::tick(uint64_t now) noexcept {
   context.receives.repost_pending();
   if (context.sends.tick()) connector_.request_poll();
   context.tasks.tick();
-  if (cq_events_ && cq_events_->give_to_control_thread()) context.tasks.wake_sleeper();
+  end_sleep();
+}
+
+void VerbsLink::end_sleep() noexcept {
+  if (cq_events_ && cq_events_->give_to_control_thread()) context_->tasks.wake_sleeper();
+}
+
+bool VerbsLink::has_unsent() const noexcept {
+  return std::ranges::any_of(sessions_, [](const auto& entry) { return entry.second.has_unsent(); });
 }
 
 bool VerbsLink::needs_tick() const noexcept {

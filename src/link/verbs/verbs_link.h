@@ -31,6 +31,8 @@ class VerbsLink final : public Link {
   [[nodiscard]] bool needs_tick() const noexcept override;
   [[nodiscard]] int wait_fd() override;
   [[nodiscard]] bool prepare_sleep() noexcept override;
+  void end_sleep() noexcept override;
+  [[nodiscard]] bool has_unsent() const noexcept override;
 
  private:
   Session& session_with(const Address& address);

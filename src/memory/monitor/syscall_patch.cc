@@ -234,7 +234,7 @@ void patch(uint8_t* site, const uint8_t* stub, Range spare_page) {
     throw Error(FI_EOPNOTSUPP, "this C library makes memory system calls in too many places");
   protect(Range::of(site, site_bytes), PROT_READ | PROT_WRITE | PROT_EXEC);
   {
-    const AllSignalsBlocked blocked;  // a handler on this thread could be parked for ever
+    const SignalsBlocked blocked;  // a handler on this thread could be parked for ever
     write_jump(site, stub, spare_page);
   }
   record->site = site;

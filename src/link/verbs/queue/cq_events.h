@@ -18,7 +18,8 @@ class CqEvents {
 
   // Drains the events, arms for every completion and keeps the control thread away.
   void give_to_sleepers() noexcept;
-  // Nobody says when a sleep ends, so each tick does this. True if it took an event that a sleeper may want.
+  // Only the helper says when its sleep ends, so each tick does this. True if it took an event that a sleeper
+  // may want.
   [[nodiscard]] bool give_to_control_thread() noexcept;
   // For a poll. The control thread cannot do it: mlx5 raises a new event for a completion that is still
   // unread.
