@@ -253,8 +253,9 @@ TEST(HelperThread, TouchesNoBufferOnceExitHasBegun) {
                 Endpoint own;
                 const fi_addr_t parent = own.insert(name);
                 own.start_receive(FI_ADDR_UNSPEC, {page, 8});
-                Name own_name = own.name();
-                own.send(parent, bytes_in(own_name), 1);
+                const Name own_name = own.name();
+                must(fi_tinject(own.ep, &own_name, sizeof own_name, parent, 1));
+                while (own.stats().live_requests != 1) relax();
                 for (uint64_t number = 0; number < 500; ++number)
                   must(fi_tinject(own.ep, pattern(64, number).data(), 64, parent, 0));
                 must(std::atexit([] {
@@ -299,7 +300,7 @@ TEST(HelperThread, LetsTheProgramsHandlerMendAFault) {
 
 TEST(HelperThread, DoesNotTakeTheLoansOfARankThatPollsSeldom) {
   const Job job{.settings = {{"FI_PINION_UNEXPECTED_MAX", "16K"}, {"FI_PINION_PROGRESS", "thread"}},
-                .may_warn = {"unexpected"}};
+                .must_warn = {"Lending"}};
   run_ranks({.job = job}, [](Rank& r) {
     constexpr uint64_t count = 80;
     Bytes last(8);
