@@ -117,19 +117,19 @@ std::string monitor_refusal(const ProbeResult& result) {
   return at != std::string::npos ? result.warnings.substr(at + lead.size()) : result.reason();
 }
 
+std::string open_userfaultfd() {
+  if (syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY) >= 0) return {};
+  if (syscall(SYS_userfaultfd, O_CLOEXEC) >= 0) return {};
+  const int error = errno;
+  const FileDescriptor device(open("/dev/userfaultfd", O_RDWR | O_CLOEXEC));
+  constexpr unsigned long new_userfaultfd = _IO(0xaa, 0);
+  if (ioctl(device.get(), new_userfaultfd, O_CLOEXEC) < 0) throw Error(error, error_text(error));
+  return {};
+}
+
 // Without a device the provider starts no monitor, so only the kernel can be asked.
 void check_userfaultfd(DoctorReport& report) {
-  const ProbeResult result = Probe([]() -> std::string {
-                               if (syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY) < 0 &&
-                                   syscall(SYS_userfaultfd, O_CLOEXEC) < 0) {
-                                 const int error = errno;
-                                 const FileDescriptor device(open("/dev/userfaultfd", O_RDWR | O_CLOEXEC));
-                                 constexpr unsigned long new_userfaultfd = _IO(0xaa, 0);
-                                 if (ioctl(device.get(), new_userfaultfd, O_CLOEXEC) < 0)
-                                   throw Error(error, error_text(error));
-                               }
-                               return {};
-                             }).wait();
+  const ProbeResult result = Probe(open_userfaultfd).wait();
   report.add(result.ok ? Severity::ok : Severity::note, "monitor",
              fmt::format("None is needed without verbs. The kernel {}.",
                          result.ok ? "allows userfaultfd" : "refuses userfaultfd: " + result.text));

@@ -10,7 +10,9 @@
 #include <filesystem>
 #include <set>
 
+#include "base/error.h"
 #include "base/os/file_descriptor.h"
+#include "base/os/system.h"
 
 namespace pinion {
 
@@ -77,6 +79,11 @@ bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 std::string directory_of(const std::string& path) {
   const std::string parent = std::filesystem::path(path).parent_path();
   return parent.empty() ? "." : parent;
+}
+
+void cannot(const std::string& action) {
+  const int code = errno;
+  throw Error(code, "cannot " + action + ": " + error_text(code));
 }
 
 ssize_t read_at(int fd, void* data, size_t length, size_t offset) {

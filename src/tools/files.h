@@ -27,6 +27,9 @@ std::string read_link(const std::string& path);
 bool exists(const std::string& path);
 std::string directory_of(const std::string& path);
 
+// Throws an Error that says "cannot ACTION: " and the text of errno.
+[[noreturn]] void cannot(const std::string& action);
+
 // Returns how many bytes there were, or -1 with errno set.
 ssize_t read_at(int fd, void* data, size_t length, size_t offset);
 [[nodiscard]] bool write_all(int fd, std::string_view text);

@@ -6,11 +6,9 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 
-#include "base/error.h"
 #include "base/os/system.h"
 #include "tools/files.h"
 #include "tools/text.h"
@@ -54,7 +52,7 @@ Probe::Probe(const std::function<std::string()>& trial)
     : answer_(memfd_create("answer", MFD_CLOEXEC)), output_(memfd_create("output", MFD_CLOEXEC)) {
   std::ignore = std::signal(SIGCHLD, SIG_DFL);  // a launcher may have left it ignored
   pid_ = answer_ && output_ ? fork() : -1;
-  if (pid_ < 0) throw Error(errno, fmt::format("cannot start a trial process: {}", error_text(errno)));
+  if (pid_ < 0) cannot("start a trial process");
   if (pid_ == 0) run_trial(trial, answer_.get(), output_.get());
 }
 

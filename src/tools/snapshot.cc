@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -45,7 +44,7 @@ FileDescriptor open_segment(const std::string& directory, const std::string& who
     const std::string path = fmt::format("{}/fd/{}", directory, number);
     if (read_link(path) != wanted) continue;
     FileDescriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-    if (!file) throw Error(errno, fmt::format("cannot read the counters of {}: {}", who, error_text(errno)));
+    if (!file) cannot("read the counters of " + who);
     return file;
   }
   throw Error(ENOENT, who + " is not using Pinion; `pinion stat` alone lists the processes that are");

@@ -6,11 +6,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <tuple>
 
-#include "base/error.h"
-#include "base/os/system.h"
 #include "tools/files.h"
 
 namespace pinion {
@@ -90,11 +87,8 @@ std::string printable(std::string_view text) {
 }
 
 std::string shell_word(std::string_view text) {
-  const auto plain = [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view("/._-+:,@").find(static_cast<char>(c)) != std::string::npos;
-  };
-  if (!text.empty() && std::ranges::all_of(text, plain)) return std::string(text);
+  constexpr std::string_view plain = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789/._-+:,@";
+  if (!text.empty() && text.find_first_not_of(plain) == std::string_view::npos) return std::string(text);
   std::string word = "'";
   for (const char c : text) word += c == '\'' ? std::string("'\\''") : std::string(1, c);
   return word + "'";
@@ -150,9 +144,7 @@ std::string findings_text(const Findings& findings, const Style& style) {
 }
 
 void print_out(std::string_view text) {
-  if (!write_all(STDOUT_FILENO, text)) {
-    throw Error(errno, fmt::format("cannot write the report: {}", error_text(errno)));
-  }
+  if (!write_all(STDOUT_FILENO, text)) cannot("write the report");
 }
 
 void print_error(std::string_view message) {

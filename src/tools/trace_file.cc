@@ -6,12 +6,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <cerrno>
 #include <cstring>
 
 #include "base/error.h"
 #include "base/os/file_descriptor.h"
-#include "base/os/system.h"
 #include "tools/files.h"
 
 namespace pinion {
@@ -20,20 +18,16 @@ namespace {
 // Eight times what the provider writes. It bounds what a damaged header can make us allocate.
 constexpr uint64_t max_capacity = uint64_t{1} << 22;
 
-[[noreturn]] void cannot_read(const std::string& path) {
-  throw Error(errno, fmt::format("cannot read {}: {}", path, error_text(errno)));
-}
-
 TraceHeader read_header(int fd, const std::string& path) {
   const auto refuse = [&path](const std::string& reason) { throw Error(FI_EINVAL, path + " " + reason); };
   struct stat status {};
-  if (fstat(fd, &status) != 0) cannot_read(path);
+  if (fstat(fd, &status) != 0) cannot("read " + path);
   if (S_ISDIR(status.st_mode)) refuse("is a directory, not a Pinion trace");
   if (!S_ISREG(status.st_mode)) refuse("is not a regular file, so not a Pinion trace");
 
   TraceHeader header{};
   const ssize_t count = read_at(fd, &header, sizeof header, 0);
-  if (count < 0) cannot_read(path);
+  if (count < 0) cannot("read " + path);
   const auto length = static_cast<size_t>(count);
   if (length == 0) refuse("is empty, not a Pinion trace");
   if (std::memcmp(&header, trace_magic.data(), std::min(length, trace_magic.size())) != 0) {
@@ -59,14 +53,14 @@ TraceHeader read_header(int fd, const std::string& path) {
 
 TraceFile read_trace(const std::string& path) {
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-  if (!file) cannot_read(path);
+  if (!file) cannot("read " + path);
   TraceFile trace{.path = path, .header = read_header(file.get(), path)};
   const TraceHeader& header = trace.header;
   trace.host.assign(header.host.begin(), std::ranges::find(header.host, '\0'));
 
   std::vector<TraceRecord> ring(std::min(header.events, header.capacity));
   const ssize_t length = read_at(file.get(), ring.data(), ring.size() * sizeof(TraceRecord), sizeof header);
-  if (length < 0) cannot_read(path);
+  if (length < 0) cannot("read " + path);
   const size_t present = static_cast<size_t>(length) / sizeof(TraceRecord);
 
   trace.overwritten = header.events - ring.size();

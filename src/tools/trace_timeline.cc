@@ -9,7 +9,6 @@
 
 #include "base/error.h"
 #include "base/os/file_descriptor.h"
-#include "base/os/system.h"
 #include "tools/files.h"
 #include "tools/json.h"
 #include "tools/trace_file.h"
@@ -25,7 +24,7 @@ FileDescriptor create(const std::string& path) {
     throw Error(EEXIST, path + " is a Pinion trace, and the timeline would overwrite it");
   }
   FileDescriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-  if (!file) throw Error(errno, fmt::format("cannot write {}: {}", path, error_text(errno)));
+  if (!file) cannot("write " + path);
   return file;
 }
 
@@ -102,9 +101,7 @@ class Timeline {
   }
 
   void flush() {
-    if (!write_all(file_.get(), pending_)) {
-      throw Error(errno, fmt::format("cannot write {}: {}", path_, error_text(errno)));
-    }
+    if (!write_all(file_.get(), pending_)) cannot("write " + path_);
     pending_.clear();
   }
 
