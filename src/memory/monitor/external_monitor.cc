@@ -1,6 +1,5 @@
 // The external monitor: the host program reports unmaps, by report_unmap or the hooks of Open MPI or UCX.
 #include <dlfcn.h>
-#include <link.h>
 
 #include <string>
 
@@ -12,27 +11,15 @@
 namespace pinion {
 namespace {
 
-class ReportedMonitor final : public Monitor {
- public:
-  ReportedMonitor() noexcept : Monitor(MonitorChoice::external) {}
-};
-
 // Finds a function even in a library that was loaded privately, as Python loads MPI. The library then stays.
 template <class Function>
 Function* find_loaded(const char* library, const char* name) {
-  struct Search {
-    std::string_view library;
-    const char* path = nullptr;
-  } search{library};
-  dl_iterate_phdr(
-      [](dl_phdr_info* object, size_t, void* data) {
-        auto& wanted = *static_cast<Search*>(data);
-        const std::string_view path = object->dlpi_name;
-        if (path.substr(path.rfind('/') + 1).starts_with(wanted.library)) wanted.path = object->dlpi_name;
-        return wanted.path != nullptr ? 1 : 0;
-      },
-      &search);
-  void* handle = search.path != nullptr ? dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD) : RTLD_DEFAULT;
+  const char* found = nullptr;
+  for_each_loaded_object([&](const dl_phdr_info& object) {
+    const std::string_view path = object.dlpi_name;
+    if (found == nullptr && path.substr(path.rfind('/') + 1).starts_with(library)) found = object.dlpi_name;
+  });
+  void* handle = found != nullptr ? dlopen(found, RTLD_LAZY | RTLD_NOLOAD) : RTLD_DEFAULT;
   return reinterpret_cast<Function*>(dlsym(handle, name));
 }
 
@@ -99,7 +86,7 @@ std::unique_ptr<Monitor> start_external_monitor() {
   }
   if (!failures.empty())
     PINION_WARN("the external monitor relies on the program's own calls of report_unmap: {}", failures);
-  return std::make_unique<ReportedMonitor>();
+  return std::make_unique<Monitor>(MonitorChoice::external);
 }
 
 }  // namespace pinion

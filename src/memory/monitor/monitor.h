@@ -7,7 +7,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <string_view>
 
 #include "config/settings.h"
 #include "memory/mappings.h"
@@ -17,6 +16,8 @@ namespace pinion {
 
 class Monitor {
  public:
+  // By itself it learns nothing, and relies on the program to call report_unmap.
+  explicit Monitor(MonitorChoice kind) noexcept : kind_(kind) {}
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   virtual ~Monitor() = default;
@@ -34,7 +35,6 @@ class Monitor {
   virtual void abandon() noexcept {}
 
  protected:
-  explicit Monitor(MonitorChoice kind) noexcept : kind_(kind) {}
   [[gnu::cold]] void stop(const char* why) noexcept;
 
  private:

@@ -2,6 +2,8 @@
 // functions without chaining, so the last one wins and the others must notice.
 #pragma once
 
+#include <link.h>
+
 #include <array>
 #include <cstdint>
 #include <vector>
@@ -16,6 +18,16 @@ inline constexpr std::array unmapping_functions{"munmap", "mremap", "madvise", "
 
 // The C library's own, whatever interposes on the name. Null if it has none, or in a static program.
 const uint8_t* libc_function(const char* name) noexcept;
+// Calls `visit` with the dl_phdr_info of the program and of each library, under the loader's lock.
+template <class Visit>
+void for_each_loaded_object(Visit visit) {
+  const auto call = [](dl_phdr_info* object, size_t, void* data) {
+    (*static_cast<Visit*>(data))(*object);
+    return 0;
+  };
+  dl_iterate_phdr(call, &visit);
+}
+
 // Hooks are never removed, since a thread may be inside one, so their code must outlive dlclose.
 void keep_this_library_loaded() noexcept;
 // Has the hooks of Open MPI and UCX report to us, where they are installed. False if neither is loaded.

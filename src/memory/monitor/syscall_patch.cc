@@ -114,23 +114,15 @@ constinit std::array<Patch, 128> patches{};
 
 // The executable segment that holds `address`, or that belongs to the object loaded there.
 Range code_segment_of(uintptr_t address) noexcept {
-  struct Search {
-    uintptr_t address;
-    Range found;
-  } search{address, {}};
-  dl_iterate_phdr(
-      [](dl_phdr_info* object, size_t, void* data) {
-        auto& wanted = *static_cast<Search*>(data);
-        for (const ElfW(Phdr) & header : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
-          const Range segment = Range::of(object->dlpi_addr + header.p_vaddr, header.p_memsz);
-          const bool match =
-              object->dlpi_addr == wanted.address || segment.contains(Range::of(wanted.address, 1));
-          if (header.p_type == PT_LOAD && (header.p_flags & PF_X) != 0 && match) wanted.found = segment;
-        }
-        return 0;
-      },
-      &search);
-  return search.found;
+  Range found;
+  for_each_loaded_object([&](const dl_phdr_info& object) {
+    for (const ElfW(Phdr) & header : std::span(object.dlpi_phdr, object.dlpi_phnum)) {
+      const Range segment = Range::of(object.dlpi_addr + header.p_vaddr, header.p_memsz);
+      const bool match = object.dlpi_addr == address || segment.contains(Range::of(address, 1));
+      if (header.p_type == PT_LOAD && (header.p_flags & PF_X) != 0 && match) found = segment;
+    }
+  });
+  return found;
 }
 
 // mov $number, %eax
