@@ -1,7 +1,6 @@
 // The local link's handshake, from both sides, and the end of a connection.
 #include "link/local/connector.h"
 
-#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -32,11 +31,6 @@ void control(const FileDescriptor& set, int operation, int fd, uint32_t events, 
 FileDescriptor checked(int fd) {
   if (fd < 0) throw_system_error("open the local link");
   return FileDescriptor(fd);
-}
-
-bool has_hung_up(const FileDescriptor& socket) noexcept {
-  pollfd hung_up{.fd = socket.get(), .events = POLLRDHUP};
-  return poll(&hung_up, 1, 0) > 0;
 }
 
 // Runs `step`, and hands what it throws to `failed` as a code and a reason.
@@ -191,7 +185,7 @@ void Connector::handle_event(Connection& connection) {
     case Stage::open:
       if (connection.process.has_ended()) {
         end(connection, FI_ECONNRESET, "its process has ended");
-      } else if (has_hung_up(connection.socket)) {
+      } else if (connection.process.has_hung_up()) {
         const bool orderly = connection.peer_side().flags.closed.load() != 0;
         end(connection, FI_ECONNRESET, orderly ? "it closed the connection" : "its process has ended");
       }

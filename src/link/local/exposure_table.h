@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <new>
+#include <optional>
 #include <vector>
 
 #include "link/link.h"
@@ -48,22 +49,15 @@ class ExposureTable {
     free_.push_back(key % max_exposures);
   }
 
-  // Kills the keys of one reader. Their entries stay taken until remove().
-  void revoke(uint32_t reader_slot) noexcept {
-    revoke_if([=](const ExposureEntry& entry) { return entry.reader.load() == reader_slot; });
-  }
-  void revoke_all() noexcept {
-    revoke_if([](const ExposureEntry& /*entry*/) { return true; });
-  }
-
- private:
-  void revoke_if(auto chosen) noexcept {
+  // Kills the keys of one reader, or of all. Their entries stay taken until remove().
+  void revoke(std::optional<uint32_t> reader_slot = std::nullopt) noexcept {
     for (ExposureEntry& entry : std::span(memory_.exposures).first(used_)) {
-      if (chosen(entry)) entry.key.store(0, std::memory_order_release);
+      if (!reader_slot || entry.reader.load() == *reader_slot) entry.key.store(0, std::memory_order_release);
     }
     full_fence();
   }
 
+ private:
   bool use_another_entry() noexcept {
     try {
       if (free_.capacity() == used_) free_.reserve((2 * size_t{used_}) + 16);  // remove() never allocates

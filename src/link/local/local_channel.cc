@@ -3,8 +3,6 @@
 
 #include <sys/socket.h>
 
-#include <algorithm>
-
 #include "base/os/cancel_state.h"
 #include "link/local/doorbell.h"
 

@@ -86,7 +86,7 @@ LocalLink::~LocalLink() {
     return;
   }
   for (const auto& [identity, channel] : by_peer_) channel->stop();
-  endpoint_->exposures.revoke_all();
+  endpoint_->exposures.revoke();
 }
 
 Channel* LocalLink::connect(const Address& address) {

@@ -39,6 +39,12 @@ bool starts_with_number(std::string_view text, long& number) noexcept {
   return std::from_chars(text.data(), text.data() + text.size(), number).ec == std::errc{};
 }
 
+bool has_event(int fd, short events) noexcept {
+  const Uncancellable uncancellable;
+  pollfd file{.fd = fd, .events = events};
+  return poll(&file, 1, 0) > 0;
+}
+
 int copy_result(ssize_t copied, size_t length) noexcept {
   if (copied < 0) return errno;
   return static_cast<size_t>(copied) == length ? 0 : EFAULT;
@@ -65,21 +71,17 @@ PeerProcess::PeerProcess(int socket) : socket_(socket) {
 }
 
 bool PeerProcess::has_ended() const noexcept {
-  if (pidfd_) {
-    const Uncancellable uncancellable;
-    pollfd ended{.fd = pidfd_.get(), .events = POLLIN};
-    return poll(&ended, 1, 0) > 0;
-  }
+  if (pidfd_) return has_event(pidfd_.get(), POLLIN);
   return pid_ != 0 && kill(pid_, 0) != 0 && errno == ESRCH;
 }
+
+bool PeerProcess::has_hung_up() const noexcept { return has_event(socket_, POLLRDHUP); }
 
 // After an exec, or an exit while we were stopped, the pid names somebody else's memory.
 bool PeerProcess::still_owns_pid() noexcept {
   const uint64_t now = now_ns();
   if (seen_ns_ != 0 && now - seen_ns_ < pid_trust_ns) return true;
-  const Uncancellable uncancellable;
-  pollfd hung_up{.fd = socket_, .events = POLLRDHUP};
-  if (poll(&hung_up, 1, 0) > 0 || has_ended()) return false;
+  if (has_hung_up() || has_ended()) return false;
   seen_ns_ = now;
   return true;
 }

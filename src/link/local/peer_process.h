@@ -21,6 +21,7 @@ class PeerProcess {
   // Readable once the process has ended; -1 where the kernel offers none.
   [[nodiscard]] int pidfd() const noexcept { return pidfd_.get(); }
   [[nodiscard]] bool has_ended() const noexcept;
+  [[nodiscard]] bool has_hung_up() const noexcept;
 
   // Both copy everything and return 0, or return an errno.
   [[nodiscard]] int read(void* into, uint64_t from, size_t length) noexcept;

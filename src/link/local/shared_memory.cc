@@ -2,12 +2,12 @@
 #include "link/local/shared_memory.h"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <cerrno>
 #include <string>
 
+#include "base/os/kept_file.h"
 #include "base/os/system.h"
 
 namespace pinion::local {
@@ -25,12 +25,6 @@ const char* cure_for(int code) noexcept {
   }
 }
 
-// Growing a file past the limit raises SIGXFSZ, which would end the program.
-bool exceeds_file_size_limit(size_t bytes) noexcept {
-  rlimit limit{};
-  return getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes;
-}
-
 }  // namespace
 
 void throw_system_error(const char* action) {
@@ -39,7 +33,7 @@ void throw_system_error(const char* action) {
 }
 
 FileDescriptor create_shared_memory(const char* name, size_t bytes) {
-  if (exceeds_file_size_limit(bytes)) {
+  if (file_size_limit_bytes() < bytes) {
     errno = EFBIG;
     throw_system_error("create shared memory");
   }
