@@ -1,11 +1,11 @@
 #include "prov/extension.h"
-#include "memory/monitor/unmap_log.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <string>
 
+#include "memory/monitor/unmap_log.h"
+#include "observe/stats_fields.h"
 #include "prov/objects/endpoint.h"
 
 namespace pinion {
@@ -27,23 +27,10 @@ T& ours(typename T::Fid* handle) {
   return *object;
 }
 
-const char* monitor_name() noexcept {
-  switch (static_cast<MonitorChoice>(pin_stats().monitor.get())) {
-    case MonitorChoice::userfaultfd:
-      return "userfaultfd";
-    case MonitorChoice::memhooks:
-      return "memhooks";
-    case MonitorChoice::external:
-      return "external";
-    default:
-      return "none";
-  }
-}
-
 void add_cache_counters(const CacheStats& cache, fi_pinion_cache_stats& stats) noexcept {
   const auto misses = [&](MissReason reason) { return cache.misses[static_cast<size_t>(reason)].get(); };
   stats.hits = cache.hits.get();
-  for (const Stat& count : cache.misses) stats.misses += count.get();
+  stats.misses = total_misses(cache);
   stats.misses_first_use = misses(MissReason::first_use);
   stats.misses_unmapped = misses(MissReason::unmapped);
   stats.misses_evicted = misses(MissReason::evicted);
@@ -67,7 +54,8 @@ int cache_stats(fid_domain* handle, fi_pinion_cache_stats* into, size_t size) no
       cache->collect();
       add_cache_counters(cache->stats(), stats);
     }
-    std::strncpy(stats.monitor, monitor_name(), sizeof stats.monitor - 1);
+    const bool started = pin_stats().monitor.get() != static_cast<uint64_t>(MonitorChoice::automatic);
+    std::strncpy(stats.monitor, started ? monitor_name(pin_stats()) : "none", sizeof stats.monitor - 1);
     stats.pinned_bytes = pin_stats().pinned_bytes.get();
     stats.peak_pinned_bytes = pin_stats().peak_bytes.get();
     stats.budget_bytes = pin_stats().budget_bytes.get();
@@ -106,12 +94,11 @@ fi_pinion_endpoint_stats endpoint_counters(const Engine& engine) noexcept {
                                  .connected_peers = own.connected_peers.get(),
                                  .failed_peers = own.failed_peers.get()};
   for (const PoolStats* pool : {&own.unexpected_pool, &own.request_pool}) {
-    const uint64_t in_use = pool->in_use_bytes.get();
-    stats.pool_in_use_bytes += in_use;
-    stats.pool_pooled_bytes += std::max(pool->mapped_bytes.get(), in_use) - in_use;
+    stats.pool_in_use_bytes += pool->in_use_bytes.get();
+    stats.pool_pooled_bytes += pooled_bytes(*pool);
     stats.pool_peak_bytes += pool->peak_bytes.get();
   }
-  for (const Stat& live : own.live_requests) stats.live_requests += live.get();
+  stats.live_requests = total_requests(own);
   return stats;
 }
 

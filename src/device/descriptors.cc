@@ -2,7 +2,6 @@
 #include "device/descriptors.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 

@@ -2,7 +2,6 @@
 #include "device/fork_safety.h"
 
 #include <infiniband/verbs.h>
-#include <pthread.h>
 #include <sys/mman.h>
 
 #include <mutex>

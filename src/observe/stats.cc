@@ -1,7 +1,6 @@
 #include "observe/stats.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 

@@ -9,8 +9,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstdlib>
-#include <ctime>
 #include <mutex>
 #include <tuple>
 
@@ -37,13 +37,6 @@ constinit TraceHeader header{};
 
 constexpr uint64_t file_bytes(uint64_t records) noexcept {
   return sizeof(TraceHeader) + records * sizeof(TraceRecord);
-}
-
-// now_ns() is too coarse for a timeline. These times steer nothing, so the simulator need not own them.
-uint64_t precise_ns(clockid_t clock) noexcept {
-  timespec time{};
-  clock_gettime(clock, &time);
-  return static_cast<uint64_t>(time.tv_sec) * second_ns + static_cast<uint64_t>(time.tv_nsec);
 }
 
 [[noreturn]] void refuse(int code, const std::string& path, const std::string& reason) {
@@ -145,6 +138,7 @@ void check_trace_path(const std::string& path) {
 }
 
 void start_trace(const std::string& path) {
+  using namespace std::chrono;
   const UncancellableLock guard(trace_mutex);
   if (tracing.load(std::memory_order_relaxed)) return;
   std::string name = expand(path);
@@ -161,8 +155,8 @@ void start_trace(const std::string& path) {
             .version = trace_version,
             .pid = static_cast<uint32_t>(getpid()),
             .capacity = reserve(file.get(), name),
-            .start_ns = precise_ns(CLOCK_MONOTONIC),
-            .start_unix_ns = precise_ns(CLOCK_REALTIME)};
+            .start_ns = precise_now_ns(),
+            .start_unix_ns = static_cast<uint64_t>(system_clock::now().time_since_epoch() / 1ns)};
   host_name().copy(header.host.data(), header.host.size() - 1);
   if (!write_at(file.get(), header, 0)) refuse(errno, name, error_text(errno));
   if (header.capacity < max_records) {
@@ -191,8 +185,7 @@ void record_trace(TraceEvent event, uint64_t subject, uint64_t amount, uint16_t 
   const int saved_errno = errno;
   const int fd = trace_file.get();
   const uint64_t number = header.events++;
-  const TraceRecord record{precise_ns(CLOCK_MONOTONIC), subject, amount, detail, event, 0,
-                           trace_stamp(number)};
+  const TraceRecord record{precise_now_ns(), subject, amount, detail, event, 0, trace_stamp(number)};
   // The whole header is written, so that a file that has been emptied is a trace again.
   if (!write_at(fd, record, file_bytes(number % header.capacity)) || !write_at(fd, header, 0)) {
     PINION_WARN("the trace ends here: {}", fd < 0 ? "the program closed its file" : error_text(errno));
