@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "prov/address_format.h"
+#include "prov/mr_modes.h"
 #include "prov/nic.h"
 #include "prov/objects/domain.h"
 #include "prov/objects/fabric.h"
@@ -94,6 +95,20 @@ char* copy_text(const std::string& text) {
   return copy;
 }
 
+// Only RMA depends on it.
+bool has_mode_of(const Domain& domain, const fi_info& info) noexcept {
+  return (info.caps & memory_caps) == 0 || domain.regions().mode() == mr_mode_of(info.domain_attr->mr_mode);
+}
+
+// An open domain keeps the mode that it has.
+void adopt_mode(const Domain& domain, const Hints& hints, fi_info& info) {
+  if (has_mode_of(domain, info)) return;
+  const int needed = mr_bits_of(domain.regions().mode());
+  if ((needed & ~hints.domain.mr_mode) != 0 || hints.domain.mr_mode == mr_basic)
+    unmet("the open domain has another mr_mode");
+  info.domain_attr->mr_mode = needed;
+}
+
 // The open instances that the hints name. One that has been closed since names nothing.
 struct Instances {
   explicit Instances(const Hints& hints)
@@ -104,7 +119,8 @@ struct Instances {
   // By fi_fabric(3) and fi_domain(3), an answer names those or else the first that were opened.
   void report_in(const Nic& nic, fi_info& info) const {
     Domain* named = domain != nullptr ? domain : OpenObjects<Domain>::first([&](const Domain& open) {
-      return open.nic().name() == nic.name() && (fabric == nullptr || &open.fabric() == fabric);
+      return open.nic().name() == nic.name() && (fabric == nullptr || &open.fabric() == fabric) &&
+             has_mode_of(open, info);
     });
     info.domain_attr->domain = named;
     info.fabric_attr->fabric = domain != nullptr ? &domain->fabric() : fabric;
@@ -144,7 +160,10 @@ InfoPtr get_info(uint32_t version, const char* node, const char* service, uint64
   if (offers.empty()) unmet("ep_attr->type must be FI_EP_RDM or FI_EP_MSG");
   const Instances instances(hints);
   std::string name = hints.domain.name != nullptr ? hints.domain.name : "";
-  if (instances.domain != nullptr) name = instances.domain->nic().name();
+  if (instances.domain != nullptr) {
+    name = instances.domain->nic().name();
+    for (const InfoPtr& offer : offers) adopt_mode(*instances.domain, hints, *offer);
+  }
   const auto candidates = choose_nics(name, choose_route(node, service, flags, hints.info), settings);
   InfoPtr first;
   fi_info* last = nullptr;

@@ -10,20 +10,16 @@
 #include "config/alias.h"
 #include "core/region_key.h"
 #include "engine/request/operations.h"
+#include "engine/send/ordering.h"
 #include "link/link.h"
+#include "prov/mr_modes.h"
 #include "prov/objects/object.h"
 #include "prov/offer.h"
 
 namespace pinion {
 namespace {
 
-constexpr uint64_t message_order =
-    FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
 constexpr uint64_t generic_tag_format = 0xaaaa'aaaa'aaaa'aaaa;
-constexpr int rma_mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-// The whole modes of API 1.4, whose names newer headers warn about.
-constexpr int mr_basic = 1;
-constexpr int mr_scalable = 2;
 // Queues grow, so their size only tells an application how much to keep in flight.
 constexpr size_t default_queue_size = 1024;
 // Objects cost memory and descriptors, and have no limit of their own.
@@ -82,20 +78,27 @@ Model model(const char* field, const Model& hint, int last_known, Model preset) 
   return number != 0 ? hint : preset;
 }
 
-// The mode under which RMA works for this caller, if there is one.
-std::optional<int> mr_mode_for_rma(const Hints& hints, MrKeys keys) {
-  const int offered = hints.any_mr_mode ? rma_mr_mode : hints.domain.mr_mode;
+// Each bit makes RMA cheaper, so it is kept. But a caller that does not offer FI_MR_ALLOCATED may want one
+// region for the whole address space, which Chapel tries only if no bit is kept.
+int mr_mode_for_rma(const Hints& hints, MrKeys keys) {
+  const int offered = hints.any_mr_mode ? basic_mr_bits : hints.domain.mr_mode;
   const bool old = hints.version < FI_VERSION(1, 5);
-  if (keys == MrKeys::application) {
-    if (offered == mr_basic) return std::nullopt;
-    return old || offered == mr_scalable ? mr_scalable : offered & FI_MR_ALLOCATED;
-  }
-  if (!old && (offered & rma_mr_mode) == rma_mr_mode) return rma_mr_mode;
-  if (old ? offered != mr_scalable : (offered & mr_basic) != 0) return mr_basic;
-  return std::nullopt;
+  if (offered == mr_basic || offered == mr_scalable) return offered;
+  if (keys == MrKeys::application) return old ? mr_scalable : offered & FI_MR_ALLOCATED;
+  if (!old && (offered & basic_mr_bits) == basic_mr_bits) return basic_mr_bits;
+  if (old || (offered & mr_basic) != 0) return mr_basic;
+  return (offered & FI_MR_ALLOCATED) != 0 ? offered & basic_mr_bits : 0;
 }
 
-uint64_t choose_caps(const Hints& hints, bool rma_possible) {
+// Orders that cost something are in an answer only if they were asked for: MPICH asks for all that it is
+// shown.
+uint64_t choose_order(const Hints& hints) {
+  within_bits("tx_attr->msg_order", hints.tx.msg_order, free_orders | costly_orders, FI_TYPE_MSG_ORDER);
+  within_bits("rx_attr->msg_order", hints.rx.msg_order, free_orders | costly_orders, FI_TYPE_MSG_ORDER);
+  return free_orders | hints.tx.msg_order | hints.rx.msg_order;
+}
+
+uint64_t choose_caps(const Hints& hints) {
   within_bits("caps", hints.info.caps, all_caps, FI_TYPE_CAPS);
   within_bits("tx_attr->caps", hints.tx.caps, all_caps, FI_TYPE_CAPS);
   within_bits("rx_attr->caps", hints.rx.caps, all_caps, FI_TYPE_CAPS);
@@ -105,26 +108,21 @@ uint64_t choose_caps(const Hints& hints, bool rma_possible) {
   uint64_t caps =
       hints.info.caps | hints.domain.caps | (of_contexts & ~(message_modifiers | memory_modifiers));
   if ((caps & (message_caps | memory_caps | FI_DIRECTED_RECV)) == 0) {
-    caps |= message_caps | FI_DIRECTED_RECV | (rma_possible ? memory_caps : 0);
+    caps |= message_caps | FI_DIRECTED_RECV | memory_caps;
   }
-  if ((caps & memory_caps) != 0 && !rma_possible) {
-    unmet(
-        "RMA and atomics need FI_MR_VIRT_ADDR, FI_MR_ALLOCATED and FI_MR_PROV_KEY in domain_attr->mr_mode, "
-        "or FI_PINION_MR_KEYS=application and no FI_MR_BASIC");
-  }
+  if ((caps & (FI_SOURCE_ERR | FI_SOURCE)) == FI_SOURCE_ERR) unmet("FI_SOURCE_ERR needs FI_SOURCE");
   caps = with_implied_modifiers(caps) | of_contexts;
   // FI_RMA_EVENT slows every remote access, so only those who ask get it.
   if ((caps & FI_RECV) != 0) caps |= FI_SOURCE | ((caps & FI_MSG) != 0 ? FI_MULTI_RECV : 0);
   return caps | FI_FENCE | FI_LOCAL_COMM;
 }
 
-fi_tx_attr transmit_attributes(const fi_tx_attr& hint, uint64_t caps) {
+fi_tx_attr transmit_attributes(const fi_tx_attr& hint, uint64_t caps, uint64_t order) {
   within_bits("tx_attr->op_flags", hint.op_flags, transmit_op_flags, FI_TYPE_OP_FLAGS);
-  within_bits("tx_attr->msg_order", hint.msg_order, message_order, FI_TYPE_MSG_ORDER);
   if (hint.comp_order != 0) unmet("tx_attr->comp_order asks for ordered completions");
   return {.caps = caps & transmit_caps,
           .op_flags = hint.op_flags,
-          .msg_order = message_order,
+          .msg_order = order,
           .inject_size = at_most("tx_attr->inject_size", hint.inject_size, max_inject_bytes),
           .size = queue_size("tx_attr->size", hint.size),
           .iov_limit = at_most("tx_attr->iov_limit", hint.iov_limit, max_iov_count),
@@ -132,20 +130,20 @@ fi_tx_attr transmit_attributes(const fi_tx_attr& hint, uint64_t caps) {
           .tclass = hint.tclass};
 }
 
-fi_rx_attr receive_attributes(const fi_rx_attr& hint, uint64_t caps) {
+fi_rx_attr receive_attributes(const fi_rx_attr& hint, uint64_t caps, uint64_t order) {
   within_bits("rx_attr->op_flags", hint.op_flags, receive_op_flags, FI_TYPE_OP_FLAGS);
-  within_bits("rx_attr->msg_order", hint.msg_order, message_order, FI_TYPE_MSG_ORDER);
   if (hint.comp_order != 0) unmet("rx_attr->comp_order asks for ordered completions");
   return {.caps = caps & receive_caps,
           .op_flags = hint.op_flags,
-          .msg_order = message_order,
+          .msg_order = order,
           // Past the budget, unexpected messages wait at their senders, so any amount is served.
           .total_buffered_recv = hint.total_buffered_recv,
           .size = queue_size("rx_attr->size", hint.size),
           .iov_limit = at_most("rx_attr->iov_limit", hint.iov_limit, max_iov_count)};
 }
 
-fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type) {
+fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type, uint64_t order) {
+  const size_t ordered_bytes = order != free_orders ? max_message_bytes : max_atomic_bytes;
   constexpr uint32_t protocol = FI_PROV_SPECIFIC | 'P' << 8 | 'N';
   // A program that asks for another provider by name also asks for that provider's protocol.
   if (hint.protocol != FI_PROTO_UNSPEC && hint.protocol != protocol && provider_alias().empty())
@@ -156,9 +154,9 @@ fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type) {
       .protocol = hint.protocol != FI_PROTO_UNSPEC ? hint.protocol : protocol,
       .protocol_version = wire_version,
       .max_msg_size = at_most("ep_attr->max_msg_size", hint.max_msg_size, max_message_bytes),
-      .max_order_raw_size = at_most("ep_attr->max_order_raw_size", hint.max_order_raw_size, max_atomic_bytes),
-      .max_order_war_size = at_most("ep_attr->max_order_war_size", hint.max_order_war_size, max_atomic_bytes),
-      .max_order_waw_size = at_most("ep_attr->max_order_waw_size", hint.max_order_waw_size, max_atomic_bytes),
+      .max_order_raw_size = at_most("ep_attr->max_order_raw_size", hint.max_order_raw_size, ordered_bytes),
+      .max_order_war_size = at_most("ep_attr->max_order_war_size", hint.max_order_war_size, ordered_bytes),
+      .max_order_waw_size = at_most("ep_attr->max_order_waw_size", hint.max_order_waw_size, ordered_bytes),
       .mem_tag_format = hint.mem_tag_format != 0 ? hint.mem_tag_format : generic_tag_format,
       .tx_ctx_cnt = at_most("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt, 1),
       .rx_ctx_cnt = at_most("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt, 1),
@@ -228,18 +226,16 @@ Hints::Hints(uint32_t api_version, const fi_info* given) : version(api_version) 
 
 InfoPtr match_attributes(const Hints& hints, fi_ep_type type, const Settings& settings) {
   InfoPtr info = copy_info(nullptr);
-  const auto mr_mode = mr_mode_for_rma(hints, settings.mr_keys);
-  info->caps = choose_caps(hints, mr_mode.has_value());
+  const uint64_t order = choose_order(hints);
+  const int mr_mode = mr_mode_for_rma(hints, settings.mr_keys);
+  info->caps = choose_caps(hints);
   info->handle = hints.info.handle;
-  *info->tx_attr = transmit_attributes(hints.tx, info->caps);
-  *info->rx_attr = receive_attributes(hints.rx, info->caps);
-  *info->ep_attr = endpoint_attributes(hints.ep, type);
+  *info->tx_attr = transmit_attributes(hints.tx, info->caps, order);
+  *info->rx_attr = receive_attributes(hints.rx, info->caps, order);
+  *info->ep_attr = endpoint_attributes(hints.ep, type, order);
   *info->domain_attr = domain_attributes(hints.domain, type, settings);
-  if (hints.version < FI_VERSION(1, 5)) {
-    info->domain_attr->mr_mode = mr_mode.value_or(mr_scalable);
-  } else if ((info->caps & memory_caps) != 0 || hints.domain.mr_mode == mr_basic) {
-    info->domain_attr->mr_mode = mr_mode.value_or(0);
-  }
+  if (hints.version < FI_VERSION(1, 5) || (info->caps & memory_caps) != 0 || hints.domain.mr_mode == mr_basic)
+    info->domain_attr->mr_mode = mr_mode;
   return info;
 }
 

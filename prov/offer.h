@@ -18,7 +18,7 @@ inline constexpr uint64_t transmit_caps =
     message_caps | memory_caps | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
 inline constexpr uint64_t receive_caps = message_caps | memory_caps | FI_RECV | FI_REMOTE_READ |
                                          FI_REMOTE_WRITE | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE |
-                                         FI_RMA_EVENT;
+                                         FI_SOURCE_ERR | FI_RMA_EVENT;
 inline constexpr uint64_t domain_caps = FI_LOCAL_COMM | FI_REMOTE_COMM;
 inline constexpr uint64_t all_caps = transmit_caps | receive_caps | domain_caps;
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "prov/offer.h"
+
 namespace pinion {
 namespace {
 
@@ -115,8 +117,16 @@ ssize_t Cq::read_error(fi_cq_err_entry* entry, uint64_t /*flags*/) {
   if (fabric.api_version >= FI_VERSION(1, 20)) {
     std::memcpy(bytes + error_source_offset, &failure->completion.source, sizeof(fi_addr_t));
   }
+  if (failure->unknown_source) {
+    std::array<char, max_error_data_bytes> address{};
+    size_t length = address.size();
+    domain().address_format().write(*failure->unknown_source, address.data(), &length);
+    entry->prov_errno = unknown_source;
+    error_data_.hand_over(fabric, {address.data(), length}, *entry);
+    return 1;
+  }
   const bool has_text = !failure->reason.empty();
-  if (!has_text && entry->err == FI_ECANCELED) entry->prov_errno = receive_cancelled;
+  if (!has_text && entry->err == FI_ECANCELED) entry->prov_errno = operation_cancelled;
   if (!has_text && entry->err == FI_ENOMSG) entry->prov_errno = peek_missed;
   error_data_.hand_over(fabric, failure->reason, *entry);
   return 1;

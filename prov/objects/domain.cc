@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "prov/cm/connected_endpoint.h"
+#include "prov/mr_modes.h"
 #include "prov/objects/av.h"
 #include "prov/objects/cntr.h"
 #include "prov/objects/cq.h"
@@ -18,6 +19,10 @@ constexpr uint64_t reg_mr = uint64_t{1} << 59;
 
 bool is_connected(const fi_info& info) noexcept {
   return info.ep_attr != nullptr && info.ep_attr->type == FI_EP_MSG;
+}
+
+MrMode stated_mr_mode(const fi_info& info) noexcept {
+  return info.domain_attr != nullptr ? mr_mode_of(info.domain_attr->mr_mode) : MrMode{};
 }
 
 std::optional<HelperThread::Mode> helper_mode(const fi_info& info, const Settings& settings) noexcept {
@@ -59,10 +64,12 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       fabric_(parent),
       settings_(read_settings()),
       address_format_(info.addr_format),
+      pages_stay_(!stated_mr_mode(info).unallocated),
       counts_rma_((info.caps & FI_RMA_EVENT) != 0),
       helper_mode_(helper_mode(info, settings_)),
       nic_(info, settings_),
-      regions_(settings_.mr_keys) {
+      // One without RMA was told of no mode, and Open MPI goes on to use it for RMA under the basic one.
+      regions_((info.caps & memory_caps) != 0 ? stated_mr_mode(info) : MrMode{}) {
   ops = &domain_ops;
   mr = &registration_ops;
 }
@@ -84,17 +91,10 @@ int Domain::control(int command, void* argument) {
   return command == FI_UNMAP_KEY ? 0 : -FI_ENOSYS;
 }
 
-Region& Domain::add_region(const iovec& range, Access access, Pin pin, bool counted, uint64_t requested_key) {
-  Region& region = regions_.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, access,
-                                   std::move(pin), counted || counts_rma_);
-  if (!regions_.has_application_keys() || !is_remote(access)) return region;
-  try {
-    require(regions_.publish(region, requested_key), FI_ENOKEY, "that key is in use");
-  } catch (...) {
-    regions_.remove(region);
-    throw;
-  }
-  return region;
+Region& Domain::add_region(const iovec& range, Access access, Pin pin, bool counted, RegionTerms terms) {
+  require(!terms.chosen_key || !regions_.is_taken(*terms.chosen_key), FI_ENOKEY, "that key is in use");
+  return regions_.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, access, std::move(pin),
+                         counted || counts_rma_, std::move(terms));
 }
 
 void Domain::remove_region(Region& region) {

@@ -35,6 +35,8 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
   [[nodiscard]] const OpenNic& nic() const noexcept { return nic_; }
   [[nodiscard]] const RegionTable& regions() const noexcept { return regions_; }
+  // FI_MR_ALLOCATED. A domain without RMA may lack it although its regions have the basic mode.
+  [[nodiscard]] bool pages_stay() const noexcept { return pages_stay_; }
 
   // The rest needs the lock.
   // For the connections of endpoints that have no event queue of their own. It may be null.
@@ -45,7 +47,7 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   }
 
   // `counted` is the region's own FI_RMA_EVENT. Throws Refusal if the application's key is in use.
-  Region& add_region(const iovec& range, Access access, Pin pin, bool counted, uint64_t requested_key);
+  Region& add_region(const iovec& range, Access access, Pin pin, bool counted, RegionTerms terms);
   void remove_region(Region& region);
   // Call before attach, and before taking the endpoint's lock.
   void prepare_for(GroupLock& endpoint_lock);
@@ -60,6 +62,7 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   Use<Fabric> fabric_;
   Settings settings_;
   AddressFormat address_format_;
+  bool pages_stay_;
   bool counts_rma_;  // FI_RMA_EVENT
   std::optional<HelperThread::Mode> helper_mode_;
   bool reports_registrations_ = false;

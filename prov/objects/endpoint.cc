@@ -58,6 +58,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
       destination_mask_(type == FI_EP_RDM ? ~fi_addr_t{0} : 0),
       any_source_(type == FI_EP_RDM && (info.caps & FI_DIRECTED_RECV) != 0 ? 0 : FI_ADDR_UNSPEC),
       counts_rma_((info.caps & FI_RMA_EVENT) != 0),
+      source_errors_((info.caps & FI_SOURCE_ERR) != 0),
       domain_(domain) {
   static fi_ops_ep endpoint_ops{.size = sizeof(fi_ops_ep),
                                 .cancel = Shim<&Endpoint::cancel>::call,
@@ -74,6 +75,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
     require(info.ep_attr->tx_ctx_cnt <= 1 && info.ep_attr->rx_ctx_cnt <= 1, FI_EINVAL,
             "shared and multiple contexts are not offered");
   }
+  if (info.tx_attr != nullptr) orders_ = info.tx_attr->msg_order;
   if (info.tx_attr != nullptr) transmit_.defaults = info.tx_attr->op_flags & transmit_op_flags;
   if (info.rx_attr != nullptr) receive_.defaults = info.rx_attr->op_flags & receive_op_flags;
   const bool has_primary = (info.caps & (message_caps | memory_caps)) != 0;
@@ -122,8 +124,11 @@ int Endpoint::get_name(void* address, size_t* length) { return format_.write(nam
 
 int Endpoint::bind(struct fid* other, uint64_t flags) {
   const Guard guard(domain_->lock());
-  require(!engine_, FI_EOPBADSTATE, "nothing can be bound to an enabled endpoint");
-  if (Cq* queue = Cq::from(other)) {
+  if (engine_) {
+    Cntr* counter = Cntr::from(other);
+    require(counter != nullptr, FI_EOPBADSTATE, "only a counter can be bound to an enabled endpoint");
+    bind_late_counter(*counter, flags);
+  } else if (Cq* queue = Cq::from(other)) {
     bind_queue(*queue, flags);
   } else if (Cntr* counter = Cntr::from(other)) {
     bind_counter(*counter, flags);
@@ -155,7 +160,7 @@ void Endpoint::bind_queue(Cq& queue, uint64_t flags) {
   }
 }
 
-void Endpoint::bind_counter(Cntr& counter, uint64_t flags) {
+void Endpoint::check_counter(const Cntr& counter, uint64_t flags) const {
   require(&counter.domain() == domain_.get(), FI_EDOMAIN, "the counter is another domain's");
   require((flags & ~(message_modifiers | memory_modifiers)) == 0, FI_EBADFLAGS,
           "unknown flags for a counter");
@@ -163,14 +168,35 @@ void Endpoint::bind_counter(Cntr& counter, uint64_t flags) {
     require((flags & counter_roles[i].flag) == 0 || !counters_[i], FI_EINVAL,
             "the endpoint has a counter for those operations already");
   }
+}
+
+void Endpoint::bind_counter(Cntr& counter, uint64_t flags) {
+  check_counter(counter, flags);
   for (size_t i = 0; i < counters_.size(); ++i) {
     if ((flags & counter_roles[i].flag) != 0) counters_[i] = Use(counter);
   }
   if ((flags & FI_SEND) != 0) counts_sends_ = true;
 }
 
+// fi_endpoint(3) does not allow it, but Sandia OpenSHMEM does it. It counts what ends from now on.
+void Endpoint::bind_late_counter(Cntr& counter, uint64_t flags) {
+  check_counter(counter, flags);
+  // Peers learn whether to report their RMA as they connect.
+  require((flags & (FI_REMOTE_READ | FI_REMOTE_WRITE)) == 0 || counts_rma_, FI_EOPBADSTATE,
+          "without FI_RMA_EVENT, a counter of remote accesses must be bound before fi_enable");
+  if (flags == 0) return;
+  lock_.join(counter.lock());
+  const Guard guard(lock_, Guard::visit);
+  counter.attach(*source_);
+  bind_counter(counter, flags);
+  for (const CounterRole& role : counter_roles) {
+    if ((flags & role.flag) != 0) engine_->bind_counter(role.binding, counter.counter());
+  }
+  guard.wake_sleepers();
+}
+
 Bindings Endpoint::bindings() const {
-  Bindings bound;
+  Bindings bound{.source_errors = source_errors_};
   if (transmit_.queue) bound.transmit_queue = &transmit_.queue->queue();
   if (receive_.queue) bound.receive_queue = &receive_.queue->queue();
   for (size_t i = 0; i < counters_.size(); ++i) {
@@ -230,6 +256,7 @@ void Endpoint::enable() {
     throw;
   }
   engine_->set_min_multi_receive(min_multi_receive_bytes_);
+  engine_->require_orders(orders_);
   for (Direction* direction : {&transmit_, &receive_})
     direction->flags = direction->defaults | direction->forced;
   receive_.refusal = -FI_EOPNOTSUPP;
@@ -301,11 +328,16 @@ void Endpoint::end_batch() {
   if (engine_) engine_->end_batch();
 }
 
-// By fi_endpoint(3), success says only that the request was made: an operation that has begun goes on.
+// By fi_endpoint(3), success says only that the request was made: an operation that has begun may yet
+// succeed.
 ssize_t Endpoint::cancel(void* context) {
   const Guard guard(lock_);
   if (!engine_) return -FI_EOPBADSTATE;
-  if (engine_->cancel(context)) trace(TraceEvent::cancel, reinterpret_cast<uintptr_t>(context), 0);
+  const auto has_failed = [context](const Direction& direction) {
+    return direction.queue && direction.queue->queue().cancel_failure(context);
+  };
+  if (engine_->cancel(context) || has_failed(receive_) || has_failed(transmit_))
+    trace(TraceEvent::cancel, reinterpret_cast<uintptr_t>(context), 0);
   guard.wake_sleepers();
   return 0;
 }

@@ -104,7 +104,9 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
                                                              {FI_REMOTE_READ, &Bindings::remote_reads}}};
 
   void bind_queue(Cq& queue, uint64_t flags);
+  void check_counter(const Cntr& counter, uint64_t flags) const;
   void bind_counter(Cntr& counter, uint64_t flags);
+  void bind_late_counter(Cntr& counter, uint64_t flags);
   [[nodiscard]] Bindings bindings() const;
   [[nodiscard]] std::vector<Waitable*> waitables() const;
   [[nodiscard]] RunningEndpoint running() noexcept { return {engine_.get(), source_, &lock_}; }
@@ -120,6 +122,8 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   fi_addr_t destination_mask_;
   fi_addr_t any_source_;
   bool counts_rma_;  // FI_RMA_EVENT
+  bool source_errors_;
+  uint64_t orders_ = 0;
   ProgressSource* source_ = nullptr;
   Use<Domain> domain_;
   Use<Av> addresses_;

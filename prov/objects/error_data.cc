@@ -69,8 +69,10 @@ const char* describe_error(int code, const void* data, char* buffer, size_t leng
   const auto* text = static_cast<const char*>(data);
   if (code == rejected_by_peer) {
     text = "the peer rejected the connection";
-  } else if (code == receive_cancelled) {
-    text = "the receive was cancelled";
+  } else if (code == operation_cancelled) {
+    text = "the operation was cancelled";
+  } else if (code == unknown_source) {
+    text = "the sender is not in the address vector";
   } else if (code == peek_missed) {
     text = "no such message has arrived";
   } else if (text == nullptr || *text == '\0') {

@@ -11,8 +11,10 @@ namespace pinion {
 inline constexpr int rejected_by_peer = 1 << 16;
 // The prov_errno of the two errors that a caller asks for. They have no err_data, as under the stock
 // providers, so programs read them into entries whose err_data they never set.
-inline constexpr int receive_cancelled = rejected_by_peer + 1;
+inline constexpr int operation_cancelled = rejected_by_peer + 1;
 inline constexpr int peek_missed = rejected_by_peer + 2;
+// The prov_errno of FI_SOURCE_ERR, whose err_data is an address.
+inline constexpr int unknown_source = rejected_by_peer + 3;
 
 // Each queue has one, and serialises the calls.
 class ErrorData {

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 
+#include "base/os/fault_guard.h"
 #include "memory/mappings.h"
 #include "prov/objects/endpoint.h"
 
@@ -38,31 +39,81 @@ void check_unpinned(const iovec& range, Access access) {
   }
 }
 
-// Empty if the region must do without.
-Pin pin_range(Domain& domain, const iovec& range, Access access) {
-  Pin pin;
-  if (range.iov_len == 0) return pin;
+void check_bounds(const iovec& range) {
   const auto address = reinterpret_cast<uintptr_t>(range.iov_base);
   if (address == 0) refuse_range(FI_EINVAL, range, "the address is null");
   if (range.iov_len > max_message_bytes || address + range.iov_len < address) {
     refuse_range(FI_EINVAL, range, "no address space is that large");
   }
-  // No adapter knows the application's keys.
-  const bool by_packets = is_remote(access) && domain.regions().has_application_keys();
-  RegistrationCache* cache = by_packets ? nullptr : domain.nic().cache();
+}
+
+void warn_unpinned(const iovec& range) {
+  PINION_WARN("a region of {} bytes could not be pinned: RMA to it goes as packets, which is slower",
+              range.iov_len);
+}
+
+// For pages that stay. `pin` takes the cache, if there is one, and returns what that gave.
+template <class Pinning>
+void pin_or_check(Domain& domain, const iovec& range, Access access, Pinning pin) {
+  check_bounds(range);
+  RegistrationCache* cache = domain.nic().cache();
   if (cache != nullptr) {
-    const bool exact = is_remote(access) && domain.settings().mr_close == MrClose::revoke;
-    const int result = exact ? cache->register_exact(range.iov_base, range.iov_len, access, pin)
-                             : cache->acquire(range.iov_base, range.iov_len, access, pin);
-    if (result == 0) return pin;
+    const int result = pin(*cache);
+    if (result == 0) return;
     if (result != -FI_ENOMEM) throw Refusal(-result, "the range cannot be registered");
   }
   check_unpinned(range, access);
-  if (cache != nullptr && is_remote(access)) {
-    PINION_WARN("a region of {} bytes could not be pinned: RMA to it goes as packets, which is slower",
-                range.iov_len);
-  }
+  if (cache != nullptr && is_remote(access)) warn_unpinned(range);
+}
+
+// For a region that peers cannot reach, or whose key holds the adapter's. Empty if it must do without.
+Pin pin_range(Domain& domain, const iovec& range, Access access) {
+  Pin pin;
+  // The cache follows pages that are replaced, which a pin cannot.
+  if (range.iov_len == 0 || (!is_remote(access) && !domain.pages_stay())) return pin;
+  pin_or_check(domain, range, access, [&](RegistrationCache& cache) {
+    const bool exact = is_remote(access) && domain.settings().mr_close == MrClose::revoke;
+    return exact ? cache.register_exact(range.iov_base, range.iov_len, access, pin)
+                 : cache.acquire(range.iov_base, range.iov_len, access, pin);
+  });
   return pin;
+}
+
+Backing backing_of(const iovec& range, Access access) noexcept {
+  const Range addresses = Range::of(range.iov_base, range.iov_len);
+  const bool usable = addresses.size() == range.iov_len &&
+                      is_usable(addresses.whole_pages(), allows(access, Access::remote_write));
+  return usable ? Backing::replaceable : Backing::sparse;
+}
+
+// For a region that peers must ask about.
+RegionTerms terms_for(Domain& domain, const iovec& range, Access access, uint64_t requested_key) {
+  const MrMode mode = domain.regions().mode();
+  RegionTerms terms;
+  if (mode.chosen_keys) terms.chosen_key = requested_key;
+  if (range.iov_len == 0) return terms;
+  const auto lease = [&](RegistrationCache& cache) {
+    return cache.lease(range.iov_base, range.iov_len, access, !mode.unallocated, terms.lease);
+  };
+  if (!mode.unallocated) {
+    pin_or_check(domain, range, access, lease);
+    return terms;
+  }
+  if (range.iov_len - 1 > UINTPTR_MAX - reinterpret_cast<uintptr_t>(range.iov_base))
+    refuse_range(FI_EINVAL, range, "no address space is that large");
+  FaultGuard::install();
+  terms.backing = backing_of(range, access);
+  RegistrationCache* cache = terms.backing == Backing::replaceable ? domain.nic().cache() : nullptr;
+  if (cache == nullptr) return terms;
+  if (lease(*cache) != 0) {
+    warn_unpinned(range);
+  } else if (!terms.lease) {
+    PINION_INFO(
+        "no monitor can watch the {} bytes at {}, and mr_mode lacks FI_MR_ALLOCATED: RMA to them goes as "
+        "packets",
+        range.iov_len, range.iov_base);
+  }
+  return terms;
 }
 
 int register_vector(Domain& domain, const iovec* ranges, size_t count, uint64_t access, uint64_t offset,
@@ -102,11 +153,13 @@ Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_k
   const Access rights = access_of(access);
   domain.lock().refuse_if_inherited();
   // Pinning is slow, so threads do it side by side.
-  Pin pin = pin_range(domain, range, rights);
+  const bool is_asked_about = is_remote(rights) && !domain.regions().mode().is_basic();
+  Pin pin = is_asked_about ? Pin() : pin_range(domain, range, rights);
+  RegionTerms terms = is_asked_about ? terms_for(domain, range, rights, requested_key) : RegionTerms{};
   const Guard guard(domain.lock());
-  region_ = &domain.add_region(range, rights, std::move(pin), (flags & FI_RMA_EVENT) != 0, requested_key);
+  region_ = &domain.add_region(range, rights, std::move(pin), (flags & FI_RMA_EVENT) != 0, std::move(terms));
   mem_desc = std::bit_cast<void*>(region_->key);
-  key = domain.regions().has_application_keys() ? requested_key : region_->key;
+  key = domain.regions().mode().chosen_keys ? requested_key : region_->key;
   try {
     if (Eq* events = domain.registration_events()) events->push(FI_MR_COMPLETE, {&fid, context});
   } catch (...) {
@@ -143,7 +196,7 @@ int Mr::give_raw_key(const struct fi_mr_raw_attr* request) const noexcept {
   if (request->raw_key == nullptr) return -FI_EINVAL;
   const uint64_t raw = htole64(key);
   std::memcpy(request->raw_key, &raw, sizeof raw);
-  if (request->base_addr != nullptr) *request->base_addr = region_->remote_address();
+  if (request->base_addr != nullptr) *request->base_addr = region_->remote_address;
   return 0;
 }
 

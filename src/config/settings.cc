@@ -162,8 +162,8 @@ constexpr std::array knobs{
           "Whether closing a region with remote rights kills its key at once, or leaves it in the cache"},
          read_word<&Settings::mr_close, mr_close_words>},
     Knob{{"mr_keys", "provider or application", "provider",
-          "Who chooses the keys of regions. With application, addresses are offsets and all RMA goes as "
-          "packets; every process of a job must agree"},
+          "With application, fi_getinfo clears FI_MR_PROV_KEY and FI_MR_VIRT_ADDR, for a program that offers "
+          "them and then uses keys and offsets of its own"},
          read_word<&Settings::mr_keys, mr_keys_words>},
     Knob{{"unexpected_max", "unlimited, or a size such as 65536, 64K, 64MiB or 1.5G", "64M",
           "Each endpoint's budget for messages that arrive before their receives"},

@@ -9,8 +9,10 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
+#include "base/address.h"
 #include "core/wakeup.h"
 
 namespace pinion {
@@ -31,6 +33,7 @@ struct FailedCompletion {
   int error;
   size_t overflow_bytes;
   std::string reason;
+  std::optional<Address> unknown_source;  // with FI_SOURCE_ERR
 };
 
 // Successes and failures are read in the order in which they were pushed.
@@ -48,6 +51,10 @@ class CompletionQueue {
   // `error` is a positive FI_E code; `reason` is what fi_cq_strerror will say.
   void push_error(const Completion& completion, int error, size_t overflow_bytes,
                   std::string_view reason) noexcept;
+  void push_unknown_source(const Completion& completion, const Address& source) noexcept;
+  // Turns an unread failure of this operation into FI_ECANCELED, and returns whether there was one. A program
+  // that cancels an operation may take no other error for its end.
+  bool cancel_failure(const void* context) noexcept;
   // So many entries are unread that new transmit operations should get FI_EAGAIN.
   [[nodiscard]] bool backlogged() const noexcept { return tail_ - head_ + failures_.size() >= backlog_; }
 
@@ -75,12 +82,15 @@ class CompletionQueue {
   struct QueuedFailure {
     uint64_t position;  // the tail when it was pushed
     FailedCompletion failure;
+    bool indexed = false;  // this one and all before it
   };
   static constexpr uint64_t never = UINT64_MAX;
 
   [[gnu::cold]] bool grow() noexcept;
   void shrink() noexcept;
   bool resize(size_t capacity) noexcept;
+  void push_failure(FailedCompletion failure);
+  void unindex(const QueuedFailure& queued) noexcept;
   void note_overrun() noexcept;
   void find_next_failure() noexcept;
 
@@ -92,6 +102,7 @@ class CompletionQueue {
   size_t backlog_;
   WakeList sleepers_;
   std::list<QueuedFailure> failures_;
+  std::unordered_multimap<const void*, QueuedFailure*> by_context_;  // filled only by cancel_failure
   uint64_t overrun_position_ = never;
   uint64_t grown_ns_ = 0;
 };

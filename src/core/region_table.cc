@@ -28,7 +28,8 @@ uint32_t RegionTable::take_slot() {
   return std::exchange(oldest_free_, slot_at(oldest_free_).next_free);
 }
 
-Region& RegionTable::insert(uint64_t address, size_t length, Access access, Pin pin, bool counted) {
+Region& RegionTable::insert(uint64_t address, size_t length, Access access, Pin pin, bool counted,
+                            RegionTerms terms) {
   // A key of another domain, or of an earlier process, should not open a region here.
   if (slot_count_ == 0) serial_ = static_cast<uint32_t>(random_u64());
   const uint32_t index = take_slot();
@@ -43,16 +44,20 @@ Region& RegionTable::insert(uint64_t address, size_t length, Access access, Pin 
                       .software_only = !direct,
                       .readable = readable,
                       .counted = counted};
-  slot.region = {address, length, access, key.encode(), std::move(pin)};
-  slot.open_key.store(slot.region.key, std::memory_order_release);
-  return slot.region;
-}
-
-bool RegionTable::publish(Region& region, uint64_t chosen_key) {
-  const std::lock_guard guard(published_mutex_);
-  if (!published_.emplace(chosen_key, &region).second) return false;
-  region.chosen_key = chosen_key;
-  return true;
+  Region& region = slot.region;
+  region = {std::move(terms), address,       mode_.offsets ? 0 : address, length, access,
+            key.encode(),     std::move(pin)};
+  if (region.chosen_key) {
+    try {
+      const std::lock_guard guard(published_mutex_);
+      published_.emplace(*region.chosen_key, &region);
+    } catch (...) {
+      remove(region);
+      throw;
+    }
+  }
+  slot.open_key.store(region.key, std::memory_order_release);
+  return region;
 }
 
 Region* RegionTable::find_published(uint64_t chosen_key) const noexcept {

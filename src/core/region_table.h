@@ -11,36 +11,49 @@
 #include <unordered_map>
 
 #include "core/counter.h"
+#include "core/mr_mode.h"
 #include "core/region_key.h"
 #include "memory/cache/registration_cache.h"
 
 namespace pinion {
 
-struct Region {
+// What stands behind a region's addresses.
+enum class Backing : uint8_t {
+  fixed,        // the same pages for as long as it is open
+  replaceable,  // usable memory when it was registered, which the program may change
+  sparse,       // anything, or nothing
+};
+
+// What a region has beyond the usual, unless the mode is basic.
+struct RegionTerms {
+  Backing backing = Backing::fixed;
+  std::unique_ptr<Lease> lease;        // null if peers must send packets
+  std::optional<uint64_t> chosen_key;  // the application's
+};
+
+struct Region : RegionTerms {
   uint64_t address = 0;
+  uint64_t remote_address = 0;  // what peers call its first byte
   size_t length = 0;
   Access access = Access::local_read;
   uint64_t key = 0;
-  Pin pin;                             // empty without an adapter, or if pinning failed
-  Counter* counter = nullptr;          // counts remote writes
-  std::optional<uint64_t> chosen_key;  // the application's; peers then address the region by offset
+  Pin pin;                     // empty without an adapter, with a lease, or if pinning failed
+  Counter* counter = nullptr;  // counts remote writes
 
-  // What peers call its first byte.
-  [[nodiscard]] uint64_t remote_address() const noexcept { return chosen_key ? 0 : address; }
   // Where in this process a peer's address is.
-  [[nodiscard]] uint64_t locate(uint64_t remote) const noexcept {
-    return remote - remote_address() + address;
-  }
+  [[nodiscard]] uint64_t locate(uint64_t remote) const noexcept { return remote - remote_address + address; }
 };
 
 class RegionTable {
  public:
-  explicit RegionTable(MrKeys keys = MrKeys::provider) noexcept : keys_(keys) {}
+  explicit RegionTable(MrMode mode = {}) noexcept : mode_(mode) {}
 
   // Gives the region a slot and its key; `counted` is RegionKey's. Throws Error or bad_alloc.
-  Region& insert(uint64_t address, size_t length, Access access, Pin pin, bool counted);
-  // With application keys: opens the region to peers. False if the key is taken. Throws bad_alloc.
-  [[nodiscard]] bool publish(Region& region, uint64_t chosen_key);
+  Region& insert(uint64_t address, size_t length, Access access, Pin pin, bool counted,
+                 RegionTerms terms = {});
+  [[nodiscard]] bool is_taken(uint64_t chosen_key) const noexcept {
+    return find_published(chosen_key) != nullptr;
+  }
   // No later lookup finds the region. Those who found it earlier may go on using it until remove().
   void hide(const Region& region) noexcept;
   void remove(Region& region) noexcept;
@@ -51,11 +64,11 @@ class RegionTable {
     Slot& slot = slot_at(index);
     return slot.open_key.load(std::memory_order_acquire) == key ? &slot.region : nullptr;
   }
-  // As find, by the key that peers use.
+  // As find, by the key that peers use. A chosen one takes a lock.
   [[nodiscard]] Region* find_remote(uint64_t key) const noexcept {
-    return has_application_keys() ? find_published(key) : find(key);
+    return mode_.chosen_keys ? find_published(key) : find(key);
   }
-  [[nodiscard]] bool has_application_keys() const noexcept { return keys_ == MrKeys::application; }
+  [[nodiscard]] const MrMode& mode() const noexcept { return mode_; }
 
  private:
   static constexpr uint32_t none = UINT32_MAX;
@@ -77,7 +90,7 @@ class RegionTable {
   uint32_t take_slot();
   [[nodiscard]] Region* find_published(uint64_t chosen_key) const noexcept;
 
-  MrKeys keys_;
+  MrMode mode_;
   std::atomic<size_t> slot_count_{0};
   std::array<std::unique_ptr<Chunk>, max_slots / chunk_slots> chunks_;
   mutable std::shared_mutex published_mutex_;

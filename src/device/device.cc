@@ -71,6 +71,13 @@ Report interpret(const ibv_async_event& event, uint8_t port) noexcept {
   }
 }
 
+// Above every real address, and with the range's own alignment, which lets the adapter use huge pages.
+uint64_t unused_base(Range range) noexcept {
+  constexpr uint64_t step = uint64_t{1} << 30;
+  static constinit std::atomic<uint64_t> next{address_limit};
+  return next.fetch_add((range.size() / step + 2) * step) + range.start % step;
+}
+
 }  // namespace
 
 void log_close_failure(int error) noexcept {
@@ -133,11 +140,14 @@ int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) n
   std::unique_ptr<MemoryRegion> region(new (std::nothrow) MemoryRegion);
   if (!region) return ENOMEM;
   if (!kernel_copies) region->copied.emplace(range, rdma_core_hides_pages_);
-  region->handle.reset((ibv_reg_mr)(pd_.get(), address, length, flags));
+  const bool own_base = allows(access, Access::own_base);
+  const uint64_t base = own_base ? unused_base(range) : range.start;
+  region->handle.reset(own_base ? ibv_reg_mr_iova2(pd_.get(), address, length, base, flags)
+                                : (ibv_reg_mr)(pd_.get(), address, length, flags));
   if (!region->handle) return last_errno();
   // Hiding is needless here, and a child would crash on the buffer's neighbours on the heap.
   if (kernel_copies && rdma_core_hides_pages_) show_to_children(range);
-  keys = {region->handle->lkey, region->handle->rkey, region.release()};
+  keys = {region->handle->lkey, region->handle->rkey, region.release(), base};
   return 0;
 }
 

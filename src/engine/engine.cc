@@ -36,6 +36,7 @@ Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addr
       // Transfers come first, since the end of each ends its owner too.
       connections_(links_, {&sources_, &sinks_, &sender_, &initiator_, &transmits_, &receiver_}, *stats_,
                    peers_, scheduler_, outbox_, flow_, completions_),
+      cancellations_(scheduler_, outbox_, transmits_, sources_, sinks_, initiator_, connections_),
       census_(pools_, *stats_, scheduler_) {
   stats_->address = links.name;
   stats_->polled_ns.set(scheduler_.clock_ns());
@@ -140,6 +141,13 @@ void Engine::flush_links() noexcept {
   for (const auto& link : links_) link->flush();
 }
 
+bool Engine::cancel(void* context) noexcept {
+  if (receiver_.cancel(context)) return true;
+  const bool found = cancellations_.cancel(context) || receiver_.cancel_matched(context);
+  end_call(0);
+  return found;
+}
+
 void Engine::shut_down(fi_addr_t index) noexcept {
   constexpr Failure shut{FI_ECANCELED, "the connection was shut down"};
   if (Peer* peer = peers_.known(index)) connections_.abort(*peer, shut);
@@ -237,11 +245,10 @@ void Engine::serve(Peer& peer) noexcept {
   if (!Outbox::serve(peer)) return scheduler_.block(peer);
   bool finished = true;
   if (peer.connection->phase == Phase::open) {
-    if (peer.transmits->fenced_count != 0) {
-      while (Transmit* transmit = transmits_.take_unfenced(peer)) enqueue(*transmit);
-    }
-    if (!peer.initiator->queue.empty()) finished &= initiator_.serve(peer);
-    if (!peer.sender->queue.empty()) finished &= sender_.serve(peer);
+    do {
+      if (!peer.initiator->queue.empty()) finished &= initiator_.serve(peer);
+      if (!peer.sender->queue.empty()) finished &= sender_.serve(peer);
+    } while (peer.transmits->fenced_count != 0 && release_fenced(peer));
   }
   if (!peer.stalled->empty()) finished &= sinks_.serve(peer);
   if (!peer.copying->empty()) finished &= sources_.serve(peer);
@@ -253,12 +260,20 @@ void Engine::serve(Peer& peer) noexcept {
   if (scheduler_.has_waiting()) waker_.poll(precise_now_ns());
 }
 
+// Returns whether there was any that no longer has to wait.
+bool Engine::release_fenced(Peer& peer) noexcept {
+  const uint32_t before = peer.transmits->fenced_count;
+  while (Transmit* transmit = transmits_.take_unfenced(peer)) enqueue(*transmit);
+  return peer.transmits->fenced_count != before && peer.outbox->writable;
+}
+
 void Engine::tick(uint64_t elapsed_ns) noexcept {
   for (const auto& link : links_) link->tick(scheduler_.clock_ns());
   const bool attended =
       helper_sees_ == nullptr || helper_sees_->take_poll(Attendance::timers) || helper_sees_->is_asleep();
   // A program that is computing is not stuck, so its peers need no loan.
   flow_.tick(attended ? elapsed_ns : 0);
+  cancellations_.tick();
   awaits_remote_node_ = false;
   scheduler_.for_each_watched([this](Peer& peer) {
     const bool awaited = peer.is_awaited() || peer.flow->asked == FlowState::Asked::and_waiting;
@@ -281,7 +296,7 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
 }
 
 bool Engine::prepare_sleep() noexcept {
-  bool needs_tick = awaits_remote_node_ || flow_.needs_tick();
+  bool needs_tick = awaits_remote_node_ || flow_.needs_tick() || cancellations_.needs_tick();
   pools_.for_each([&needs_tick](const auto& pool) { needs_tick |= pool.wants_trim(); });
   return scheduler_.prepare_sleep(links_, needs_tick,
                                   scheduler_.has_waiting() ? waker_.scan(precise_now_ns()) : 0);

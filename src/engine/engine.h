@@ -10,6 +10,7 @@
 
 #include "core/progress_source.h"
 #include "core/summons.h"
+#include "engine/cancel/cancellations.h"
 #include "engine/census.h"
 #include "engine/connection/connections.h"
 #include "engine/peer/waker.h"
@@ -49,8 +50,8 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   }
   // What those injects hold that were queued and have not ended.
   [[nodiscard]] size_t queued_inject_bytes() const noexcept { return transmits_.queued_inject_bytes(); }
-  // Cancels one receive that has not matched. Returns whether there was one.
-  bool cancel(void* context) noexcept { return receiver_.cancel(context); }
+  // Cancels one operation, and returns whether there was one. A receive that has matched goes on.
+  bool cancel(void* context) noexcept;
   // Ends the connection to a peer, if one is named, at once. On return its operations, and every receive that
   // had not matched, have completed with FI_ECANCELED, and none of their buffers is touched any more.
   void shut_down(fi_addr_t peer) noexcept;
@@ -58,6 +59,9 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   [[nodiscard]] ssize_t send_notice(fi_addr_t peer, std::span<const std::byte> notice) noexcept;
 
   void set_min_multi_receive(size_t bytes) noexcept { receiver_.set_min_multi_receive(bytes); }
+  void bind_counter(Counter* Bindings::*role, Counter& counter) noexcept { completions_.bind(role, counter); }
+  // FI_ORDER bits, before the first transmit.
+  void require_orders(uint64_t orders) noexcept { transmits_.require_orders(orders); }
   // Call after the address table has changed. A removed peer is freed once its traffic has ended.
   void address_inserted(fi_addr_t index) noexcept;
   void address_removed(fi_addr_t index) noexcept;
@@ -107,6 +111,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   void serve_scheduled() noexcept;
   void serve(Peer& peer) noexcept;
   void read_clock() noexcept;
+  bool release_fenced(Peer& peer) noexcept;
   void tick(uint64_t elapsed_ns) noexcept;
 
   // routing.cc: what the links report.
@@ -147,6 +152,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   RmaTarget target_;
   Receiver receiver_;
   Connections connections_;
+  Cancellations cancellations_;
   Census census_;
 };
 

@@ -58,6 +58,7 @@ inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept
     case segment:         return to(receiver_, &Receiver::on_segment);
     case announce:        return to(receiver_, &Receiver::on_announce);
     case matched:         return to(sender_, &Sender::on_matched);
+    case recall:          return to(receiver_, &Receiver::on_recall);
     case pull:            return to(sources_, &Sources::on_pull);
     case release:         return to(sources_, &Sources::on_release);
     case done:            return to(sources_, &Sources::on_done);
@@ -70,6 +71,8 @@ inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept
     case accessed:        return to(target_, &RmaTarget::on_accessed);
     case atomic:          return to(target_, &RmaTarget::on_atomic);
     case flush:           return to(target_, &RmaTarget::on_flush);
+    case key_query:       return to(target_, &RmaTarget::on_key_query);
+    case key_answer:      return to(initiator_, &RmaInitiator::on_key_answer);
     case flushed:         return to(transmits_, &Transmits::on_flushed);
     case write_reply:     return to(initiator_, &RmaInitiator::on_write_reply);
     case atomic_reply:    return to(initiator_, &RmaInitiator::on_atomic_reply);

@@ -106,6 +106,13 @@ bool is_accessible(Range pages, bool for_writing) noexcept {
   return true;
 }
 
+bool is_usable(Range pages, bool for_writing) noexcept {
+  constexpr size_t short_bytes = size_t{4} << 20;
+  const int advice = for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
+  return (pages.size() <= short_bytes && syscall(SYS_madvise, pages.start, pages.size(), advice) == 0) ||
+         (is_mapped(pages) && is_accessible(pages, for_writing));
+}
+
 size_t count_mappings() noexcept {
   ProcFile maps(maps_path);
   size_t count = 0;

@@ -37,6 +37,8 @@ bool is_file_mapping(Range bounds) noexcept;
 bool is_mapped(Range pages) noexcept;
 // Whether mapped pages can be read, or written, without a signal. A large range stays as sparse as it is.
 bool is_accessible(Range pages, bool for_writing) noexcept;
+// Both of the above, in one system call if the range is short.
+bool is_usable(Range pages, bool for_writing) noexcept;
 size_t count_mappings() noexcept;
 size_t max_mappings() noexcept;
 

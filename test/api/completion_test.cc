@@ -24,7 +24,7 @@ TEST(Completions, ACancelOrAMissedPeekIsReadIntoAnUninitialisedEntry) {
     Bytes bytes(8);
     r.start_receive(0, bytes);
     must(fi_cancel(&r.ep->fid, bytes.data()));
-    expect_error(FI_ECANCELED, "the receive was cancelled");
+    expect_error(FI_ECANCELED, "the operation was cancelled");
     const fi_msg_tagged peek{.addr = FI_ADDR_UNSPEC, .context = &r};
     must(fi_trecvmsg(r.ep, &peek, FI_PEEK | FI_COMPLETION));
     expect_error(FI_ENOMSG, "no such message has arrived");

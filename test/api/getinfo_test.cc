@@ -69,7 +69,8 @@ TEST(Getinfo, EnablesOnlyWhatWasAskedFor) {
     EXPECT_EQ(rma->caps & (FI_READ | FI_REMOTE_WRITE | FI_SEND | FI_RMA_EVENT), FI_READ | FI_REMOTE_WRITE);
     const auto plain = ask([](fi_info& hints) { hints.domain_attr->mr_mode = 0; });
     ASSERT_TRUE(plain);
-    EXPECT_EQ(plain->caps & (FI_MSG | FI_RMA | FI_ATOMIC), FI_MSG);
+    EXPECT_EQ(plain->caps & (FI_MSG | FI_RMA | FI_ATOMIC | FI_SOURCE_ERR), FI_MSG | FI_RMA | FI_ATOMIC);
+    EXPECT_EQ(plain->tx_attr->msg_order & (FI_ORDER_RAW | FI_ORDER_RMA_WAW | FI_ORDER_SAW), 0);
   });
 }
 
@@ -112,8 +113,9 @@ TEST(Getinfo, SaysWhyHintsCannotBeMet) {
       {"caps asks for FI_TRIGGER", [](fi_info& hints) { hints.caps = FI_MSG | FI_TRIGGER; }},
       {"caps asks for unknown bits", [](fi_info& hints) { hints.caps = FI_MSG | uint64_t{1} << 39; }},
       {"ep_attr->type must be", [](fi_info& hints) { hints.ep_attr->type = FI_EP_DGRAM; }},
-      {"need FI_MR_VIRT_ADDR", [](fi_info& hints) { hints.caps = FI_RMA, hints.domain_attr->mr_mode = 0; }},
-      {"msg_order asks for FI_ORDER_RAW", [](fi_info& hints) { hints.tx_attr->msg_order = FI_ORDER_RAW; }},
+      {"FI_SOURCE_ERR needs FI_SOURCE", [](fi_info& hints) { hints.caps = FI_MSG | FI_SOURCE_ERR; }},
+      {"msg_order asks for unknown bits",
+       [](fi_info& hints) { hints.tx_attr->msg_order = uint64_t{1} << 50; }},
       {"inject_size is 1025, and the limit is 1024",
        [](fi_info& hints) { hints.tx_attr->inject_size = 1025; }},
       {"iov_limit is 5", [](fi_info& hints) { hints.rx_attr->iov_limit = 5; }},

@@ -244,46 +244,6 @@ TEST(MemoryRegion, EachHasItsOwnCounter) {
   });
 }
 
-TEST(MemoryRegion, TheApplicationMayChooseKeysAndAddressByOffset) {
-  const Options no_modes{.hints = [](fi_info& hints) { hints.domain_attr->mr_mode = 0; }};
-  run_ranks({.job = {.settings = {{"FI_PINION_MR_KEYS", "application"}}}, .options = no_modes}, [](Rank&
-                                                                                                       rank) {
-    EXPECT_EQ(rank.info->domain_attr->mr_mode, 0);
-    std::vector<uint8_t> window(200000);
-    fid_mr* mr = nullptr;
-    const auto register_as = [&](uint64_t key) {
-      return fi_mr_reg(rank.domain, window.data(), window.size(), remote_rights, 0, key, 0, &mr, nullptr);
-    };
-    must(register_as(0));
-    Owned<fid_mr> region(mr);
-    EXPECT_EQ(fi_mr_key(mr), 0);
-    EXPECT_EQ(register_as(0), -FI_ENOKEY);
-    Process::barrier();
-    for (const size_t length : {8, 100000}) {
-      if (rank.rank == 0) break;
-      const std::vector<uint8_t> sent(length, 5);
-      std::vector<uint8_t> read(length);
-      EXPECT_EQ(rank.write(0, sent, {window.size() - length, 0}), 0);
-      EXPECT_EQ(rank.read(0, read, {window.size() - length, 0}), 0);
-      EXPECT_EQ(read, sent);
-      EXPECT_EQ(rank.write(0, sent, {window.size() - length + 1, 0}), FI_EACCES);
-      EXPECT_EQ(rank.write(0, sent, {0, 1}), FI_EACCES);
-    }
-    uint8_t one = 1;
-    rank.post([&] { return fi_atomic(rank.ep, &one, 1, nullptr, 0, 3, 0, FI_UINT8, FI_SUM, &one); });
-    rank.complete(&one);
-    Process::barrier();
-    if (rank.rank == 0) {
-      EXPECT_EQ((std::array{window[3], window[99999], window[100000]}), (std::array<uint8_t, 3>{2, 0, 5}));
-      region.reset();
-    }
-    Process::barrier();
-    EXPECT_EQ(rank.write(0, std::array{one}, {0, 0}), FI_EACCES);
-    Process::barrier();
-  });
-}
-
-// The first thread takes the lock with plain stores, and the second must end that without losing an update.
 TEST(Locking, ASecondThreadMayComeAtAnyMoment) {
   run_processes({.ranks = 1}, [](Process&) {
     for (int round = 0; round < scaled(20, 2); ++round) {

@@ -1,6 +1,8 @@
 // What one operation promises about others: fences, completion levels on counters, and FI_MORE.
 #include <atomic>
 
+#include <algorithm>
+
 #include "api/transfers.h"
 
 namespace pinion::test {

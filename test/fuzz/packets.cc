@@ -8,6 +8,7 @@
 #include "engine/engine.h"
 #include "engine/wire/wire.h"
 #include "memory/budget/loan_ceiling.h"
+#include "memory/mappings.h"
 #include "observe/log.h"
 #include "test/fuzz/scripted_link.h"
 
@@ -23,7 +24,8 @@ uint64_t random_u64() noexcept { return 1; }
 std::string host_name() { return "fuzzer"; }
 const char* error_text(int /*code*/) noexcept { return "an error"; }
 size_t loan_ceiling_bytes(size_t /*loaned*/) noexcept { return 0; }
-void deregister(Registration& /*registration*/) noexcept { fuzz::check(false, "nothing is pinned here"); }
+bool is_usable(Range /*pages*/, bool /*for_writing*/) noexcept { return true; }
+void release(Registration& /*registration*/) noexcept { fuzz::check(false, "nothing is pinned here"); }
 
 namespace fuzz {
 namespace {
@@ -42,7 +44,7 @@ constexpr LogSink quiet_sink{[](LogLevel level) noexcept { return level == LogLe
                              }};
 
 // The words that follow the prefix: a request's name, a length, an address, a key, an outcome, an atomic's
-// two words, or anything. A payload may follow a plus.
+// two words, a key's bits, or anything. A payload may follow a plus.
 const char* layout_of(Kind kind) {
   switch (kind) {
     case Kind::eager:
@@ -82,7 +84,12 @@ const char* layout_of(Kind kind) {
     case Kind::goodbye:
       return "l";
     case Kind::matched:
+    case Kind::recall:
       return "n";
+    case Kind::key_query:
+      return "k";
+    case Kind::key_answer:
+      return "oolob";
     default:
       return "";
   }
@@ -90,7 +97,7 @@ const char* layout_of(Kind kind) {
 
 class Script {
  public:
-  Script(const uint8_t* data, size_t size) : input_(data, size) {
+  Script(const uint8_t* data, size_t size) : input_(data, size), regions_({.offsets = input_.ConsumeBool()}) {
     clock_ns = 0;
     LinkSet links{.name = own_name};
     auto link = std::make_unique<ScriptedLink>(input_.ConsumeBool() ? LinkKind::local : LinkKind::verbs);
@@ -101,6 +108,7 @@ class Script {
     engine_ =
         Engine::create(std::move(links), {.unexpected_max_bytes = budget_bytes, .unexpected_strict = true},
                        addresses_, regions_, {.transmit_queue = &queue_, .receive_queue = &queue_});
+    engine_->require_orders(input_.ConsumeBool() ? costly_orders : 0);
     toggle_region();
   }
 
@@ -153,6 +161,8 @@ class Script {
         return region_address_ + (choice < 128 ? 0 : any_length());
       case 'k':
         return region_key_;
+      case 'b':
+        return uint64_t{choice % 16U} << 32;
       case 'x':
         return any_length() | (choice < 128 ? 0 : any_length()) << 32;
       case 'y':
@@ -180,7 +190,7 @@ class Script {
 
   void packet() {
     on_channel([this](ScriptedChannel& channel) {
-      wire::Prefix prefix{static_cast<Kind>(input_.ConsumeIntegralInRange<uint8_t>(0, 31)),
+      wire::Prefix prefix{static_cast<Kind>(input_.ConsumeIntegralInRange<uint8_t>(0, 35)),
                           input_.ConsumeIntegral<uint8_t>()};
       const auto oddity = input_.ConsumeIntegral<uint8_t>();
       if (oddity % 8 == 1) prefix.acks = input_.ConsumeIntegralInRange<uint16_t>(0, 3);
@@ -268,7 +278,8 @@ class Script {
     const RegionKey key{.software_only = input_.ConsumeBool(), .readable = input_.ConsumeBool()};
     const size_t length = any_length();
     post(length, [&](auto buffer, void* context) {
-      return engine_->rma({buffer, length, 0, flags, 0, key.encode(), 0, context, 0});
+      return engine_->rma({buffer, length, 0, flags, 0,
+                           regions_.mode().is_basic() ? key.encode() : length % 4, 0, context, 0});
     });
   }
 
@@ -303,11 +314,11 @@ class Script {
       return;
     }
     region_memory_.resize(region_bytes);
-    region_address_ = reinterpret_cast<uintptr_t>(region_memory_.data());
-    region_key_ = regions_
-                      .insert(region_address_, region_bytes,
-                              Access::local_write | Access::remote_read | Access::remote_write, {}, false)
-                      .key;
+    const Region& region =
+        regions_.insert(reinterpret_cast<uintptr_t>(region_memory_.data()), region_bytes,
+                        Access::local_write | Access::remote_read | Access::remote_write, {}, false);
+    region_address_ = region.remote_address;
+    region_key_ = region.key;
   }
 
   void reap() {

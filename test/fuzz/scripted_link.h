@@ -89,6 +89,10 @@ class ScriptedChannel final : public Channel {
   }
 
   void close() noexcept override { is_closing = true; }
+  void abort() noexcept override {
+    close();
+    transfers.clear();
+  }
 
   // Touches what an adapter still may, so that the sanitizer sees memory that was given up too early.
   void touch_lent_memory() const {

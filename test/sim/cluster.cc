@@ -78,7 +78,7 @@ Seat& Cluster::add(Node& node) {
 
 void Cluster::start(Seat& seat) {
   seat.node.reachable = true;
-  seat.rank = &ranks_.emplace_back(seat, settings, arena_);
+  seat.rank = &ranks_.emplace_back(seat, settings, mr_mode, arena_);
   seat.rank->buffers.unmap_chance = unmap_chance;
   open_ranks_.push_back(seat.rank);
   by_process_[&seat.rank->process] = seat.rank;

@@ -53,6 +53,7 @@ class Cluster {
 
   World world;
   Settings settings = simulated_settings();  // of the ranks that start from now on
+  MrMode mr_mode;                            // likewise
   double unmap_chance = 0;
   double sleep_chance = 0;  // that a rank with nothing to do blocks
   Warnings warnings;

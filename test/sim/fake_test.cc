@@ -310,10 +310,10 @@ TEST_F(Fake, RefusesARequestAboveTheLargestMessage) {
 
 TEST_F(Fake, LimitsKeysAndPinnedBytes) {
   open({.max_keys = 2, .max_pinned_bytes = 64 << 10});
-  std::vector<char> large(64 << 10);
-  EXPECT_EQ(ibv_reg_mr(a->pd, large.data(), large.size(), 0), nullptr);
-  EXPECT_NE(ibv_reg_mr(a->pd, large.data(), 1, 0), nullptr);
-  EXPECT_EQ(ibv_reg_mr(a->pd, large.data(), 1, 0), nullptr);
+  std::vector<char> bytes(64 << 10);
+  EXPECT_EQ(ibv_reg_mr(a->pd, bytes.data(), bytes.size(), 0), nullptr);
+  EXPECT_NE(ibv_reg_mr(a->pd, bytes.data(), 1, 0), nullptr);
+  EXPECT_EQ(ibv_reg_mr(a->pd, bytes.data(), 1, 0), nullptr);
   EXPECT_EQ(errno, ENOMEM);
 }
 

@@ -149,10 +149,9 @@ void Ledger::match(Operation& receive, uint64_t message_id, const Completion& co
   require(completion.length == message->length && (!message->tag || completion.tag == *message->tag) &&
               ((completion.flags ^ message->flags) & (FI_REMOTE_CQ_DATA | FI_TAGGED | FI_MSG)) == 0,
           *message, "arrived with the wrong length, tag or flags");
-  const Address* source = receive.rank->addresses.at(completion.source);
-  require(
-      completion.source == FI_ADDR_NOTAVAIL || (source != nullptr && *source == message->rank->seat.address),
-      *message, "arrived from the wrong source");
+  const std::optional<Address> source = receive.rank->addresses.at(completion.source);
+  require(completion.source == FI_ADDR_NOTAVAIL || source == message->rank->seat.address, *message,
+          "arrived from the wrong source");
   if ((message->flags & FI_MATCH_COMPLETE) != 0 && message->completed && message->error == 0) {
     require(receive.id <= message->ended_at, *message, "completed before its receive was posted");
   }

@@ -9,9 +9,17 @@ Window::Window(Rank& rank, size_t length, Access access, bool counted, bool pinn
     : owner(rank), memory(rank.buffers, length) {
   const Rank::Entry entry(owner);
   Pin pin;
+  RegionTerms terms;
+  RegistrationCache& cache = owner.domain_->cache();
   // A region that cannot be pinned still works, as packets.
-  if (pinned) std::ignore = owner.domain_->cache().register_exact(memory.data(), length, access, pin);
-  region_ = &owner.regions_.insert(address(), length, access, std::move(pin), counted);
+  if (pinned) {
+    std::ignore = owner.regions_.mode().is_basic()
+                      ? cache.register_exact(memory.data(), length, access, pin)
+                      : cache.lease(memory.data(), length, access, true, terms.lease);
+  }
+  region_ = &owner.regions_.insert(reinterpret_cast<uintptr_t>(memory.data()), length, access, std::move(pin),
+                                   counted, std::move(terms));
+  address_ = region_->remote_address;
   key = region_->key;
   owner.windows_.push_back(*this);
 }
@@ -24,8 +32,12 @@ void Window::close() {
   hook.unlink();
 }
 
-Rank::Rank(Seat& place, const Settings& chosen, Arena& arena)
-    : seat(place), process(world().spawn(place.node)), settings(chosen), buffers(arena, process) {
+Rank::Rank(Seat& place, const Settings& chosen, MrMode mode, Arena& arena)
+    : seat(place),
+      process(world().spawn(place.node)),
+      settings(chosen),
+      buffers(arena, process),
+      regions_(mode) {
   const Entry entry(*this);
   domain_ = VerbsDomain::open({.device = device_name, .addresses = {seat.node.ip}}, settings);
   LinkSet links{.name = seat.address};

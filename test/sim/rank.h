@@ -33,7 +33,7 @@ class Window {
 
   void close();
   [[nodiscard]] bool is_open() const { return region_ != nullptr; }
-  [[nodiscard]] uint64_t address() const { return reinterpret_cast<uintptr_t>(memory.data()); }
+  [[nodiscard]] uint64_t address() const { return address_; }  // as peers name it
 
   Rank& owner;
   Buffer memory;
@@ -42,11 +42,12 @@ class Window {
 
  private:
   Region* region_ = nullptr;
+  uint64_t address_ = 0;
 };
 
 class Rank {
  public:
-  Rank(Seat& place, const Settings& chosen, Arena& arena);
+  Rank(Seat& place, const Settings& chosen, MrMode mode, Arena& arena);
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
   ~Rank() { close(); }

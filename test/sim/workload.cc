@@ -15,7 +15,7 @@ constexpr uint64_t tag_count = 4;
 class Workload {
  public:
   explicit Workload(uint64_t seed) : cluster_("workload", seed) {}
-  std::string run(Outcome& outcome);
+  std::string run(MrMode mode, Outcome& outcome);
 
  private:
   struct Action {
@@ -257,7 +257,8 @@ bool Workload::reconnect() {
   return cluster_.drain();
 }
 
-std::string Workload::run(Outcome& outcome) {
+std::string Workload::run(MrMode mode, Outcome& outcome) {
+  cluster_.mr_mode = mode;
   set_up();
   cluster_.world.faults.registration_failure = random_.pick({0.0, 0.0, 0.3});
   act(random_.pick({30U, 300U, 1000U}), true);
@@ -274,6 +275,9 @@ std::string Workload::run(Outcome& outcome) {
 
 }  // namespace
 
-std::string run_workload(uint64_t seed, Outcome& outcome) { return Workload(seed).run(outcome); }
+std::string run_workload(uint64_t seed, Outcome& outcome) {
+  // In one job of four, keys must be asked about.
+  return Workload(seed).run({.offsets = seed % 4 == 0}, outcome);
+}
 
 }  // namespace pinion::sim

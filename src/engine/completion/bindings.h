@@ -32,6 +32,7 @@ struct Bindings {
   Counter* remote_writes = nullptr;
   Counter* remote_reads = nullptr;
   PeerObserver* observer = nullptr;
+  bool source_errors = false;  // FI_SOURCE_ERR
 };
 
 }  // namespace pinion

@@ -24,6 +24,16 @@ void Completions::notify(const Completion& completion, Failure failure) const no
   fail(bindings_.receive_queue, nullptr, completion, nullptr, failure, 0);
 }
 
+// Under FI_SOURCE_ERR its entry is an error that carries the address, though the operation has succeeded.
+void Completions::received_from_stranger(uint64_t flags, Completion completion, const Peer& from,
+                                         Counter* counter) const noexcept {
+  const bool is_error =
+      bindings_.source_errors && (flags & FI_COMPLETION) != 0 && bindings_.receive_queue != nullptr;
+  if (is_error)
+    bindings_.receive_queue->push_unknown_source(completion, from.identity->source->identity->address);
+  succeed(bindings_.receive_queue, counter, is_error ? 0 : flags, completion);
+}
+
 void Completions::fail(CompletionQueue* queue, Counter* counter, const Completion& completion,
                        const Peer* peer, Failure failure, size_t overflow_bytes) noexcept {
   std::string text;

@@ -11,6 +11,7 @@ class Completions {
  public:
   explicit Completions(const Bindings& bindings) noexcept : bindings_(bindings) {}
 
+  void bind(Counter* Bindings::*role, Counter& counter) noexcept { bindings_.*role = &counter; }
   // From now on, nothing is reported.
   void unbind() noexcept { bindings_ = {}; }
   [[nodiscard]] PeerObserver* observer() const noexcept { return bindings_.observer; }
@@ -31,7 +32,10 @@ class Completions {
   }
   void transmit_ended(const Transmit& transmit, Failure failure) const noexcept;
 
-  [[gnu::always_inline]] void received(uint64_t flags, const Completion& completion) const noexcept {
+  [[gnu::always_inline]] void received(uint64_t flags, const Completion& completion,
+                                       const Peer& from) const noexcept {
+    if (completion.source == FI_ADDR_NOTAVAIL) [[unlikely]]
+      return received_from_stranger(flags, completion, from, bindings_.receives);
     succeed(bindings_.receive_queue, bindings_.receives, flags, completion);
   }
   void receive_failed(const Completion& completion, const Peer* peer, Failure failure,
@@ -41,6 +45,10 @@ class Completions {
   // An entry of the receive queue that is not counted, and that no flag suppresses: the answer to a peek, the
   // release of a multi-receive buffer, or remote CQ data.
   void notify(const Completion& completion, Failure failure = {}) const noexcept;
+  void notify(const Completion& completion, const Peer& from) const noexcept {
+    completion.source == FI_ADDR_NOTAVAIL ? received_from_stranger(FI_COMPLETION, completion, from, nullptr)
+                                          : notify(completion);
+  }
 
   // A peer has accessed a region.
   void count_remote_access(bool read) const noexcept {
@@ -53,6 +61,9 @@ class Completions {
     if ((flags & FI_COMPLETION) != 0 && queue != nullptr) queue->push(completion);
     if (counter != nullptr) counter->add(1);
   }
+  // By value, so that the usual course need not build the completion in memory.
+  void received_from_stranger(uint64_t flags, Completion completion, const Peer& from,
+                              Counter* counter) const noexcept;
   static void fail(CompletionQueue* queue, Counter* counter, const Completion& completion, const Peer* peer,
                    Failure failure, size_t overflow_bytes) noexcept;
 

@@ -180,6 +180,11 @@ void Connections::close(Peer& peer) noexcept {
 }
 
 void Connections::abort(Peer& peer, Failure failure) noexcept {
+  abort_started(peer, failure);
+  fail_waiting(peer, failure);
+}
+
+void Connections::abort_started(Peer& peer, Failure failure) noexcept {
   if (Channel* channel = peer.connection->channel) {
     if (peer.outbox->writable) say_goodbye(peer);
     // With nothing under way, the link can take its time over the packets of sends that have completed.
@@ -187,7 +192,6 @@ void Connections::abort(Peer& peer, Failure failure) noexcept {
     close(peer);
     for (RequestHolder* holder : holders_) holder->fail_started(peer, failure);
   }
-  fail_waiting(peer, failure);
 }
 
 // Parting and meeting again must not be a way round the budget.

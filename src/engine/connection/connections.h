@@ -46,6 +46,8 @@ class Connections {
   void fail_connection(Peer& peer, Failure failure) noexcept;
   // Ends it, and fails its requests, before returning.
   void abort(Peer& peer, Failure failure) noexcept;
+  // The same, but requests that have not begun move to a new connection.
+  void abort_started(Peer& peer, Failure failure) noexcept;
   // Asks the peer to end it in good order, if nothing is under way.
   void retire_if_idle(Peer& peer) noexcept;
   // For an endpoint that is closing. False while some peer should still get a last packet.

@@ -1,5 +1,7 @@
 #include "engine/flow/outbox.h"
 
+#include "base/os/fault_guard.h"
+
 namespace pinion {
 
 void Outbox::open(Peer& peer, Channel& channel, TrafficStats& traffic) noexcept {
@@ -23,6 +25,20 @@ void Outbox::fail(Peer& peer, Failure failure) noexcept {
   if (!std::exchange(peer.outbox.edit().writable, false)) return;
   peer.outbox.edit().fault = failure;
   scheduler_.schedule(peer);
+}
+
+bool Outbox::try_send_guarded(Peer& peer, wire::Data header, BufferView from, size_t bytes,
+                              bool& faulted) noexcept {
+  std::byte* packet = peer.outbox->channel->room_for(sizeof header + bytes);
+  if (packet == nullptr) return false;
+  faulted = !FaultGuard::run([&] { copy_in(packet + sizeof header, from, header.offset, bytes); });
+  if (faulted) {
+    std::memset(packet + sizeof header, 0, bytes);
+    header.sink = 0;
+  }
+  FlowAccess::put_header(peer, packet, header);
+  peer.outbox->channel->commit(sizeof header + bytes, {});
+  return true;
 }
 
 bool Outbox::defer(Peer& peer, wire::Bytes header, BufferView from, size_t bytes) noexcept {

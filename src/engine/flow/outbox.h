@@ -64,6 +64,10 @@ class Outbox {
         });
   }
 
+  // The same for `data` from memory that may fault. The packet then goes empty, to no sink.
+  [[nodiscard]] static bool try_send_guarded(Peer& peer, wire::Data header, BufferView from, size_t bytes,
+                                             bool& faulted) noexcept;
+
   // Sends now or from the backlog, in order with other control packets. Does nothing unless writable.
   template <class Header>
   void send_control(Peer& peer, const Header& header, BufferView from = {}, size_t bytes = 0) noexcept {

@@ -116,8 +116,12 @@ struct SenderState {
 
 struct InitiatorState {
   TransmitQueue queue;
-  uint32_t unanswered = 0;  // RMA and atomic packets sent and not yet answered; at most wire::max_unanswered
-  uint32_t large_transfers = 0;  // those of them that take long even if the target polls
+  uint16_t unanswered = 0;  // RMA and atomic packets sent and not yet answered; at most wire::max_unanswered
+  uint16_t large_transfers = 0;  // those of them that take long even if the target polls
+  uint16_t queries = 0;          // those of them that ask about a key
+  uint16_t pieces = 0;           // that the adapter has
+  uint8_t under_way = 0;         // Ordering's bits for what has started since nothing was in flight
+  bool refused = false;          // the adapter is dropping what was behind a dead key
 };
 
 struct TargetState {

@@ -41,6 +41,23 @@ Receive* Matcher::find_by_context(const void* context) noexcept {
   });
 }
 
+UnexpectedMessage* Matcher::find_announced(const Peer& from, uint64_t source) noexcept {
+  constexpr auto announced = UnexpectedMessage::Form::announced;
+  const auto is_it = [&](UnexpectedMessage& message) {
+    return message.peer == &from && message.form == announced &&
+           message.announcement().stream.source == source &&
+           message.announcement().connection == from.outbox->connection;
+  };
+  const auto hash_of = [](UnexpectedMessage& message) {
+    return message.form == announced
+               ? reinterpret_cast<uintptr_t>(message.peer) + message.announcement().stream.source
+               : reinterpret_cast<uintptr_t>(&message);
+  };
+  return messages_.update(by_source, hash_of)
+             ? messages_.find(by_source, reinterpret_cast<uintptr_t>(&from) + source, is_it)
+             : messages_.scan(is_it);
+}
+
 UnexpectedMessage* Matcher::search_messages(const Peer* peer, uint64_t tag, uint64_t ignore) noexcept {
   const Pattern pattern{ignore, peer != nullptr};
   auto index = static_cast<size_t>(std::ranges::find(message_patterns_, pattern) - message_patterns_.begin());

@@ -65,6 +65,9 @@ class Matcher {
                : search_messages(selector.peer, selector.tag, selector.ignore);
   }
 
+  // The announcement of this source, on the peer's present connection.
+  [[nodiscard]] UnexpectedMessage* find_announced(const Peer& from, uint64_t source) noexcept;
+
   // Gives back the memory of indexes that have outgrown their queues.
   void trim() noexcept {
     receives_.trim();
@@ -80,13 +83,15 @@ class Matcher {
     bool operator==(const Pattern&) const = default;
   };
   enum ReceiveIndex : uint8_t { by_selector, by_context, receive_index_count };
+  static constexpr size_t by_source =
+      max_message_patterns;  // the messages' index after those of the patterns
 
   Receive* search_receives(const Peer* from, uint64_t tag) noexcept;
   UnexpectedMessage* search_messages(const Peer* peer, uint64_t tag, uint64_t ignore) noexcept;
 
   uint64_t next_sequence_ = 0;
   IndexedQueue<Receive, receive_index_count> receives_;
-  IndexedQueue<UnexpectedMessage, max_message_patterns> messages_;
+  IndexedQueue<UnexpectedMessage, max_message_patterns + 1> messages_;
   // Of every receive that has been in the index, and of each index of the messages.
   boost::container::static_vector<Pattern, max_receive_patterns> receive_patterns_;
   boost::container::static_vector<Pattern, max_message_patterns> message_patterns_;

@@ -14,7 +14,8 @@ Receiver::Receiver(ReceivePool& pool, SlabHeap& heap, EndpointStats& stats, Sche
       scheduler_(scheduler),
       outbox_(outbox),
       sinks_(sinks),
-      matchers_{Matcher(heap), Matcher(heap)} {}
+      matchers_{Matcher(heap), Matcher(heap)},
+      arriving_(heap) {}
 
 // Gives the message the receive that the matcher found or, if that is a multi-receive buffer, a part of it.
 Receive* Receiver::match(Receive* found, Peer& peer, const MessageHead& head) noexcept {
@@ -70,7 +71,7 @@ bool Receiver::on_first_segment(Peer& peer, const wire::FirstSegment& header, wi
       .length = static_cast<uint32_t>(header.length),
       .flags = head.flags};
   if (assembly.receive != nullptr) {
-    step(*assembly.receive, RequestState::assembling);
+    await_bytes(*assembly.receive, RequestState::assembling);
     flow_.pass(peer, cost);
     scheduler_.watch(peer);
   } else {
@@ -114,6 +115,11 @@ bool Receiver::on_announce(Peer& peer, const wire::Announce& header) noexcept {
   return true;
 }
 
+void Receiver::await_bytes(Receive& receive, RequestState state) noexcept {
+  step(receive, state);
+  arriving_.push_back(receive);
+}
+
 void Receiver::receive_stream(Receive& receive, const wire::Stream& stream) noexcept {
   Sink* sink =
       sinks_.make(*receive.peer, *this, receive.buffers, std::min<size_t>(receive.length, stream.length));
@@ -123,7 +129,7 @@ void Receiver::receive_stream(Receive& receive, const wire::Stream& stream) noex
   }
   sink->owner = &receive;
   receive.sink = sink->id;
-  step(receive, RequestState::transferring);
+  await_bytes(receive, RequestState::transferring);
   sinks_.pull(*sink, stream, false);
 }
 
@@ -134,9 +140,17 @@ void Receiver::on_transfer_end(const Transfer& sink, Failure failure) noexcept {
 bool Receiver::cancel(void* context) noexcept {
   return std::ranges::any_of(matchers_, [&](Matcher& queue) {
     Receive* receive = queue.find_by_context(context);
-    if (receive != nullptr) withdraw(*receive, {FI_ECANCELED, ""});
+    if (receive != nullptr) withdraw(*receive, cancelled);
     return receive != nullptr;
   });
+}
+
+bool Receiver::cancel_matched(const void* context) noexcept {
+  Receive* receive = arriving_.find_key(0, reinterpret_cast<uintptr_t>(context), [](const Receive& other) {
+    return reinterpret_cast<uintptr_t>(other.context);
+  });
+  if (receive != nullptr) receive->error = FI_ECANCELED;
+  return receive != nullptr;
 }
 
 void Receiver::cancel_all(Failure failure) noexcept {
@@ -161,7 +175,8 @@ void Receiver::fail_waiting(Peer& peer, Failure failure) noexcept {
   // Programs leave receives posted for a peer that is done, and cancel them later.
   if (peer.receiver->posted == 0 || peer.connection->left_in_order) return;
   pool_.for_each([&](Receive& receive) {
-    if (receive.peer == &peer && receive.is_queued()) withdraw(receive, failure);
+    if (receive.peer == &peer && receive.state == RequestState::posted && receive.is_queued())
+      withdraw(receive, failure);
   });
 }
 
@@ -183,8 +198,10 @@ void Receiver::finish(Receive& receive, Failure failure) noexcept {
   Completion completion =
       completion_of(receive.message, receive.context, receive.buffers.start(), *receive.peer);
   --receive.peer->receiver.edit().matched;
+  if (receive.state != RequestState::posted) arriving_.remove(receive);
   size_t overflow_bytes = 0;
   if (failure.error != 0) {
+    if (receive.error == FI_ECANCELED) failure = cancelled;
     completion.length = 0;
   } else if (completion.length > receive.length) {
     overflow_bytes = completion.length - receive.length;
@@ -206,7 +223,7 @@ void Receiver::finish(Receive& receive, Failure failure) noexcept {
 void Receiver::complete(Receive& receive, const Completion& completion, Failure failure,
                         size_t overflow_bytes) noexcept {
   if (failure.error == 0) {
-    completions_.received(receive.flags, completion);
+    completions_.received(receive.flags, completion, *receive.peer);
   } else {
     completions_.receive_failed(completion, receive.peer, failure, overflow_bytes);
   }

@@ -36,12 +36,15 @@ class Receiver final : public RequestHolder, private TransferClient {
   // Both are for receives that have not matched. The first returns whether there was one.
   bool cancel(void* context) noexcept;
   void cancel_all(Failure failure) noexcept;
+  // One that has matched goes on, but if it fails it is reported as cancelled.
+  bool cancel_matched(const void* context) noexcept;
 
   // Packets.
   inline bool on_eager(Peer& peer, const wire::Envelope& header, wire::Bytes payload) noexcept;
   bool on_first_segment(Peer& peer, const wire::FirstSegment& header, wire::Bytes payload) noexcept;
   bool on_segment(Peer& peer, const wire::Prefix& header, wire::Bytes payload) noexcept;
   bool on_announce(Peer& peer, const wire::Announce& header) noexcept;
+  bool on_recall(Peer& peer, const wire::Amount& header) noexcept;
 
   void trim() noexcept;
   void fail_started(Peer& peer, Failure failure) noexcept override;
@@ -89,6 +92,7 @@ class Receiver final : public RequestHolder, private TransferClient {
   void deliver(Receive* found, Peer& peer, const wire::Envelope& header, wire::Bytes payload) noexcept;
   static void bind(Receive& receive, Peer& peer, const MessageHead& head) noexcept;
   static void place(Receive& receive, size_t offset, wire::Bytes bytes) noexcept;
+  void await_bytes(Receive& receive, RequestState state) noexcept;
   void receive_stream(Receive& receive, const wire::Stream& stream) noexcept;
   void on_transfer_end(const Transfer& sink, Failure failure) noexcept override;
   void withdraw(Receive& receive, Failure failure) noexcept;
@@ -118,6 +122,7 @@ class Receiver final : public RequestHolder, private TransferClient {
   Sinks& sinks_;
   size_t min_multi_receive_ = 64;
   std::array<Matcher, 2> matchers_;                       // untagged and tagged
+  IndexedQueue<Receive, 1> arriving_;                     // receives that have matched and lack bytes
   std::unordered_map<void*, UnexpectedMessage*> claims_;  // by the context of their peek
 };
 
@@ -178,7 +183,8 @@ inline void Receiver::dequeue(Matcher& queue, Receive& receive) noexcept {
                                                            const MessageHead& head,
                                                            const std::byte* bytes) noexcept {
   copy_out(receive.buffers.view(), 0, {bytes, head.length});
-  completions_.received(receive.flags, completion_of(head, receive.context, receive.buffers.start(), peer));
+  completions_.received(receive.flags, completion_of(head, receive.context, receive.buffers.start(), peer),
+                        peer);
   step_as_usual<RequestKind::receive, RequestState::posted, RequestState::done>(receive);
   pool_.release(receive);
 }

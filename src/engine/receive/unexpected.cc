@@ -56,7 +56,7 @@ UnexpectedMessage* Receiver::store(Peer& peer, const MessageHead& head, size_t s
   } else if (message.form == Form::assembling) {
     place(receive, 0, {message.payload(), peer.receiver->assembly.received_bytes});
     peer.receiver.edit().assembly.receive = &receive;
-    step(receive, RequestState::assembling);
+    await_bytes(receive, RequestState::assembling);
   } else if (message.form == Form::announced && source_lives(message)) {
     receive_stream(receive, message.announcement().stream);
   } else {
@@ -86,6 +86,17 @@ void Receiver::release(UnexpectedMessage& message) noexcept {
   flow_.release(peer, cost);
 }
 
+// The sender has cancelled a message. One that has matched or been claimed goes on.
+bool Receiver::on_recall(Peer& peer, const wire::Amount& header) noexcept {
+  Matcher& queue = matcher_for(header.prefix.flags);
+  if (UnexpectedMessage* message = queue.find_announced(peer, header.value)) {
+    queue.remove(*message);
+    outbox_.send_status(peer, wire::Kind::done, header.value, wire::Outcome::cancelled);
+    release(*message);
+  }
+  return true;
+}
+
 // The sender wants to hear when all of its messages that wait now have been taken.
 void Receiver::begin_match_fence(Peer& peer, uint64_t source) noexcept {
   ReceiverState& state = peer.receiver.edit();
@@ -110,7 +121,8 @@ ssize_t Receiver::peek(const ReceiveOperation& operation, const Peer* peer) noex
       return -FI_ENOMEM;
     }
   }
-  completions_.notify(completion_of(message->head(), operation.context, nullptr, *message->peer));
+  completions_.notify(completion_of(message->head(), operation.context, nullptr, *message->peer),
+                      *message->peer);
   if ((operation.flags & (FI_CLAIM | FI_DISCARD)) != 0) matcher_for(message->flags).remove(*message);
   if ((operation.flags & FI_DISCARD) != 0) discard(*message);
   return 0;
@@ -121,7 +133,8 @@ ssize_t Receiver::receive_claimed(const ReceiveOperation& operation) noexcept {
   if (claim == claims_.end()) return -FI_EINVAL;
   UnexpectedMessage& message = *claim->second;
   if ((operation.flags & FI_DISCARD) != 0) {
-    completions_.notify(completion_of(message.head(), operation.context, nullptr, *message.peer));
+    completions_.notify(completion_of(message.head(), operation.context, nullptr, *message.peer),
+                        *message.peer);
     discard(message);
   } else {
     Receive* receive = make(operation, nullptr);

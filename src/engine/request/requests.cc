@@ -8,6 +8,7 @@ namespace pinion {
 
 Failure failure_of(wire::Outcome outcome) noexcept {
   if (outcome == wire::Outcome::success) return {};
+  if (outcome == wire::Outcome::cancelled) return {FI_ECONNABORTED, "it cancelled the transfer"};
   if (outcome != wire::Outcome::denied) return {FI_EREMOTEIO, "it could not complete the transfer"};
   return {FI_EACCES,
           "it refused the access: the key is wrong or closed, or the region lacks the range or the right"};

@@ -28,6 +28,7 @@ struct Failure {
 };
 
 Failure failure_of(wire::Outcome outcome) noexcept;
+inline constexpr Failure cancelled{ECANCELED, ""};
 inline constexpr Failure no_memory_for_transfer{ENOMEM, "there is no memory for the transfer"};
 
 struct Request {
@@ -112,7 +113,10 @@ struct Receive : Posted, Indexed {
 };
 
 // A send, an RMA operation or an atomic.
-struct Transmit : Posted {
+struct Transmit : Posted, Indexed {
+  // One that has been `reported` as cancelled lives on, without its buffers, until the peer has answered.
+  enum class Cancel : uint8_t { no, requested, reported };
+
   ListHook queue;
   uint64_t data;
   size_t started_bytes = 0;
@@ -120,6 +124,7 @@ struct Transmit : Posted {
   PoolId transfer = 0;   // its source or sink, while transferring
   void* copy = nullptr;  // of injected bytes, from the slab heap
   bool left_to_helper = false;
+  Cancel cancel = Cancel::no;
 
   [[nodiscard]] bool has_started() const noexcept {
     return state != RequestState::queued && state != RequestState::fenced;
@@ -134,8 +139,15 @@ struct Send : Transmit {
 struct Rma : Transmit {
   uint64_t address;
   uint64_t key;
-  bool by_packets = false;  // found unfit for the adapter
-  std::byte last_byte;      // read ahead of an access that may take several work requests
+  RemoteBuffer direct;             // the same place, as the adapter knows it
+  uint64_t sequence = UINT64_MAX;  // the order in which it first went to the adapter, under a remembered key
+  uint8_t refusals = 0;            // of a remembered key
+  bool has_asked = false;          // about its key, since the last refusal
+  bool must_repeat = false;        // the adapter has dropped it for a dead key, its own or an earlier one's
+  bool by_packets = false;         // found unfit for the adapter
+  bool in_statistics = false;
+  bool counted;         // its region wants a notice
+  std::byte last_byte;  // read ahead of an access that may take several work requests
 };
 
 struct Atomic : Transmit {

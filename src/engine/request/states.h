@@ -42,7 +42,7 @@ inline constexpr auto request_steps = [] {
     from(fenced, {queued});
     from(queued, {sending, awaiting_adapter, transferring});
     from(sending, {awaiting_adapter});
-    from(awaiting_adapter, {done});
+    from(awaiting_adapter, {queued, done});
     from(transferring, {done});
   }
   kind = RequestKind::write;

@@ -167,17 +167,21 @@ T load(const std::byte* array, size_t index) noexcept {
 }
 
 // Guards elements that are too wide or too badly aligned for one instruction, among this process's threads.
+// A fault may end its holder's work at any point, so it has no destructor, and knows who holds it.
 class WideElementLock {
  public:
-  WideElementLock() noexcept {
-    while (held_.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
+  static void lock() noexcept {
+    for (pthread_t none{}; !holder_.compare_exchange_weak(none, pthread_self(), std::memory_order_acquire);
+         none = {})
+      std::this_thread::yield();
   }
-  WideElementLock(const WideElementLock&) = delete;
-  WideElementLock& operator=(const WideElementLock&) = delete;
-  ~WideElementLock() { held_.clear(std::memory_order_release); }
+  static void unlock_if_held() noexcept {
+    if (pthread_equal(holder_.load(std::memory_order_relaxed), pthread_self()) != 0)
+      holder_.store({}, std::memory_order_release);
+  }
 
  private:
-  static inline std::atomic_flag held_;
+  static inline std::atomic<pthread_t> holder_{};
 };
 
 template <size_t Bytes>
@@ -201,9 +205,10 @@ void update(fi_op op, std::byte* element, T operand, T compare, std::byte* resul
       return;
     }
   }
-  const WideElementLock lock;
+  WideElementLock::lock();
   if (result != nullptr) std::memcpy(result, element, sizeof(T));
   if (combine(op, load<T>(element, 0), operand, compare, updated)) std::memcpy(element, &updated, sizeof(T));
+  WideElementLock::unlock_if_held();
 }
 
 }  // namespace
@@ -218,6 +223,8 @@ bool atomic_supported(fi_datatype datatype, fi_op op, AtomicForm form) noexcept 
   if (op == FI_ATOMIC_READ && form != AtomicForm::fetch) return false;
   return with_type(datatype, false, [op](auto value) { return supports<decltype(value)>(op); });
 }
+
+void end_interrupted_atomic() noexcept { WideElementLock::unlock_if_held(); }
 
 void apply_atomic(fi_datatype datatype, fi_op op, size_t count, std::byte* target, const std::byte* operands,
                   const std::byte* compares, std::byte* results) noexcept {

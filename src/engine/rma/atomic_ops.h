@@ -24,5 +24,7 @@ bool atomic_supported(fi_datatype datatype, fi_op op, AtomicForm form) noexcept;
 // Applies a supported operation to each element. No buffer need be aligned; `results` may be null.
 void apply_atomic(fi_datatype datatype, fi_op op, size_t count, std::byte* target, const std::byte* operands,
                   const std::byte* compares, std::byte* results) noexcept;
+// Call if a fault may have ended that call.
+void end_interrupted_atomic() noexcept;
 
 }  // namespace pinion

@@ -2,11 +2,15 @@
 
 #include <rdma/fi_errno.h>
 
+#include "base/os/system.h"
 #include "core/region_key.h"
 #include "engine/rma/atomic_ops.h"
 
 namespace pinion {
 namespace {
+
+// An answer that was of no use is trusted for this long: the key may since name a better region.
+constexpr uint64_t ask_again_ns = 100 * millisecond_ns;
 
 // What the target must know of the operation beside its range.
 uint8_t wire_flags(const Transmit& transmit) noexcept {
@@ -18,8 +22,7 @@ bool has_data(const Rma& rma) noexcept { return (wire_flags(rma) & wire::flag::h
 
 // Whether the target must be told of an access that the adapter has made.
 bool needs_notice(const Rma& rma) noexcept {
-  return has_data(rma) || RegionKey::decode(rma.key).counted ||
-         rma.peer->outbox->channel->limits.peer_counts_rma;
+  return has_data(rma) || rma.counted || rma.peer->outbox->channel->limits.peer_counts_rma;
 }
 
 // Its bytes alone take about as long as the waker waits.
@@ -28,8 +31,10 @@ bool is_large(const Request& rma) noexcept { return rma.length >= 256 * 1024; }
 // The operation leaves the queue.
 void started(Rma& rma, RequestState state) noexcept {
   TrafficStats& traffic = *rma.peer->outbox->traffic;
-  (rma.kind == RequestKind::read ? traffic.reads : traffic.writes).add();
-  traffic.rma_bytes.add(rma.length);
+  if (!std::exchange(rma.in_statistics, true)) {
+    (rma.kind == RequestKind::read ? traffic.reads : traffic.writes).add();
+    traffic.rma_bytes.add(rma.length);
+  }
   rma.queue.unlink();
   step(rma, state);
 }
@@ -40,48 +45,126 @@ bool RmaInitiator::serve(Peer& peer) noexcept {
   InitiatorState& state = peer.initiator.edit();
   while (!state.queue.empty() && state.unanswered < wire::max_unanswered) {
     Transmit& next = state.queue.front();
-    if (next.kind == RequestKind::atomic) {
+    const bool is_atomic = next.kind == RequestKind::atomic;
+    const Route route = is_atomic ? Route::packets : choose_route(static_cast<Rma&>(next));
+    if (route == Route::undecided || must_wait(next, route)) break;
+    if (is_atomic) {
       if (!start_atomic(static_cast<Atomic&>(next))) return false;
     } else if (auto& rma = static_cast<Rma&>(next);
-               !(suits_adapter(rma) ? start_direct(rma) : start_by_packets(rma))) {
+               !(route == Route::adapter ? start_direct(rma) : start_by_packets(rma))) {
       return false;
     }
   }
   return true;
 }
 
-bool RmaInitiator::suits_adapter(const Rma& rma) const noexcept {
-  const Peer& peer = *rma.peer;
-  if (!peer.outbox->channel->limits.direct_rma || rma.by_packets || regions_.has_application_keys())
+// For the order that the endpoint asked for. Whatever it waits for schedules the peer when it ends.
+bool RmaInitiator::must_wait(const Transmit& transmit, Route route) noexcept {
+  if (!transmits_.ordering().is_wanted()) [[likely]]
     return false;
-  if (rma.length != 0 && RegionKey::decode(rma.key).software_only) return false;
-  if (rma.kind == RequestKind::read || rma.length > peer.outbox->eager_bytes) return true;
+  Peer& peer = *transmit.peer;
+  const size_t one_packet = transmit.kind == RequestKind::read
+                                ? std::min<size_t>(peer.outbox->eager_bytes, wire::max_reply_bytes)
+                                : peer.outbox->eager_bytes;
+  Ordering::Way way = Ordering::adapter;
+  if (route == Route::packets) {
+    way = transmit.kind == RequestKind::atomic || transmit.length <= one_packet ? Ordering::packet
+                                                                                : Ordering::transfer;
+  }
+  InitiatorState& state = peer.initiator.edit();
+  if (state.unanswered == 0 && state.pieces == 0) state.under_way = 0;
+  if (!transmit.has_started() && transmits_.ordering().would_pass(transmit, way)) return true;
+  state.under_way |= way & Ordering::directions_of(transmit);
+  return false;
+}
+
+RmaInitiator::Route RmaInitiator::choose_route(Rma& rma) noexcept {
+  const Peer& peer = *rma.peer;
+  if (!peer.outbox->channel->limits.direct_rma || rma.by_packets) return Route::packets;
+  if (rma.has_started()) return Route::adapter;
+  if (regions_.mode().is_basic()) {
+    const RegionKey key = RegionKey::decode(rma.key);
+    if (rma.length != 0 && key.software_only) return Route::packets;
+    rma.direct = {rma.address, key.rkey};
+    rma.counted = key.counted;
+  } else if (const Route route = look_up_key(rma); route != Route::adapter) {
+    return route;
+  }
+  if (rma.kind == RequestKind::read || rma.length > peer.outbox->eager_bytes) return Route::adapter;
   // The notice would follow at a later poll, which an inject may never get. One packet is quicker too.
-  return !has_data(rma) && !((rma.flags & FI_INJECT) != 0 && needs_notice(rma));
+  const bool is_inject = (rma.flags & FI_INJECT) != 0;
+  if (has_data(rma) || (is_inject && needs_notice(rma))) return Route::packets;
+  // A remembered key may have died, and the bytes are then needed again.
+  return !is_inject || regions_.mode().is_basic() || transmits_.keep_copy(rma) ? Route::adapter
+                                                                               : Route::packets;
+}
+
+// Only the target refuses an access: whatever a remembered key does not cover goes to it as packets.
+RmaInitiator::Route RmaInitiator::look_up_key(Rma& rma) noexcept {
+  Peer& peer = *rma.peer;
+  if (rma.length == 0) return Route::packets;
+  const RemoteKeys::Entry* entry = keys_.find(peer, rma.key);
+  if (entry != nullptr && entry->covers(rma)) {
+    const wire::KeyAnswer& answer = entry->answer;
+    rma.direct = {answer.base + (rma.address - answer.region.address), answer.rkey};
+    rma.counted = (answer.bits & wire::KeyAnswer::counted) != 0;
+    return Route::adapter;
+  }
+  const bool is_old =
+      entry == nullptr || (!entry->awaited && scheduler_.clock_ns() >= entry->answered_ns + ask_again_ns);
+  // It leaves room for the access itself.
+  if (is_old && peer.initiator->unanswered + 1U < wire::max_unanswered &&
+      !std::exchange(rma.has_asked, true)) {
+    entry = keys_.await(peer, rma.key);
+    outbox_.send_control(peer, wire::Amount{{wire::Kind::key_query}, rma.key});
+    ++peer.initiator.edit().unanswered;
+    ++peer.initiator.edit().queries;
+    if (!peer.outbox->writable) return Route::undecided;
+  }
+  // A round trip costs less than copying a long access.
+  const bool waits =
+      entry != nullptr && entry->awaited && rma.length > peer.outbox->channel->limits.rendezvous_bytes;
+  return waits ? Route::undecided : Route::packets;
+}
+
+bool RmaInitiator::on_key_answer(Peer& peer, const wire::KeyAnswer& header) noexcept {
+  RemoteKeys::Entry* entry = keys_.find(peer, header.region.key);
+  if (peer.initiator->queries == 0) return false;
+  --peer.initiator.edit().queries;
+  if ((header.bits & wire::KeyAnswer::exists) == 0) {
+    keys_.forget(peer, header.region.key);
+  } else if (entry != nullptr) {
+    *entry = {header, scheduler_.clock_ns(), false};
+  }
+  take_answer(peer);
+  return true;
 }
 
 bool RmaInitiator::start_direct(Rma& rma) noexcept {
   Channel& channel = *rma.peer->outbox->channel;
-  const RegionKey key = RegionKey::decode(rma.key);
+  InitiatorState& state = rma.peer->initiator.edit();
+  const bool is_remembered = !regions_.mode().is_basic();
+  if (rma.cancel != Transmit::Cancel::no && rma.error == 0) rma.error = FI_ECANCELED;
   while (rma.started_bytes < rma.length && rma.error == 0) {
     const Buffers rest = rma.buffers.slice(rma.started_bytes, rma.length - rma.started_bytes);
-    const RemoteBuffer remote{rma.address + rma.started_bytes, key.rkey};
+    const RemoteBuffer remote{rma.direct.address + rma.started_bytes, rma.direct.key};
     const Pin* pin = pin_of(regions_, &rma);
     const bool first = rma.state == RequestState::queued;
+    const bool may_overrun = first && !is_remembered;
     ssize_t taken = -FI_EMSGSIZE;
     if (rma.kind == RequestKind::write) {
-      taken = channel.rma_write(rest.view(), remote, first, pin, token_of(rma));
-    } else if (!first || rma.length <= rma.peer->outbox->eager_bytes) {
+      taken = channel.rma_write(rest.view(), remote, may_overrun, pin, token_of(rma));
+    } else if (!may_overrun || rma.length <= rma.peer->outbox->eager_bytes) {
       taken = channel.rma_read(rest.view(), remote, pin, token_of(rma));
     }
-    if (taken == -FI_EMSGSIZE && first) {
+    if (taken == -FI_EMSGSIZE && may_overrun) {
       // The adapter checks each piece alone, and an access that overruns its region must change nothing. So
       // the last byte is read first; where the key does not allow that, the target checks a write's range.
-      rma.by_packets = rma.kind == RequestKind::write && !key.readable;
+      rma.by_packets = rma.kind == RequestKind::write && !RegionKey::decode(rma.key).readable;
       if (rma.by_packets) return true;
       const iovec last_byte{&rma.last_byte, 1};
-      taken =
-          channel.rma_read({&last_byte, 1}, {rma.address + rma.length - 1, key.rkey}, nullptr, token_of(rma));
+      taken = channel.rma_read({&last_byte, 1}, {rma.address + rma.length - 1, remote.key}, nullptr,
+                               token_of(rma));
     } else if (taken > 0) {
       rma.started_bytes += static_cast<size_t>(taken);
     }
@@ -91,22 +174,66 @@ bool RmaInitiator::start_direct(Rma& rma) noexcept {
       break;
     }
     ++rma.in_flight;
-    if (first) step(rma, RequestState::sending);
+    ++state.pieces;
+    state.refused = false;
+    if (!first) continue;
+    if (is_remembered && rma.sequence == UINT64_MAX) rma.sequence = next_sequence_++;
+    step(rma, RequestState::sending);
   }
   rma.peer->outbox->traffic->zero_copy_bytes.add(rma.started_bytes);
   started(rma, RequestState::awaiting_adapter);
-  if (rma.in_flight == 0) finish_direct(rma);
+  if (rma.in_flight != 0) return true;
+  Peer& peer = *rma.peer;
+  finish_direct(rma);
+  note_progress(peer);
   return true;
 }
 
 void RmaInitiator::on_direct_end(uint64_t token, int error) noexcept {
   auto* rma = static_cast<Rma*>(transmits_.find(token));
   if (rma == nullptr) return;
+  Peer& peer = *rma->peer;
+  if (error != 0 && !regions_.mode().is_basic()) [[unlikely]]
+    note_dropped(*rma, error);
   if (rma->error == 0) rma->error = error;
+  --peer.initiator.edit().pieces;
   if (--rma->in_flight == 0 && rma->state == RequestState::awaiting_adapter) finish_direct(*rma);
+  if (peer.initiator->under_way != 0 || error != 0) [[unlikely]]
+    note_progress(peer);
+}
+
+// Nothing behind a refused key has been executed. After any other failure a write may have been, and must not
+// land twice.
+void RmaInitiator::note_dropped(Rma& rma, int error) noexcept {
+  InitiatorState& state = rma.peer->initiator.edit();
+  if (error == FI_EACCES) {
+    state.refused = true;
+    keys_.forget(*rma.peer, rma.key);
+    rma.has_asked = false;
+    ++rma.refusals;
+  }
+  const bool is_safe =
+      error == FI_EACCES || (error == FI_ECANCELED && (state.refused || rma.kind == RequestKind::read));
+  rma.must_repeat = is_safe && (rma.error == 0 || rma.must_repeat);
+}
+
+// It goes back ahead of everything that was posted after it.
+void RmaInitiator::repeat(Rma& rma) noexcept {
+  rma.must_repeat = false;
+  rma.error = 0;
+  rma.started_bytes = 0;
+  rma.by_packets = rma.refusals > 1;
+  step(rma, RequestState::queued);
+  TransmitQueue& queue = rma.peer->initiator.edit().queue;
+  const auto is_later = [&rma](const Transmit& other) {
+    return other.kind == RequestKind::atomic || static_cast<const Rma&>(other).sequence > rma.sequence;
+  };
+  queue.insert(std::find_if(queue.begin(), queue.end(), is_later), rma);
 }
 
 void RmaInitiator::finish_direct(Rma& rma) noexcept {
+  if (rma.must_repeat && rma.cancel == Transmit::Cancel::no) [[unlikely]]
+    return repeat(rma);
   Failure failure{rma.error, "the adapter could not complete the RMA operation"};
   if (rma.error == FI_EACCES) failure = failure_of(wire::Outcome::denied);
   if (rma.error == FI_ECANCELED) failure.reason = "an earlier RMA operation to it failed";
@@ -117,6 +244,16 @@ void RmaInitiator::finish_direct(Rma& rma) noexcept {
     Transmits::note_unanswered_packet(*rma.peer);
   }
   transmits_.finish(rma, failure);
+}
+
+bool RmaInitiator::abandon(Transmit& transmit) noexcept {
+  if (transmit.kind != RequestKind::atomic) return transmit.state == RequestState::awaiting_reply;
+  if (transmit.state != RequestState::sending) return true;
+  scheduler_.schedule(*transmit.peer);
+  transmit.queue.unlink();
+  step(transmit, RequestState::awaiting_reply);
+  if (transmit.in_flight == 0) transmits_.finish(transmit, cancelled);
+  return true;
 }
 
 bool RmaInitiator::start_by_packets(Rma& rma) noexcept {
@@ -157,7 +294,15 @@ void RmaInitiator::on_transfer_end(const Transfer& transfer, Failure failure) no
 
 void RmaInitiator::take_answer(Peer& peer) noexcept {
   --peer.initiator.edit().unanswered;
-  if (!peer.initiator->queue.empty()) scheduler_.schedule(peer);
+  note_progress(peer);
+}
+
+// Something has ended that others may have waited for.
+void RmaInitiator::note_progress(Peer& peer) noexcept {
+  InitiatorState& state = peer.initiator.edit();
+  const bool held_others = state.under_way != 0 && state.unanswered == 0 && state.pieces == 0;
+  if (held_others) state.under_way = 0;
+  if (!state.queue.empty() || (held_others && peer.transmits->fenced_count != 0)) scheduler_.schedule(peer);
 }
 
 // Sends the next run. Runs of all atomics to a peer leave, and are applied, in the order of posting.
@@ -205,7 +350,8 @@ bool RmaInitiator::on_atomic_reply(Peer& peer, const wire::Status& header, wire:
   const size_t bytes = std::min(atomic->run_bytes, atomic->length - atomic->answered_bytes);
   const bool succeeded = header.outcome == wire::Outcome::success;
   if (results.size() != (succeeded && (atomic->flags & FI_READ) != 0 ? bytes : 0)) return false;
-  if (!results.empty()) copy_out(atomic->results.view(), atomic->answered_bytes, results);
+  if (!results.empty() && atomic->cancel != Transmit::Cancel::reported)
+    copy_out(atomic->results.view(), atomic->answered_bytes, results);
   if (!succeeded) atomic->outcome = header.outcome;
   atomic->answered_bytes += bytes;
   take_answer(peer);

@@ -2,6 +2,7 @@
 // that it can. The rest, and all atomics, go to the target as packets.
 #pragma once
 
+#include "engine/rma/remote_keys.h"
 #include "engine/send/transmits.h"
 #include "engine/transfer/sinks.h"
 #include "engine/transfer/sources.h"
@@ -30,23 +31,38 @@ class RmaInitiator final : public RequestHolder, private TransferClient {
   // Packets.
   bool on_write_reply(Peer& peer, const wire::Status& header) noexcept;
   bool on_atomic_reply(Peer& peer, const wire::Status& header, wire::Bytes results) noexcept;
+  bool on_key_answer(Peer& peer, const wire::KeyAnswer& header) noexcept;
+
+  // For a cancelled operation that has started and has no transfer: sends no more of it, which may end it.
+  // False while the adapter has its buffers.
+  [[nodiscard]] bool abandon(Transmit& transmit) noexcept;
 
   // Transmits fails the requests that have started.
   void fail_started(Peer& peer, Failure /*failure*/) noexcept override {
-    peer.initiator.edit().unanswered = 0;
+    InitiatorState& state = peer.initiator.edit();
+    state.pieces = state.queries = state.unanswered = state.under_way = 0;
+    state.refused = false;
+    keys_.forget(peer);
   }
   void fail_waiting(Peer& peer, Failure failure) noexcept override {
     transmits_.finish_all(peer.initiator.edit().queue, failure);
   }
 
  private:
+  enum class Route : uint8_t { packets, adapter, undecided };
+
+  [[nodiscard]] Route choose_route(Rma& rma) noexcept;
+  [[nodiscard]] Route look_up_key(Rma& rma) noexcept;
+  [[nodiscard]] bool must_wait(const Transmit& transmit, Route route) noexcept;
   // Each start returns as serve does.
-  [[nodiscard]] bool suits_adapter(const Rma& rma) const noexcept;
   [[nodiscard]] bool start_direct(Rma& rma) noexcept;
   [[nodiscard]] bool start_by_packets(Rma& rma) noexcept;
   [[nodiscard]] static bool start_atomic(Atomic& atomic) noexcept;
   void finish_direct(Rma& rma) noexcept;
+  void note_dropped(Rma& rma, int error) noexcept;
+  static void repeat(Rma& rma) noexcept;
   void take_answer(Peer& peer) noexcept;
+  void note_progress(Peer& peer) noexcept;
   void on_transfer_end(const Transfer& transfer, Failure failure) noexcept override;
 
   const RegionTable& regions_;
@@ -55,6 +71,8 @@ class RmaInitiator final : public RequestHolder, private TransferClient {
   Transmits& transmits_;
   Sources& sources_;
   Sinks& sinks_;
+  RemoteKeys keys_;
+  uint64_t next_sequence_ = 0;
 };
 
 }  // namespace pinion

@@ -1,6 +1,7 @@
 #include "engine/rma/rma_target.h"
 
 #include "engine/rma/atomic_ops.h"
+#include "memory/mappings.h"
 
 namespace pinion {
 namespace {
@@ -25,28 +26,66 @@ bool is_valid(const wire::Atomic& header, size_t payload_bytes) noexcept {
          payload_bytes == atomic_arrays(op) * header.run_bytes;
 }
 
+// The fault guard catches what changes after this look. But a program may have replaced its handler, and an
+// access that is bad from the start should change nothing.
+bool is_backed(uint64_t address, size_t length, Access access) noexcept {
+  const Range range = Range::of(address, length);
+  return length == 0 ||
+         (range.size() == length && is_usable(range.whole_pages(), allows(access, Access::remote_write)));
+}
+
 }  // namespace
 
-std::optional<RmaTarget::Range> RmaTarget::authorise(const wire::Window& window,
-                                                     Access access) const noexcept {
-  const Region* region = denies_all_ ? nullptr : regions_.find_remote(window.key);
-  if (region != nullptr && allows(region->access, access) && window.address >= region->remote_address()) {
-    const uint64_t offset = window.address - region->remote_address();
-    if (offset <= region->length && window.length <= region->length - offset)
-      return Range{region, memory_at(region->address + offset), window.length};
+// The table of chosen keys has a lock that all engines share, so each remembers what it has found there.
+const Region* RmaTarget::find_region(uint64_t key) noexcept {
+  if (!regions_.mode().chosen_keys) return regions_.find(key);
+  uint64_t& recent = recent_regions_[(key ^ key >> 32) * 0x9e3779b97f4a7c15 >> (64 - recent_region_bits)];
+  const Region* region = regions_.find(recent);
+  if (region != nullptr && region->chosen_key == key) [[likely]]
+    return region;
+  region = regions_.find_remote(key);
+  if (region != nullptr) recent = region->key;
+  return region;
+}
+
+std::optional<RmaTarget::Range> RmaTarget::authorise(const wire::Window& window, Access access) noexcept {
+  const Region* region = denies_all_ ? nullptr : find_region(window.key);
+  if (region != nullptr && allows(region->access, access) && window.address >= region->remote_address) {
+    const uint64_t offset = window.address - region->remote_address;
+    const uint64_t address = region->address + offset;
+    if (offset <= region->length && window.length <= region->length - offset &&
+        (region->backing != Backing::sparse || is_backed(address, window.length, access))) {
+      return Range{region, memory_at(address), window.length};
+    }
   }
   // An access of no bytes needs no key, as on an adapter.
   return window.length == 0 ? std::optional(Range{}) : std::nullopt;
 }
 
+bool RmaTarget::on_key_query(Peer& peer, const wire::Amount& header) noexcept {
+  using Answer = wire::KeyAnswer;
+  Answer answer{{wire::Kind::key_answer}, {.key = header.value}};
+  if (const Region* region = find_region(header.value)) {
+    answer.region = {region->remote_address, header.value, region->length};
+    answer.bits = Answer::exists;
+    if (RegionKey::decode(region->key).counted) answer.bits |= Answer::counted;
+    if (const Lease* lease = region->lease.get(); lease != nullptr && !lease->is_revoked()) {
+      answer.base = lease->keys.base;
+      answer.rkey = lease->keys.rkey;
+      if (allows(region->access, Access::remote_read)) answer.bits |= Answer::readable;
+      if (allows(region->access, Access::remote_write)) answer.bits |= Answer::writable;
+    }
+  }
+  outbox_.send_control(peer, answer);
+  return true;
+}
+
 bool RmaTarget::on_write(Peer& peer, const wire::Write& header, wire::Bytes payload) noexcept {
   const auto range = authorise({header.address, header.key, payload.size()}, Access::remote_write);
-  if (range) {
-    copy_out(range->buffers().view(), 0, payload);
-    report_write(peer, *range, header.prefix.flags, header.data);
-  }
+  const bool written = range && touch(range->region, [&] { copy_out(range->buffers().view(), 0, payload); });
+  if (written) report_write(peer, *range, header.prefix.flags, header.data);
   outbox_.send_status(peer, wire::Kind::write_reply, header.request,
-                      range ? wire::Outcome::success : wire::Outcome::denied);
+                      written ? wire::Outcome::success : wire::Outcome::denied);
   return true;
 }
 
@@ -73,9 +112,7 @@ bool RmaTarget::on_read(Peer& peer, const wire::Access& header) noexcept {
   if (peer.target->transfers >= max_transfers) return false;
   const auto range = authorise(header.window, Access::remote_read);
   if (range && range->length <= std::min<size_t>(peer.outbox->eager_bytes, wire::max_reply_bytes)) {
-    outbox_.send_control(peer, wire::Data{{wire::Kind::data}, header.sink}, range->buffers().view(),
-                         range->length);
-    completions_.count_remote_access(true);
+    answer_at_once(peer, header.sink, *range);
     return true;
   }
   Source* source = range ? sources_.make(peer, *this, range->buffers(), range->length) : nullptr;
@@ -91,6 +128,22 @@ bool RmaTarget::on_read(Peer& peer, const wire::Access& header) noexcept {
   return true;
 }
 
+void RmaTarget::answer_at_once(Peer& peer, uint64_t sink, const Range& range) noexcept {
+  const wire::Data header{{wire::Kind::data}, sink};
+  const Buffers from = range.buffers();
+  bool faulted = false;
+  if (!may_fault(range.region)) {
+    outbox_.send_control(peer, header, from.view(), range.length);
+  } else if (!peer.outbox->backlog.empty() ||
+             !Outbox::try_send_guarded(peer, header, from.view(), range.length, faulted)) {
+    std::array<std::byte, wire::max_reply_bytes> copy;  // NOLINT(*-member-init): filled before it is read
+    faulted = !FaultGuard::run([&] { copy_in(copy.data(), from.view(), 0, range.length); });
+    if (!faulted) outbox_.send_control(peer, header, Buffers(copy.data(), copy.size()).view(), range.length);
+  }
+  if (faulted) return outbox_.send_status(peer, wire::Kind::abort, sink, wire::Outcome::denied);
+  completions_.count_remote_access(true);
+}
+
 void RmaTarget::on_transfer_end(const Transfer& transfer, Failure failure) noexcept {
   --transfer.peer->target.edit().transfers;
   if (failure.error != 0) return;
@@ -104,8 +157,9 @@ bool RmaTarget::on_accessed(Peer& peer, const wire::Accessed& header) noexcept {
   if ((header.prefix.flags & wire::flag::fetch) != 0) {
     completions_.count_remote_access(true);
   } else {
-    report_write(peer, {regions_.find_remote(window.key), memory_at(window.address), window.length},
-                 header.prefix.flags, header.data);
+    const Region* region = find_region(window.key);
+    const uint64_t address = region != nullptr ? region->locate(window.address) : 0;
+    report_write(peer, {region, memory_at(address), window.length}, header.prefix.flags, header.data);
   }
   return true;
 }
@@ -121,15 +175,18 @@ bool RmaTarget::on_atomic(Peer& peer, const wire::Atomic& header, wire::Bytes pa
   const auto range = authorise({header.address, header.key, header.length},
                                (fetches ? Access::remote_read : Access::local_read) |
                                    (modifies ? Access::remote_write : Access::local_read));
-  if (!range) {
+  std::array<std::byte, wire::max_reply_bytes> results;  // NOLINT(*-member-init): filled before it is read
+  const auto apply = [&] {
+    apply_atomic(datatype, op, header.run_bytes / atomic_element_bytes(datatype),
+                 range->start + header.offset, payload.data(),
+                 is_comparison(op) ? payload.data() + header.run_bytes : nullptr,
+                 fetches ? results.data() : nullptr);
+  };
+  if (!range || !touch(range->region, apply)) {
+    end_interrupted_atomic();
     outbox_.send_status(peer, wire::Kind::atomic_reply, header.request, wire::Outcome::denied);
     return true;
   }
-
-  std::array<std::byte, wire::max_reply_bytes> results;  // NOLINT(*-member-init): filled before it is read
-  apply_atomic(datatype, op, header.run_bytes / atomic_element_bytes(datatype), range->start + header.offset,
-               payload.data(), is_comparison(op) ? payload.data() + header.run_bytes : nullptr,
-               fetches ? results.data() : nullptr);
   if (header.offset + header.run_bytes == header.length) {
     if ((header.prefix.flags & wire::flag::has_data) != 0) report_data(peer, FI_ATOMIC, *range, header.data);
     completions_.count_remote_access(fetches);
@@ -151,7 +208,8 @@ void RmaTarget::report_write(const Peer& peer, const Range& range, uint8_t wire_
 void RmaTarget::report_data(const Peer& peer, uint64_t flags, const Range& range,
                             uint64_t data) const noexcept {
   completions_.notify({nullptr, flags | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, range.length, range.start, data,
-                       0, peer.identity->index});
+                       0, peer.identity->index},
+                      peer);
 }
 
 }  // namespace pinion

@@ -20,6 +20,7 @@ class RmaTarget final : private TransferClient {
   bool on_write_announce(Peer& peer, const wire::WriteAnnounce& header) noexcept;
   bool on_read(Peer& peer, const wire::Access& header) noexcept;
   bool on_atomic(Peer& peer, const wire::Atomic& header, wire::Bytes payload) noexcept;
+  bool on_key_query(Peer& peer, const wire::Amount& header) noexcept;
   // The adapter has done an access that is to be counted, or that has CQ data.
   bool on_accessed(Peer& peer, const wire::Accessed& header) noexcept;
   // A fence asks whether every earlier packet has been handled.
@@ -40,7 +41,11 @@ class RmaTarget final : private TransferClient {
     [[nodiscard]] Buffers buffers() const noexcept { return {start, length}; }
   };
 
-  [[nodiscard]] std::optional<Range> authorise(const wire::Window& window, Access access) const noexcept;
+  static constexpr unsigned recent_region_bits = 8;
+
+  [[nodiscard]] const Region* find_region(uint64_t key) noexcept;
+  [[nodiscard]] std::optional<Range> authorise(const wire::Window& window, Access access) noexcept;
+  void answer_at_once(Peer& peer, uint64_t sink, const Range& range) noexcept;
   void report_write(const Peer& peer, const Range& range, uint8_t wire_flags, uint64_t data) const noexcept;
   void report_data(const Peer& peer, uint64_t flags, const Range& range, uint64_t data) const noexcept;
   void on_transfer_end(const Transfer& transfer, Failure failure) noexcept override;
@@ -51,6 +56,7 @@ class RmaTarget final : private TransferClient {
   const Completions& completions_;
   Sources& sources_;
   Sinks& sinks_;
+  std::array<uint64_t, 1U << recent_region_bits> recent_regions_{};  // their own keys, by chosen key
 };
 
 }  // namespace pinion

@@ -69,7 +69,8 @@ class Sender final : public RequestHolder, private TransferClient {
   const uint64_t flags = operation.flags;
   const size_t cost = wire::message_cost(operation.length);
   const bool is_next =
-      peer.transmits->live == 0 || (peer.sender->queue.empty() && peer.transmits->fenced_count == 0);
+      peer.transmits->live == 0 || (peer.sender->queue.empty() && peer.transmits->fenced_count == 0 &&
+                                    !transmits_.ordering().message_would_pass(peer));
   const bool ends_at_once =
       (flags & (FI_FENCE | FI_MATCH_COMPLETE)) == 0 && completion_flags(flags, peer) == 0;
   if (!is_next || !ends_at_once || cost > peer.flow->credit || operation.length > peer.outbox->eager_bytes ||

@@ -56,6 +56,8 @@ Transmit* Transmits::accept(Peer& peer, const AtomicOperation& operation) noexce
 
 Transmit* Transmits::keep(Transmit& transmit) noexcept {
   const uint64_t flags = transmit.flags;
+  if (has_cancelled_ || ordering_.is_wanted()) [[unlikely]]
+    keep_unusual(transmit);
   // An unattended request usually leaves during its call, unless it must wait for its match.
   const bool may_wait = !is_unattended(flags) || (flags & FI_MATCH_COMPLETE) != 0;
   if ((flags & FI_INJECT) != 0 && may_wait && !copy_injected_bytes(transmit)) {
@@ -90,6 +92,38 @@ bool Transmits::are_all_copies(const Peer& peer) const noexcept {
   return all;
 }
 
+void Transmits::keep_unusual(Transmit& transmit) noexcept {
+  if (has_cancelled_ && transmit.context != nullptr) by_context_.push_back(transmit);
+  if (transmit.state == RequestState::fenced || may_start(transmit)) return;
+  TransmitState& state = transmit.peer->transmits.edit();
+  transmit.state = RequestState::fenced;  // it has not been traced yet
+  ++state.fenced_count;
+  state.fenced.push_back(transmit);
+}
+
+Transmit* Transmits::begin_cancel(const void* context) noexcept {
+  if (context == nullptr) return nullptr;
+  if (!std::exchange(has_cancelled_, true)) {
+    pools_.for_each([this](auto& pool) {
+      pool.for_each([this](Transmit& transmit) {
+        if (transmit.context != nullptr) by_context_.push_back(transmit);
+      });
+    });
+  }
+  Transmit* transmit =
+      by_context_.find_key(0, reinterpret_cast<uintptr_t>(context),
+                           [](const Transmit& other) { return reinterpret_cast<uintptr_t>(other.context); });
+  if (transmit == nullptr) return nullptr;
+  by_context_.remove(*transmit);
+  transmit->cancel = Transmit::Cancel::requested;
+  return transmit;
+}
+
+void Transmits::report_cancelled(Transmit& transmit) noexcept {
+  transmit.cancel = Transmit::Cancel::reported;
+  completions_.transmit_ended(transmit, cancelled);
+}
+
 bool Transmits::copy_injected_bytes(Transmit& transmit) noexcept {
   if (transmit.kind == RequestKind::read) return true;
   const size_t length = transmit.length;
@@ -110,12 +144,22 @@ bool Transmits::copy_injected_bytes(Transmit& transmit) noexcept {
 
 // A send may complete long before its target handles it. Packets keep their order, but the adapter's RMA
 // would pass it, so there the target is asked.
-bool Transmits::earlier_have_ended(Peer& peer) noexcept {
+bool Transmits::is_flushed(Peer& peer) noexcept {
   TransmitState& state = peer.transmits.edit();
-  if (state.live != state.fenced_count || state.flushing) return false;
+  if (state.flushing) return false;
   state.flushing = std::exchange(state.unflushed, false) && peer.outbox->channel->limits.direct_rma;
   if (state.flushing) outbox_.send_control(peer, wire::Prefix{wire::Kind::flush});
   return !state.flushing;
+}
+
+// Unlike a fence, an order does not wait for earlier messages to complete, which may need a later one to
+// arrive.
+bool Transmits::may_start(Transmit& transmit) noexcept {
+  Peer& peer = *transmit.peer;
+  if ((transmit.flags & FI_FENCE) != 0)
+    return peer.transmits->live == peer.transmits->fenced_count && is_flushed(peer);
+  if (transmit.kind == RequestKind::send) return !ordering_.message_would_pass(peer);
+  return !ordering_.follows_messages(transmit) || (peer.sender->queue.empty() && is_flushed(peer));
 }
 
 bool Transmits::on_flushed(Peer& peer, const wire::Prefix& /*header*/) noexcept {
@@ -127,7 +171,7 @@ Transmit* Transmits::take_unfenced(Peer& peer) noexcept {
   TransmitState& state = peer.transmits.edit();
   if (state.fenced.empty()) return nullptr;
   Transmit& transmit = state.fenced.front();
-  if ((transmit.flags & FI_FENCE) != 0 && !earlier_have_ended(peer)) return nullptr;
+  if (!may_start(transmit)) return nullptr;
   state.fenced.pop_front();
   --state.fenced_count;
   if (is_unattended(transmit.flags)) {
@@ -156,7 +200,11 @@ void Transmits::finish(Transmit& transmit, Failure failure) noexcept {
   Peer& peer = *transmit.peer;
   if (transmit.state == RequestState::fenced) --peer.transmits.edit().fenced_count;
   step_to_end(transmit, failure);
-  completions_.transmit_ended(transmit, failure);
+  if (transmit.cancel == Transmit::Cancel::no) [[likely]] {
+    completions_.transmit_ended(transmit, failure);
+  } else if (transmit.cancel == Transmit::Cancel::requested) {
+    completions_.transmit_ended(transmit, failure.error != 0 ? cancelled : failure);
+  }
   release(transmit);
   if (peer.transmits->fenced_count != 0) [[unlikely]]
     scheduler_.schedule(peer);
@@ -173,6 +221,8 @@ void Transmits::take_back(Transmit& transmit) noexcept {
 
 void Transmits::release(Transmit& transmit) noexcept {
   --transmit.peer->transmits.edit().live;
+  if (transmit.is_queued()) [[unlikely]]
+    by_context_.remove(transmit);
   if (transmit.copy != nullptr) heap_.release(transmit.copy);
   if (transmit.left_to_helper) [[unlikely]] {
     queued_inject_bytes_ -= transmit.length + queued_inject_overhead;

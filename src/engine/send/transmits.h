@@ -1,11 +1,12 @@
 // What sends, RMA and atomics share, from acceptance to completion: their requests, the copies of injected
-// bytes, and fences.
+// bytes, fences and orders, and finding one to cancel.
 #pragma once
 
 #include "core/summons.h"
 #include "engine/completion/completions.h"
 #include "engine/flow/outbox.h"
 #include "engine/request/request_pools.h"
+#include "engine/send/ordering.h"
 
 namespace pinion {
 
@@ -18,7 +19,11 @@ class Transmits final : public RequestHolder {
         scheduler_(scheduler),
         outbox_(outbox),
         completions_(completions),
-        summons_(summons) {}
+        summons_(summons),
+        by_context_(heap) {}
+
+  void require_orders(uint64_t orders) noexcept { ordering_.require(orders); }
+  [[nodiscard]] const Ordering& ordering() const noexcept { return ordering_; }
 
   // Each makes a request, or gives null if there is no memory. One in the state `fenced` waits here. The
   // caller hands any other to the component that carries it out.
@@ -32,6 +37,7 @@ class Transmits final : public RequestHolder {
   // Whether none of the peer's requests will read or write the application's memory.
   [[nodiscard]] bool are_all_copies(const Peer& peer) const noexcept;
   // The next request that a fence no longer holds back, now in the state `queued`, or null.
+  // The next request that a fence or an order no longer holds back, now in the state `queued`, or null.
   [[nodiscard]] Transmit* take_unfenced(Peer& peer) noexcept;
 
   // A packet has left that the peer will not answer, so a later fence must ask whether it has been handled.
@@ -41,6 +47,16 @@ class Transmits final : public RequestHolder {
   // Null if the request has ended.
   [[nodiscard]] Transmit* find(uint64_t token) const noexcept;
   [[nodiscard]] const TransmitPools& pools() const noexcept { return pools_; }
+
+  // Marks a request with this context that is not marked yet, or gives null. If it then fails, for
+  // whatever cause, it is reported as cancelled.
+  [[nodiscard]] Transmit* begin_cancel(const void* context) noexcept;
+  // For one that no longer uses its buffers, but must still hear from its peer.
+  void report_cancelled(Transmit& transmit) noexcept;
+  // Makes the request read its own copy of the bytes from now on. False if there is no memory.
+  [[nodiscard]] bool keep_copy(Transmit& transmit) noexcept {
+    return transmit.copy != nullptr || copy_injected_bytes(transmit);
+  }
 
   // Reports the request's end, and frees it.
   void finish(Transmit& transmit, Failure failure) noexcept;
@@ -56,7 +72,9 @@ class Transmits final : public RequestHolder {
   auto* make(Pool& pool, Peer& peer, const Operation& operation) noexcept;
   Transmit* keep(Transmit& transmit) noexcept;
   bool copy_injected_bytes(Transmit& transmit) noexcept;
-  bool earlier_have_ended(Peer& peer) noexcept;
+  [[gnu::cold]] void keep_unusual(Transmit& transmit) noexcept;
+  bool is_flushed(Peer& peer) noexcept;
+  bool may_start(Transmit& transmit) noexcept;
   void release(Transmit& transmit) noexcept;
 
   TransmitPools& pools_;
@@ -66,6 +84,9 @@ class Transmits final : public RequestHolder {
   const Completions& completions_;
   Summons& summons_;
   size_t queued_inject_bytes_ = 0;
+  Ordering ordering_;
+  bool has_cancelled_ = false;  // until then, nobody pays for by_context_
+  IndexedQueue<Transmit, 1> by_context_;
 };
 
 }  // namespace pinion

@@ -109,6 +109,7 @@ void Sinks::advance(Sink& sink) noexcept {
   if ((sink.cursor == sink.end || sink.error != 0) && std::ranges::all_of(sink.chunks, is_read)) {
     if (sink.error == 0) return finish(sink, {});
     if (sink.error == FI_EACCES) return finish(sink, failure_of(wire::Outcome::denied));
+    if (sink.error == FI_ECONNABORTED) return finish(sink, failure_of(wire::Outcome::cancelled));
     return finish(sink, {sink.error, "its memory could not be read into the buffer"});
   }
   for (Sink::Chunk& chunk : sink.chunks) {
@@ -137,6 +138,9 @@ void Sinks::on_read_end(uint64_t token, int error) noexcept {
     // The link cannot tell a closed region from a closed endpoint; we know which was being read.
     const bool of_region = sink->owner != nullptr && sink->owner->kind == RequestKind::read;
     sink->error = error == FI_EACCES && !of_region ? FI_ECONNRESET : error;
+    // Nor can it tell whose address was bad.
+    const bool may_lack_pages = of_region ? regions_.mode().unallocated : may_fault(sink->region);
+    if (may_lack_pages && (error == FI_EIO || error == FI_EACCES)) sink->error = FI_EACCES;
   }
   advance(*sink);
 }
@@ -145,7 +149,7 @@ bool Sinks::on_offer(Peer& peer, const wire::Offer& header) noexcept {
   Sink* sink = pool_.find_for(peer, header.sink);
   if (sink == nullptr || sink->state == RequestState::copying) return true;
   sink->remote_id = header.source;
-  if (sink->error != 0) return true;
+  if (sink->error != 0) return advance(*sink), true;
   auto* chunk = std::ranges::find_if(sink->chunks, is_unused);
   if (chunk == sink->chunks.end() || header.offset != sink->cursor || header.window.length == 0 ||
       header.window.length > sink->end - sink->cursor) {
@@ -158,11 +162,16 @@ bool Sinks::on_offer(Peer& peer, const wire::Offer& header) noexcept {
 
 bool Sinks::on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) noexcept {
   Sink* sink = pool_.find_for(peer, header.sink);
-  if (sink == nullptr || sink->error != 0) return true;
+  if (sink == nullptr) return true;
+  if (sink->error != 0) {
+    sink->remote_id = header.source;
+    return advance(*sink), true;
+  }
   if (header.offset != sink->cursor) return sink->state == RequestState::copying;
   if (payload.size() > sink->end - sink->cursor) return false;
   sink->remote_id = header.source;
-  copy_out(sink->buffers.view(), sink->cursor, payload);
+  if (!touch(sink->region, [&] { copy_out(sink->buffers.view(), sink->cursor, payload); }))
+    sink->error = FI_EACCES;
   sink->cursor += payload.size();
   peer.outbox->traffic->copied_bytes.add(payload.size());
   advance(*sink);
@@ -173,18 +182,34 @@ bool Sinks::on_abort(Peer& peer, const wire::Status& header) noexcept {
   if (header.outcome == wire::Outcome::success) return false;
   if (Sink* sink = pool_.find_for(peer, header.request)) {
     sink->error = failure_of(header.outcome).error;
-    sink->remote_id = 0;
+    // A source that was cancelled waits to hear that its buffers are free.
+    if (header.outcome != wire::Outcome::cancelled) sink->remote_id = 0;
     advance(*sink);
   }
   return true;
 }
 
+void Sinks::cancel_reads(Sink& sink) noexcept {
+  for (unsigned chunk = 0; chunk < Transfer::max_chunks; ++chunk) {
+    if (std::exchange(sink.chunks[chunk].in_flight, 0) != 0)
+      sink.peer->outbox->channel->cancel_read(token_of(sink, chunk));
+  }
+}
+
+bool Sinks::abandon(PoolId id) noexcept {
+  Sink& sink = *pool_.find(id);
+  sink.error = FI_ECANCELED;
+  abandon_unread(sink);
+  if (!sink.peer->outbox->channel->limits.direct_rma) cancel_reads(sink);
+  const bool is_idle = std::ranges::none_of(sink.chunks, &Sink::Chunk::in_flight);
+  if (sink.remote_id != 0) advance(sink);
+  return is_idle;
+}
+
 void Sinks::region_closing(const Region& region) noexcept {
   pool_.for_each([&](Sink& sink) {
     if (sink.region != &region) return;
-    for (unsigned chunk = 0; chunk < Transfer::max_chunks; ++chunk) {
-      if (sink.chunks[chunk].in_flight != 0) sink.peer->outbox->channel->cancel_read(token_of(sink, chunk));
-    }
+    cancel_reads(sink);
     finish(sink, failure_of(wire::Outcome::denied));
   });
 }

@@ -22,6 +22,10 @@ class Sinks final : public Transfers<Sink, RequestKind::sink> {
   // The link has finished a read with this token.
   void on_read_end(uint64_t token, int error) noexcept;
 
+  // For a cancelled owner: places no more bytes. The sink ends once it has heard from its source, perhaps at
+  // once. False while the adapter can still write to the buffers.
+  [[nodiscard]] bool abandon(PoolId id) noexcept;
+
   // Starts the reads that the link had no room for. False if some are left.
   [[nodiscard]] bool serve(Peer& peer) noexcept;
   // On return, no sink uses the region.
@@ -31,6 +35,7 @@ class Sinks final : public Transfers<Sink, RequestKind::sink> {
  private:
   [[nodiscard]] bool start_reads(Sink& sink) noexcept;
   void ask_for_copy(Sink& sink, size_t offset) noexcept;
+  static void cancel_reads(Sink& sink) noexcept;
   void advance(Sink& sink) noexcept;
   void finish(Sink& sink, Failure failure) noexcept;
 };

@@ -79,7 +79,16 @@ bool Sources::copy(Transfer& source) noexcept {
     }
     const size_t bytes = std::min(room, source.end - source.cursor);
     const wire::Data header{{wire::Kind::data}, source.remote_id, source.id, source.cursor};
-    if (!Outbox::try_send(peer, header, source.buffers.view(), source.cursor, bytes)) return false;
+    bool faulted = false;
+    if (!(may_fault(source.region)
+              ? Outbox::try_send_guarded(peer, header, source.buffers.view(), bytes, faulted)
+              : Outbox::try_send(peer, header, source.buffers.view(), source.cursor, bytes))) {
+      return false;
+    }
+    if (faulted) {
+      deny(static_cast<Source&>(source));
+      return true;
+    }
     source.cursor += bytes;
   }
   source.queue.unlink();
@@ -98,6 +107,10 @@ bool Sources::serve(Peer& peer) noexcept {
 bool Sources::on_pull(Peer& peer, const wire::Pull& header) noexcept {
   Source* source = pool_.find_for(peer, header.source);
   if (source == nullptr) return true;
+  if (source->error != 0) {
+    outbox_.send_status(peer, wire::Kind::abort, header.sink, wire::Outcome::cancelled);
+    return true;
+  }
   if (header.begin >= header.end || header.end > source->end || header.begin > source->cursor) return false;
   source->remote_id = header.sink;
   source->end = header.end;
@@ -118,10 +131,10 @@ bool Sources::on_release(Peer& peer, const wire::Release& header) noexcept {
   for (Source::Chunk& chunk : source->chunks) {
     if (is_unused(chunk) || chunk.offset != header.offset) continue;
     peer.outbox->channel->withdraw(std::exchange(chunk.exposure, {}));
-    if (source->state == RequestState::offering) offer_chunks(*source);
+    if (source->state == RequestState::offering && source->error == 0) offer_chunks(*source);
     return true;
   }
-  return false;
+  return source->error != 0;
 }
 
 bool Sources::on_done(Peer& peer, const wire::Status& header) noexcept {
@@ -136,10 +149,24 @@ bool Sources::on_done(Peer& peer, const wire::Status& header) noexcept {
 
 void Sources::region_closing(const Region& region) noexcept {
   pool_.for_each([&](Source& source) {
-    if (source.region != &region) return;
-    outbox_.send_status(*source.peer, wire::Kind::abort, source.remote_id, wire::Outcome::denied);
-    finish(source, failure_of(wire::Outcome::denied));
+    if (source.region == &region) deny(source);
   });
+}
+
+void Sources::deny(Source& source) noexcept {
+  outbox_.send_status(*source.peer, wire::Kind::abort, source.remote_id, wire::Outcome::denied);
+  finish(source, failure_of(wire::Outcome::denied));
+}
+
+bool Sources::abandon(PoolId id) noexcept {
+  Source& source = *pool_.find(id);
+  if (std::exchange(source.error, ECANCELED) == 0 && source.remote_id != 0)
+    outbox_.send_status(*source.peer, wire::Kind::abort, source.remote_id, wire::Outcome::cancelled);
+  source.queue.unlink();
+  if (source.peer->outbox->channel->limits.direct_rma) return std::ranges::all_of(source.chunks, is_unused);
+  withdraw_chunks(source);
+  source.chunks = {};
+  return true;
 }
 
 void Sources::fail_started(Peer& peer, Failure failure) noexcept {

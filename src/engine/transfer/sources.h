@@ -32,6 +32,10 @@ class Sources final : public Transfers<Source, RequestKind::source> {
   bool on_release(Peer& peer, const wire::Release& header) noexcept;
   bool on_done(Peer& peer, const wire::Status& header) noexcept;
 
+  // For a cancelled owner: sends no more, and waits only for `done`. False while the peer's adapter can still
+  // read the buffers.
+  [[nodiscard]] bool abandon(PoolId id) noexcept;
+
   // Sends the bytes that go as packets. False if some are left.
   [[nodiscard]] bool serve(Peer& peer) noexcept;
   // On return, no source uses the region.
@@ -45,6 +49,7 @@ class Sources final : public Transfers<Source, RequestKind::source> {
   void start_copying(Source& source) noexcept;
   [[nodiscard]] bool copy(Transfer& source) noexcept;
   static void withdraw_chunks(Source& source) noexcept;
+  void deny(Source& source) noexcept;
   void finish(Source& source, Failure failure) noexcept;
 };
 

@@ -2,6 +2,7 @@
 // source's memory, chunk by chunk; where either side cannot pin, the source sends the rest as packets.
 #pragma once
 
+#include "base/os/fault_guard.h"
 #include "core/region_table.h"
 #include "engine/flow/outbox.h"
 #include "engine/request/request_pools.h"
@@ -13,6 +14,17 @@ inline const Pin* pin_of(const RegionTable& regions, const Posted* request) noex
   const Region* region =
       request != nullptr && request->descriptor != 0 ? regions.find(request->descriptor) : nullptr;
   return region != nullptr && region->pin ? &region->pin : nullptr;
+}
+
+// Whether the memory behind a peer's access may be missing or protected.
+inline bool may_fault(const Region* region) noexcept {
+  return region != nullptr && region->backing != Backing::fixed;
+}
+
+// Runs `access` on memory of the region, which may be null. False if it faulted.
+template <class Access>
+[[nodiscard]] bool touch(const Region* region, Access access) noexcept {
+  return may_fault(region) ? FaultGuard::run(access) : (access(), true);
 }
 
 // What the two ends have in common.

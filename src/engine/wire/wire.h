@@ -42,6 +42,9 @@ enum class Kind : uint8_t {
   flushed,          // Prefix
   matched,          // Amount: the source of the announcement that was marked `fence`
   helped,           // Prefix: the helper thread has handled a packet of a transfer
+  key_query,        // Amount: the key
+  key_answer,       // KeyAnswer
+  recall,           // Amount: the source of an announcement, with that announcement's flag `tagged`
 };
 
 namespace flag {
@@ -126,7 +129,7 @@ struct Data {
 };
 
 // Error numbers differ between architectures, so the wire has its own.
-enum class Outcome : uint64_t { success, denied, failed };
+enum class Outcome : uint64_t { success, denied, failed, cancelled };
 
 struct Status {
   Prefix prefix;
@@ -177,6 +180,17 @@ struct Atomic {
   uint16_t op;
 };
 
+// How the adapter reaches the region that a key names.
+struct KeyAnswer {
+  enum Bits : uint32_t { exists = 1, readable = 2, writable = 4, counted = 8 };
+
+  Prefix prefix;
+  Window region;  // as peers name it
+  uint64_t base;  // what the adapter calls its first byte
+  uint32_t rkey;
+  uint32_t bits;  // without a right, such accesses go as packets
+};
+
 struct Amount {
   Prefix prefix;
   uint64_t value;
@@ -187,6 +201,7 @@ static_assert(sizeof(Announce) == 64 && sizeof(Pull) == 40 && sizeof(Offer) == 5
 static_assert(sizeof(Data) == 32 && sizeof(Status) == 24 && sizeof(Write) == 40 &&
               sizeof(WriteAnnounce) == 72);
 static_assert(sizeof(Access) == 40 && sizeof(Accessed) == 40 && sizeof(Atomic) == 56 && sizeof(Amount) == 16);
+static_assert(sizeof(KeyAnswer) == 48);
 
 // Room for the largest header that a payload follows.
 inline constexpr size_t header_room = 64;

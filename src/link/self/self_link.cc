@@ -10,6 +10,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/os/fault_guard.h"
+
 namespace pinion {
 namespace {
 
@@ -68,8 +70,9 @@ class SelfChannel final : public Channel {
                uint64_t token) noexcept override {
     if (!is_open() || results_.size() == results_.capacity()) return -FI_EAGAIN;
     const std::byte* source = find_exposed(from, length);
-    if (source != nullptr && length != 0) std::memmove(into, source, length);
-    results_.push_back({token, source != nullptr ? 0 : FI_EACCES});
+    const bool copied =
+        source != nullptr && (length == 0 || FaultGuard::run([=] { std::memmove(into, source, length); }));
+    results_.push_back({token, copied ? 0 : FI_EACCES});
     return static_cast<ssize_t>(length);
   }
 

@@ -6,8 +6,15 @@
 
 namespace pinion {
 
-// Local reading is always allowed.
-enum class Access : uint8_t { local_read = 0, local_write = 1, remote_read = 2, remote_write = 4 };
+// Local reading is always allowed. With `own_base`, the adapter knows the range by addresses that no other
+// registration of the process ever has, so that a dead key opens nothing even when its number is reused.
+enum class Access : uint8_t {
+  local_read = 0,
+  local_write = 1,
+  remote_read = 2,
+  remote_write = 4,
+  own_base = 8
+};
 
 constexpr Access operator|(Access a, Access b) noexcept {
   return static_cast<Access>(static_cast<uint8_t>(a) | static_cast<uint8_t>(b));
@@ -18,6 +25,7 @@ struct MemoryKeys {
   uint32_t lkey = 0;
   uint32_t rkey = 0;
   void* handle = nullptr;  // the registrar's own
+  uint64_t base = 0;       // what the adapter calls the first byte
 };
 
 struct RegistrarLimits {

@@ -9,6 +9,7 @@
 
 #include "memory/budget/free_ram.h"
 #include "memory/cache/pinner.h"
+#include "memory/monitor/tripwire.h"
 #include "observe/trace.h"
 
 namespace pinion {
@@ -57,6 +58,15 @@ bool turns_caching_off(const Settings& settings) noexcept {
   return settings.cache_max_bytes == size_t{0} || settings.cache_max_count == size_t{0};
 }
 
+class WatchedLease final : public Lease, public Tripwire {
+ public:
+  using Lease::Lease;
+  ~WatchedLease() override { disarm(); }
+
+ private:
+  void trip() noexcept override { revoke(); }
+};
+
 }  // namespace
 
 class RegistrationCache::Policy {
@@ -70,6 +80,8 @@ class RegistrationCache::Policy {
 
   int acquire(const void* address, size_t length, Access access, Need need, Pin& pin) noexcept;
   int register_exact(const void* address, size_t length, Access access, Purpose purpose, Pin& pin) noexcept;
+  int lease(const void* address, size_t length, Access access, bool pages_stay,
+            std::unique_ptr<Lease>& lease);
 
   RegionStore& store() noexcept { return member_.store(); }
   PinBudget& budget() noexcept { return member_.budget(); }
@@ -231,6 +243,32 @@ int RegistrationCache::Policy::register_exact(const void* address, size_t length
   return 0;
 }
 
+// In make_plan's order. What replaces a page before the wire is armed shows in `unmaps`.
+int RegistrationCache::Policy::lease(const void* address, size_t length, Access access, bool pages_stay,
+                                     std::unique_ptr<Lease>& lease) {
+  const Range pages = Range::of(address, length).whole_pages();
+  Monitor* monitor = store().abandoned() ? nullptr : member_.monitor();
+  // The libraries behind the external monitor report an unmap, but cannot be made to wait.
+  if (!pages_stay && (monitor == nullptr || monitor->kind() == MonitorChoice::external ||
+                      !monitor->watch(pages) || !monitor->is_current(pages))) {
+    return 0;
+  }
+  UnmapReader unmaps;
+  Pin pin;
+  if (const int error = register_exact(address, length, access | Access::own_base, Purpose::application, pin))
+    return error;
+  if (pages_stay) {
+    lease = std::make_unique<Lease>(std::move(pin));
+    return 0;
+  }
+  auto watched = std::make_unique<WatchedLease>(std::move(pin));
+  watched->arm(pages);
+  bool current = monitor->is_current(pages) && !monitor->stopped();
+  unmaps.drain([&](UnmapEvent event) { current = current && !event.range.whole_pages().overlaps(pages); });
+  if (current) lease = std::move(watched);
+  return 0;
+}
+
 RegistrationCache::RegistrationCache(Registrar& registrar, const Settings& settings)
     : policy_(std::make_unique<Policy>(registrar, settings)) {}
 
@@ -254,6 +292,11 @@ bool RegistrationCache::acquire_if_cheap(const void* address, size_t length, Acc
 
 int RegistrationCache::register_exact(const void* address, size_t length, Access access, Pin& pin) noexcept {
   return policy_->register_exact(address, length, access, Purpose::application, pin);
+}
+
+int RegistrationCache::lease(const void* address, size_t length, Access access, bool pages_stay,
+                             std::unique_ptr<Lease>& lease) {
+  return policy_->lease(address, length, access, pages_stay, lease);
 }
 
 int RegistrationCache::register_queue(const void* address, size_t length, Access access, Pin& pin) noexcept {

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "config/settings.h"
+#include "memory/cache/lease.h"
 #include "memory/cache/pin.h"
 #include "memory/cache/registrar.h"
 #include "observe/stats.h"
@@ -32,6 +33,10 @@ class RegistrationCache {
   [[nodiscard]] bool acquire_if_cheap(const void* address, size_t length, Access access, Pin& pin) noexcept;
   // Exactly this range and these rights, never shared, and deregistered with its last reference.
   [[nodiscard]] int register_exact(const void* address, size_t length, Access access, Pin& pin) noexcept;
+  // As register_exact, with Access::own_base. Unless `pages_stay`, the lease is revoked before any of its
+  // pages is replaced, and is null, with 0 returned, if no monitor can promise that. Throws Error.
+  [[nodiscard]] int lease(const void* address, size_t length, Access access, bool pages_stay,
+                          std::unique_ptr<Lease>& lease);
   // As register_exact, for a link's own buffers: may use the room that the budget keeps for queues.
   [[nodiscard]] int register_queue(const void* address, size_t length, Access access, Pin& pin) noexcept;
   // How many bytes a new link may plan to pin for its buffers and queues.

@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "memory/monitor/tripwire.h"
 #include "observe/log.h"
 #include "observe/stats.h"
 
@@ -78,6 +79,7 @@ void Monitor::forget(Range range) noexcept {
 void Monitor::stop(const char* why) noexcept {
   const bool first = !stopped_.exchange(true);
   publish_unmap({all_addresses});
+  Tripwire::await_trips();
   if (!first) return;
   pin_stats().monitor.set(static_cast<uint64_t>(MonitorChoice::none));
   PINION_WARN("the {} monitor has stopped, so registrations are no longer cached (monitor none): {}",

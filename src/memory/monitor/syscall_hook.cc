@@ -8,6 +8,7 @@
 
 #include <span>
 
+#include "memory/monitor/tripwire.h"
 #include "memory/monitor/unmap_log.h"
 
 namespace pinion {
@@ -73,13 +74,23 @@ void publish_advised_ranges(const SystemCall& call) noexcept {
 
 }  // namespace
 
+bool publish_effects(const SystemCall& call) noexcept {
+  const uint64_t before = published_unmaps();
+  if (call.number == SYS_process_madvise) publish_advised_ranges(call);
+  bool any = call.number == SYS_process_madvise && published_unmaps() != before;
+  for (const UnmapEvent& event : effects_of(call)) {
+    if (event.range.size() == 0) continue;
+    publish_unmap(event);
+    any = true;
+  }
+  return any;
+}
+
 // Publishes before the call, since another thread may reuse the address as soon as the kernel frees it. After
 // it too, since the old mapping may have been looked at in between.
 long publish_and_call(const SystemCall& call) noexcept {
-  if (call.number == SYS_process_madvise) publish_advised_ranges(call);
   const std::array<UnmapEvent, 2> effects = effects_of(call);
-  for (const UnmapEvent& event : effects)
-    if (event.range.size() != 0) publish_unmap(event);
+  if (publish_effects(call)) Tripwire::await_trips();
   const long result = call_kernel(call);
   for (const UnmapEvent& event : effects)
     if (event.range.size() != 0 && !event.mapping_stays) publish_unmap(event);

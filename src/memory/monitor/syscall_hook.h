@@ -9,4 +9,7 @@ namespace pinion {
 // any thread, so it does nothing else.
 long publish_and_call(const SystemCall& call) noexcept;
 
+// Only publishes. False if the call replaces no pages.
+bool publish_effects(const SystemCall& call) noexcept;
+
 }  // namespace pinion

@@ -22,6 +22,8 @@
 #include "memory/monitor/monitor.h"
 #include "memory/monitor/self_test.h"
 #include "memory/monitor/syscall_patch.h"
+#include "memory/monitor/tripwire.h"
+#include "memory/monitor/waiting_calls.h"
 #include "observe/log.h"
 
 namespace pinion {
@@ -87,7 +89,7 @@ class UserfaultfdMonitor final : public Monitor {
   [[nodiscard]] bool counts_unread_events(Range from, Range to);
   [[nodiscard]] bool guard_page_hooks_work() noexcept;
   void unregister_all() noexcept;
-  void read_events() noexcept;
+  void read_events(bool is_own_thread) noexcept;
   void run() noexcept;
 
   FileDescriptor userfaultfd_ = open_userfaultfd();
@@ -155,7 +157,7 @@ UserfaultfdMonitor::Probe UserfaultfdMonitor::probe_once_quiet(Range pages) noex
   for (int attempt = 0; attempt < waiting_yields + waiting_pauses; ++attempt) {
     const Probe state = probe_across_mappings(pages);
     if (state != Probe::changing && readers_.load() == 0) return state;
-    read_events();  // our thread may be starved
+    read_events(false);  // our thread may be starved
     if (attempt < waiting_yields) {
       sched_yield();
     } else {
@@ -294,11 +296,22 @@ void UserfaultfdMonitor::unregister_all() noexcept {
   }
 }
 
-void UserfaultfdMonitor::read_events() noexcept {
+void UserfaultfdMonitor::read_events(bool is_own_thread) noexcept {
   std::array<uffd_msg, 16> messages;
   readers_.fetch_add(1);
+  size_t wanted = messages.size();
+  if (Tripwire::any_is_armed()) {
+    // Only the oldest event is sure to have waited since before the look, and only if nobody else reads.
+    wanted = is_own_thread ? 1 : 0;
+    if (is_own_thread) {
+      sched_yield();  // /proc sleeps for a tick if the unmapping thread has yet to leave this core
+      publish_waiting_calls();
+      Tripwire::await_trips();
+    }
+  }
   // Not read(), which is a cancellation point.
-  const long bytes = syscall(SYS_read, userfaultfd_.get(), messages.data(), sizeof messages);
+  const long bytes =
+      wanted != 0 ? syscall(SYS_read, userfaultfd_.get(), messages.data(), wanted * sizeof(uffd_msg)) : 0;
   for (size_t i = 0; bytes > 0 && i < static_cast<size_t>(bytes) / sizeof(uffd_msg); ++i) {
     const uffd_msg& message = messages[i];
     if (message.event == UFFD_EVENT_REMAP) {
@@ -317,7 +330,7 @@ void UserfaultfdMonitor::run() noexcept {
     if (poll(files.data(), files.size(), -1) <= 0) continue;
     if ((files[0].revents & ~POLLIN) != 0) return;          // the program closed the userfaultfd
     if (files[1].revents != 0 && !stopping_.load()) break;  // or the eventfd
-    read_events();
+    read_events(true);
   }
   // Closed here: an exiting thread discards its stack, and would wait for ever for that event to be read.
   userfaultfd_.reset();

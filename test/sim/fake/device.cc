@@ -32,7 +32,7 @@ void unpin(MemoryRegion& region) {
   node.pinned_bytes -= std::exchange(region.pinned_bytes, 0);
 }
 
-ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, unsigned access) {
+ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, uint64_t iova, unsigned access) {
   auto& domain = as<ProtectionDomain>(pd);
   Node& node = domain.process->node;
   const bool remotely_writable = (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
@@ -56,6 +56,7 @@ ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, unsigned acces
   region.pd = pd;
   region.addr = address;
   region.length = length;
+  region.iova = iova;
   region.access = access;
   region.pinned_bytes = bytes;
   do {
@@ -205,14 +206,14 @@ int ibv_dealloc_pd(ibv_pd* pd) {
 
 ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, size_t length, int access) {
   const Call call;
-  return register_region(pd, addr, length, static_cast<unsigned>(access));
+  return register_region(pd, addr, length, reinterpret_cast<uintptr_t>(addr), static_cast<unsigned>(access));
 }
 
-// What the header's macro calls when the compiler cannot see the access flags.
+// Also what the header's macro calls when the compiler cannot see the access flags.
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, unsigned access) {
   const Call call;
-  if (iova != reinterpret_cast<uintptr_t>(addr)) return null_with(EOPNOTSUPP);
-  return register_region(pd, addr, length, access);
+  if ((iova ^ reinterpret_cast<uintptr_t>(addr)) % page_bytes != 0) return null_with(EINVAL);
+  return register_region(pd, addr, length, iova, access);
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {

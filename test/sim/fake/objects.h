@@ -56,7 +56,12 @@ struct MemoryRegion : Object, ibv_mr {
   static constexpr const char* name = "memory region";
   void on_process_death() override;
   [[nodiscard]] bool is_stale(uint64_t address, uint64_t bytes) const;
+  // Where in the process a peer's address is.
+  [[nodiscard]] uint64_t locate(uint64_t remote) const {
+    return remote - iova + reinterpret_cast<uintptr_t>(addr);
+  }
 
+  uint64_t iova = 0;
   unsigned access = 0;
   size_t pinned_bytes = 0;
   std::vector<std::pair<uint64_t, uint64_t>> replaced;  // the ranges whose pages are old ones

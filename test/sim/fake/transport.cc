@@ -83,7 +83,7 @@ bool QueuePair::check_pieces(const Pieces& pieces, unsigned access, const char* 
 MemoryRegion* QueuePair::remote_region(const Send& send, unsigned access) {
   MemoryRegion* region = region_by_rkey(process->node, send.request.wr.rdma.rkey);
   if (region == nullptr || region->pd != pd || (attributes.qp_access_flags & access) == 0 ||
-      !covers(*region, send.request.wr.rdma.remote_addr, send.length, access)) {
+      !covers(*region, region->locate(send.request.wr.rdma.remote_addr), send.length, access)) {
     return nullptr;
   }
   return region;
@@ -199,7 +199,7 @@ ibv_wc_status QueuePair::accept(const Send& send, Bytes data) {
   Placement placement{.data = std::move(data)};
   if (is_write(send) && send.length != 0) {
     placement.region = remote_region(send, IBV_ACCESS_REMOTE_WRITE);
-    placement.address = send.request.wr.rdma.remote_addr;
+    placement.address = placement.region->locate(send.request.wr.rdma.remote_addr);
     ++placement.region->unplaced_writes;
   }
   if (takes_receive(send)) {
@@ -316,10 +316,11 @@ ibv_wc_status QueuePair::finish_read(Send& send, QueuePair& target) {
   }
   if (!check_pieces(send.pieces, IBV_ACCESS_LOCAL_WRITE, "read")) return IBV_WC_LOC_PROT_ERR;
   target.place_all();
-  if (region->is_stale(send.request.wr.rdma.remote_addr, send.length)) {
+  const uint64_t address = region->locate(send.request.wr.rdma.remote_addr);
+  if (region->is_stale(address, send.length)) {
     scatter(Bytes(send.length, stale_byte), send.pieces);
   } else {
-    scatter({memory_at(send.request.wr.rdma.remote_addr), send.length}, send.pieces);
+    scatter({memory_at(address), send.length}, send.pieces);
   }
   return IBV_WC_SUCCESS;
 }

@@ -56,14 +56,14 @@ TEST_F(FlowControlTest, AsksOnceForCreditAndReturnsAllButTheFloor) {
 }
 
 TEST_F(CompletionsTest, ASuccessIsAlwaysCountedAndAFailureAlwaysHasAnEntryThatNamesThePeer) {
-  completions_.received(0, {});
+  completions_.received(0, {}, peer_);
   EXPECT_TRUE(queue_.empty());
   EXPECT_EQ(counter_.value(), 1U);
   completions_.receive_failed({}, &peer_, {FI_EIO, "it broke"}, 0);
   EXPECT_EQ(queue_.pop_failure()->reason, "peer " + peer_.identity->address.text() + ": it broke");
   EXPECT_EQ(counter_.errors(), 1U);
   completions_.unbind();
-  completions_.received(FI_COMPLETION, {});
+  completions_.received(FI_COMPLETION, {}, peer_);
   EXPECT_TRUE(queue_.empty());
 }
 
