@@ -26,17 +26,22 @@ void limit_adapter(size_t keys, size_t bytes) {
 
 size_t refused_registrations() { return refusals; }
 
-// The program exports these two, so the provider finds them first.
+// The program exports these three, so the provider finds them first.
 #undef ibv_reg_mr
 extern "C" [[gnu::visibility("default")]] ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length,
                                                              int access) {
-  static auto* const register_region = real<decltype(ibv_reg_mr)>("ibv_reg_mr");
+  return ibv_reg_mr_iova2(pd, address, length, reinterpret_cast<uintptr_t>(address), access);
+}
+
+extern "C" [[gnu::visibility("default")]] ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length,
+                                                                   uint64_t iova, unsigned access) {
+  static auto* const register_region = real<decltype(ibv_reg_mr_iova2)>("ibv_reg_mr_iova2");
   if (keys_held >= max_keys || length > max_bytes - bytes_held) {
     ++refusals;
     errno = ENOMEM;
     return nullptr;
   }
-  ibv_mr* region = register_region(pd, address, length, access);
+  ibv_mr* region = register_region(pd, address, length, iova, access);
   if (region == nullptr) return nullptr;
   ++keys_held;
   bytes_held += length;
