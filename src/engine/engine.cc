@@ -143,7 +143,9 @@ void Engine::flush_links() noexcept {
 
 bool Engine::cancel(void* context) noexcept {
   if (receiver_.cancel(context)) return true;
-  const bool found = cancellations_.cancel(context) || receiver_.cancel_matched(context);
+  const bool found = cancellations_.cancel(context);
+  // It goes on, so it does not count as found.
+  if (!found) receiver_.cancel_matched(context);
   end_call(0);
   return found;
 }

@@ -201,7 +201,7 @@ void Receiver::finish(Receive& receive, Failure failure) noexcept {
   if (receive.state != RequestState::posted) arriving_.remove(receive);
   size_t overflow_bytes = 0;
   if (failure.error != 0) {
-    if (receive.error == FI_ECANCELED) failure = cancelled;
+    if (receive.error == FI_ECANCELED) failure.error = FI_ECANCELED;
     completion.length = 0;
   } else if (completion.length > receive.length) {
     overflow_bytes = completion.length - receive.length;
