@@ -26,12 +26,12 @@ bool is_valid(const wire::Atomic& header, size_t payload_bytes) noexcept {
          payload_bytes == atomic_arrays(op) * header.run_bytes;
 }
 
-// The fault guard catches what changes after this look. But a program may have replaced its handler, and an
-// access that is bad from the start should change nothing.
+// An access that is bad from the start should change nothing. Within one page, the fault guard sees to that.
 bool is_backed(uint64_t address, size_t length, Access access) noexcept {
   const Range range = Range::of(address, length);
-  return length == 0 ||
-         (range.size() == length && is_usable(range.whole_pages(), allows(access, Access::remote_write)));
+  const Range pages = range.whole_pages();
+  return range.size() == length &&
+         (pages.size() <= page_bytes() || is_usable(pages, allows(access, Access::remote_write)));
 }
 
 }  // namespace
