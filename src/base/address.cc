@@ -97,7 +97,7 @@ std::span<const Address> default_addresses() noexcept {
 }
 
 bool is_lower(const Address& a, const Address& b) noexcept {
-  return std::tie(a.family, a.ip, a.port) < std::tie(b.family, b.ip, b.port);
+  return std::tie(a.family, a.ip, a.port, a.connection) < std::tie(b.family, b.ip, b.port, b.connection);
 }
 
 const std::vector<Interface>& node_interfaces() { return recent_interfaces({}); }
@@ -177,7 +177,7 @@ Address Address::identity() const noexcept {
       is_wildcard() ||
       std::ranges::any_of(default_addresses(), [this](const Address& own) { return same_ip(own); });
   const Address& host = is_default ? localhost : *this;
-  return {.ip = host.ip, .port = port, .family = host.family};
+  return {.ip = host.ip, .port = port, .family = host.family, .connection = connection};
 }
 
 size_t AddressHash::operator()(const Address& address) const noexcept {

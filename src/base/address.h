@@ -20,6 +20,9 @@ struct Address {
   uint16_t port = 0;             // host order
   uint16_t family = AF_UNSPEC;
   uint32_t scope = 0;  // of a link-local IPv6 address
+  // Tells apart the FI_EP_MSG connections that share a port; 0 for anything else. The two ends of one have
+  // numbers that differ in the lowest bit, so a port can be connected to itself.
+  uint32_t connection = 0;
 
   // `data` may be unaligned. Empty unless it holds a whole sockaddr_in or sockaddr_in6.
   static std::optional<Address> from_sockaddr(const void* data, size_t length) noexcept;
@@ -38,6 +41,10 @@ struct Address {
   // What tables of peers are keyed by. The default addresses of this node, with one port, have one identity.
   // Every other address names an endpoint of its own.
   [[nodiscard]] Address identity() const noexcept;
+  // The name by which `peer` knows this port.
+  [[nodiscard]] Address facing(const Address& peer) const noexcept {
+    return {ip, port, family, scope, peer.connection != 0 ? peer.connection ^ 1 : 0};
+  }
 
   friend auto operator<=>(const Address&, const Address&) = default;
 };

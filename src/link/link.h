@@ -107,6 +107,8 @@ class Channel {
   virtual void wake_peer() noexcept {}
   // Called at each tick while something waits on this peer: close the channel if its node has died.
   virtual void probe() noexcept {}
+  // Whether some committed packet would be lost if this process ended now.
+  [[nodiscard]] virtual bool has_unsent() const noexcept { return false; }
   // Ends the connection once committed packets have left. Nothing more is reported but on_closed.
   virtual void close() noexcept = 0;
   // Like close(), but on return nobody reads or writes application memory through this channel any more: our

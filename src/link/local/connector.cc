@@ -44,13 +44,6 @@ void attempt(auto step, auto failed) noexcept {
   }
 }
 
-void adopt_handshake(Connection& connection, const Received& received) {
-  connection.peer_slot = received.handshake.doorbell_slot;
-  connection.peer_own_pid = received.handshake.pid;
-  connection.features = received.handshake.features & offered_features;
-  connection.peer_endpoint = map_shared<EndpointMemory>(received.endpoint_memory);
-}
-
 }  // namespace
 
 Connector::Connector(FileDescriptor socket, const Address& name, FileDescriptor endpoint_memory)
@@ -270,8 +263,8 @@ void Connector::answer_hello(Connection& connection, const Received& hello) {
   if (earlier != nullptr && earlier->stage == Stage::awaiting_answer) read_answer(*earlier);
   earlier = current(name);
   if (earlier != nullptr && earlier->stage == Stage::awaiting_answer) {
-    if (is_lower(name_, name)) {
-      send_handshake(connection.socket.get(), handshake(Step::crossed));
+    if (is_lower(name_.facing(name), name)) {
+      send_handshake(connection.socket.get(), handshake(Step::crossed, connection));
       destroy(connection);
       return;
     }
@@ -281,7 +274,7 @@ void Connector::answer_hello(Connection& connection, const Received& hello) {
   Connection*& entry = by_peer_[name.identity()];  // made now, as nothing may throw after the welcome
   watch_open(connection);
   const std::array fds{endpoint_memory_.get()};
-  if (!send_handshake(connection.socket.get(), handshake(Step::welcome, connection.slot), fds)) {
+  if (!send_handshake(connection.socket.get(), handshake(Step::welcome, connection), fds)) {
     destroy(connection);
     return;
   }
@@ -297,7 +290,7 @@ void Connector::answer_hello(Connection& connection, const Received& hello) {
 void Connector::refuse(int socket, int error, const char* reason) const noexcept {
   PINION_WARN("port {} refused a connection from this node: {}", name_.port, reason);
   const bool our_fault = error != FI_EINVAL && error != FI_ECONNREFUSED;
-  const Handshake answer = handshake(our_fault ? Step::exhausted : Step::refused);
+  const Handshake answer {.step = our_fault ? Step::exhausted : Step::refused, .name = name_};
   send(socket, &answer, sizeof answer, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -313,7 +306,7 @@ void Connector::send_hello(Connection& connection) noexcept {
         connection.memory = map_shared<ConnectionMemory>(memory);
         watch(connection);
         // A hang-up shows as an event.
-        send_handshake(connection.socket.get(), handshake(Step::hello, connection.slot),
+        send_handshake(connection.socket.get(), handshake(Step::hello, connection),
                        std::array{endpoint_memory_.get(), memory.get()});
       },
       [&](int error, const char* reason) {
@@ -378,8 +371,15 @@ Connection* Connector::current(const Address& peer) const noexcept {
   return found == by_peer_.end() ? nullptr : found->second;
 }
 
-Handshake Connector::handshake(Step step, uint32_t slot) const noexcept {
-  return {.step = step, .doorbell_slot = slot, .pid = getpid(), .name = name_};
+Handshake Connector::handshake(Step step, const Connection& connection) const noexcept {
+  return {.step = step, .doorbell_slot = connection.slot, .pid = getpid(), .name = name_.facing(connection.peer_name)};
+}
+
+void Connector::adopt_handshake(Connection& connection, const Received& received) {
+  connection.peer_slot = received.handshake.doorbell_slot;
+  connection.peer_own_pid = received.handshake.pid;
+  connection.features = received.handshake.features & offered_features;
+  connection.peer_endpoint = peer_endpoints_.map(received.endpoint_memory);
 }
 
 void Connector::watch(Connection& connection) {

@@ -36,7 +36,7 @@ struct Connection {
   FileDescriptor socket;
   PeerProcess process;
   Mapped<ConnectionMemory> memory;
-  Mapped<EndpointMemory> peer_endpoint;
+  std::shared_ptr<EndpointMemory> peer_endpoint;
 
   Stage stage = Stage::awaiting_hello;
   bool opening_unreported = false;
@@ -94,7 +94,8 @@ class Connector {
 
   Connection& create();
   [[nodiscard]] Connection* current(const Address& peer) const noexcept;
-  [[nodiscard]] Handshake handshake(Step step, uint32_t slot = 0) const noexcept;
+  [[nodiscard]] Handshake handshake(Step step, const Connection& connection) const noexcept;
+  void adopt_handshake(Connection& connection, const Received& received);
   void watch(Connection& connection);
   void watch_open(Connection& connection);
   void unwatch(Connection& connection) const noexcept;
@@ -121,6 +122,7 @@ class Connector {
   std::vector<std::unique_ptr<Connection>> by_slot_;
   std::vector<uint32_t> free_slots_;
   std::unordered_map<Address, Connection*, AddressHash> by_peer_;  // the dial or open connection in use
+  MappingTable<EndpointMemory> peer_endpoints_;
   ControlWatch watch_;
 };
 

@@ -37,7 +37,7 @@ struct Handshake {
   int32_t pid = 0;             // as the sender sees it
   Address name;
 };
-static_assert(sizeof(Handshake) == 44 && std::has_unique_object_representations_v<Handshake>);
+static_assert(sizeof(Handshake) == 48 && std::has_unique_object_representations_v<Handshake>);
 
 // Throws Error(FI_EINVAL) with what is wrong.
 Handshake parse_handshake(std::span<const std::byte> bytes);

@@ -57,4 +57,10 @@ void* map_shared_memory(int fd, size_t bytes) {
   return memory;
 }
 
+std::pair<uint64_t, uint64_t> identify_shared_memory(int fd) {
+  struct stat status {};
+  if (fstat(fd, &status) != 0) throw Error(FI_EINVAL, "it sent no shared memory");
+  return {status.st_dev, status.st_ino};
+}
+
 }  // namespace pinion::local

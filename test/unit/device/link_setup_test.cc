@@ -9,8 +9,8 @@ namespace pinion::verbs {
 namespace {
 
 const Hello sample{.purpose = Purpose::rma,
-                   .name = {.ip = {10, 0, 0, 9}, .port = 0x1234, .family = AF_INET},
-                   .incarnation = 0x0807060504030201,
+                   .name = {.ip = {10, 0, 0, 9}, .port = 0x1234, .family = AF_INET, .connection = 0x08070605},
+                   .incarnation = 0x04030201,
                    .scratch_address = 0x1817161514131211,
                    .scratch_key = 0x24232221,
                    .packet_bytes = 0x2040,

@@ -36,7 +36,7 @@ void Connector::start(const QueuePairShape& messages, const Hello& hello, Receiv
   messages_shape_ = messages;
   hello_ = hello;
   hello_.name = name;
-  hello_.incarnation = random_u64();
+  hello_.incarnation = static_cast<uint32_t>(random_u64());
   device_.add_observer(*this);
   watch_ = ControlWatch(channel_.fd(), [this] {
     const UncancellableLock lock(mutex_);
@@ -227,6 +227,7 @@ int Connector::make_queue_pair(Connection& connection) noexcept {
 
 std::array<std::byte, private_data_bytes> Connector::make_hello(Connection& connection) noexcept {
   Hello hello = hello_;
+  hello.name = hello_.name.facing(connection.peer);
   hello.purpose = connection.purpose;
   hello.serial = connection.serial = ++last_serial_;
   hello.related = connection.related;

@@ -50,7 +50,7 @@ std::optional<Refusal> Connector::answer_request(CmIdHandle& id, const CmEvent& 
 
 bool Connector::is_crossed(const Hello& hello) noexcept {
   return std::ranges::any_of(table_.to_peer(hello.name), [&](const Connection& own) {
-    if (own.phase == Phase::requested) return is_lower(hello_.name, hello.name);
+    if (own.phase == Phase::requested) return is_lower(hello_.name.facing(hello.name), hello.name);
     // It holds our connection already, and only our confirmation is missing.
     return own.phase == Phase::established && own.dialled && own.remote.incarnation == hello.incarnation &&
            own.serial == hello.related;

@@ -21,7 +21,7 @@ inline constexpr uint16_t counts_rma = 0x8000;
 struct Hello {
   Purpose purpose = Purpose::messages;
   Address name;                  // where the sender listens
-  uint64_t incarnation = 0;      // random for each link
+  uint32_t incarnation = 0;      // random for each link
   uint64_t scratch_address = 0;  // of eight bytes that peers may read and write
   uint32_t scratch_key = 0;
   uint16_t packet_bytes = 0;  // the largest packet that the sender accepts

@@ -25,6 +25,7 @@ class Routes {
   [[nodiscard]] Address target_for(const Address& peer) const noexcept {
     Address neighbour = name_;
     neighbour.port = peer.port;
+    neighbour.connection = peer.connection;
     Address target = neighbour.identity() == peer.identity() ? neighbour : peer;
     // The scope that came with a name is an interface of the peer's node.
     if (const std::optional<Address> source = source_for(target)) target.scope = source->scope;

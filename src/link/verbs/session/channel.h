@@ -50,7 +50,7 @@ class VerbsChannel final : public Channel {
     return state_ >= State::flushing || (rma_ && !rma_->is_live());
   }
   [[nodiscard]] Failure failure() const noexcept { return failure_; }
-  [[nodiscard]] bool has_unsent() const noexcept;
+  [[nodiscard]] bool has_unsent() const noexcept override;
 
  private:
   enum class State : uint8_t { dialling, open, flushing, ending };
