@@ -79,11 +79,11 @@ auto inspect(fid_ep* handle, Read read) {
   const Guard guard(endpoint.lock(), Guard::visit);
   const Engine* engine = endpoint.engine();
   if (engine == nullptr) throw Refusal(FI_EOPBADSTATE, "the endpoint is not enabled");
-  return read(*engine);
+  return read(*engine, endpoint.member());
 }
 
-fi_pinion_endpoint_stats endpoint_counters(const Engine& engine) noexcept {
-  const EndpointStats& own = engine.stats();
+fi_pinion_endpoint_stats endpoint_counters(const Engine& engine, const Member& member) noexcept {
+  const EndpointStats& own = engine.stats(member);
   fi_pinion_endpoint_stats stats{.received_messages = own.received_messages.get(),
                                  .unexpected_messages = own.unexpected_messages.get(),
                                  .unexpected_bytes = own.unexpected_bytes.get(),
@@ -110,8 +110,8 @@ int link_stats(fid_ep* handle, fi_pinion_link link, fi_pinion_link_stats* into, 
   static_assert(FI_PINION_LINK_LOCAL == static_cast<int>(LinkKind::local) &&
                 FI_PINION_LINK_VERBS == static_cast<int>(LinkKind::verbs));
   if (static_cast<size_t>(link) >= link_kind_count) return -FI_EINVAL;
-  const auto link_counters = [link](const Engine& engine) {
-    const TrafficStats& own = engine.stats().traffic[link];
+  const auto link_counters = [link](const Engine& engine, const Member& member) {
+    const TrafficStats& own = engine.stats(member).traffic[link];
     return fi_pinion_link_stats{.messages = own.messages.get(),
                                 .message_bytes = own.message_bytes.get(),
                                 .reads = own.reads.get(),
@@ -130,7 +130,8 @@ int link_stats(fid_ep* handle, fi_pinion_link link, fi_pinion_link_stats* into, 
 // `visit` runs without the lock, so it may call libfabric.
 ssize_t census(fid_ep* handle, void (*visit)(const fi_pinion_request*, void*), void* argument) noexcept {
   return shielded([&] {
-    const auto entries = inspect(handle, [](const Engine& engine) { return engine.census(); });
+    const auto entries =
+        inspect(handle, [](const Engine& engine, const Member& member) { return engine.census(&member); });
     for (const CensusEntry& entry : entries) {
       if (visit == nullptr) break;
       const std::string peer = entry.peer ? entry.peer->text() : "any";

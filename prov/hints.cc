@@ -158,8 +158,10 @@ fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type, uint64_t
       .max_order_war_size = at_most("ep_attr->max_order_war_size", hint.max_order_war_size, ordered_bytes),
       .max_order_waw_size = at_most("ep_attr->max_order_waw_size", hint.max_order_waw_size, ordered_bytes),
       .mem_tag_format = hint.mem_tag_format != 0 ? hint.mem_tag_format : generic_tag_format,
-      .tx_ctx_cnt = at_most("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt, 1),
-      .rx_ctx_cnt = at_most("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt, 1),
+      .tx_ctx_cnt = hint.tx_ctx_cnt == FI_SHARED_CONTEXT ? FI_SHARED_CONTEXT
+                                                         : at_most("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt, 1),
+      .rx_ctx_cnt = hint.rx_ctx_cnt == FI_SHARED_CONTEXT ? FI_SHARED_CONTEXT
+                                                         : at_most("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt, 1),
       .auth_key_size = at_most("ep_attr->auth_key_size", hint.auth_key_size, 0)};
 }
 
@@ -182,8 +184,8 @@ fi_domain_attr domain_attributes(const fi_domain_attr& hint, fi_ep_type type, co
   offer.rx_ctx_cnt = at_most("domain_attr->rx_ctx_cnt", hint.rx_ctx_cnt, max_objects);
   offer.max_ep_tx_ctx = at_most("domain_attr->max_ep_tx_ctx", hint.max_ep_tx_ctx, 1);
   offer.max_ep_rx_ctx = at_most("domain_attr->max_ep_rx_ctx", hint.max_ep_rx_ctx, 1);
-  offer.max_ep_stx_ctx = at_most("domain_attr->max_ep_stx_ctx", hint.max_ep_stx_ctx, 0);
-  offer.max_ep_srx_ctx = at_most("domain_attr->max_ep_srx_ctx", hint.max_ep_srx_ctx, 0);
+  offer.max_ep_stx_ctx = at_most("domain_attr->max_ep_stx_ctx", hint.max_ep_stx_ctx, max_objects);
+  offer.max_ep_srx_ctx = at_most("domain_attr->max_ep_srx_ctx", hint.max_ep_srx_ctx, max_objects);
   offer.cntr_cnt = at_most("domain_attr->cntr_cnt", hint.cntr_cnt, max_objects);
   offer.mr_iov_limit = at_most("domain_attr->mr_iov_limit", hint.mr_iov_limit, 1);
   offer.auth_key_size = at_most("domain_attr->auth_key_size", hint.auth_key_size, 0);

@@ -109,14 +109,19 @@ OpenNic::~OpenNic() {
   if (verbs_ && settings_.stats) print_summary(verbs_->cache().stats());
 }
 
-LinkSet OpenNic::open_links(const Address& wanted) const {
-  if (const auto name = nic_.source_for(wanted, settings_))
-    return pinion::open_links(*name, verbs_.get(), settings_);
-  const auto name = settings_.link == LinkChoice::verbs ? std::nullopt : Nic{}.source_for(wanted, settings_);
+Address OpenNic::source_for(const Address& wanted) const {
+  auto name = nic_.source_for(wanted, settings_);
+  if (!name && settings_.link != LinkChoice::verbs) name = Nic{}.source_for(wanted, settings_);
   if (!name)
     throw Refusal(FI_EADDRNOTAVAIL, wanted.ip_text() + " is not an address of domain " + nic_.name());
-  PINION_INFO("{} is not an address of {}: the endpoint serves this node only", name->ip_text(), nic_.name());
-  return pinion::open_links(*name, nullptr, settings_);
+  return *name;
+}
+
+LinkSet OpenNic::open_links(const Address& wanted) const {
+  const Address name = source_for(wanted);
+  if (nic_.source_for(wanted, settings_)) return pinion::open_links(name, verbs_.get(), settings_);
+  PINION_INFO("{} is not an address of {}: the endpoint serves this node only", name.ip_text(), nic_.name());
+  return pinion::open_links(name, nullptr, settings_);
 }
 
 const Address& PortReservation::reserve(const OpenNic& nic, const Address& wanted) {

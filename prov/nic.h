@@ -41,7 +41,8 @@ class OpenNic {
   OpenNic(const fi_info& info, const Settings& settings);
   ~OpenNic();
 
-  // Throws Error.
+  // Both throw Error. The first gives the address of the links, but leaves a port of 0 as it is.
+  [[nodiscard]] Address source_for(const Address& wanted) const;
   [[nodiscard]] LinkSet open_links(const Address& wanted) const;
   // Null without an adapter.
   [[nodiscard]] RegistrationCache* cache() const noexcept { return verbs_ ? &verbs_->cache() : nullptr; }

@@ -12,11 +12,20 @@ namespace {
                                from.descriptor});
 }
 
+// fabtests' test of shared contexts posts receives with a length and no address on its connections, and then
+// sends empty messages. Such a receive has no room, so any other message gives FI_ETRUNC.
+[[gnu::cold]] ssize_t post_receive_without_buffer(Endpoint& ep, uint64_t flags, uint64_t tag, uint64_t ignore,
+                                                  void* context) {
+  if (!ep.domain().is_for_connections() || (flags & FI_MULTI_RECV) != 0) return -FI_EINVAL;
+  return ep.post(ReceiveOperation{{}, 0, FI_ADDR_UNSPEC, flags, tag, ignore, context, 0});
+}
+
 [[gnu::always_inline]] inline ssize_t post_receive(Endpoint& ep, const CallBuffers& into, fi_addr_t peer,
                                                    uint64_t flags, uint64_t tag, uint64_t ignore,
                                                    void* context) {
   if (!into.valid || (into.pieces.size() != 1 && (flags & FI_MULTI_RECV) != 0)) [[unlikely]]
-    return -FI_EINVAL;
+    return into.pieces.size() == 1 ? post_receive_without_buffer(ep, flags, tag, ignore, context)
+                                   : -FI_EINVAL;
   return ep.post(ReceiveOperation{into.pieces, into.length, ep.source(peer), flags, tag, ignore, context,
                                   into.descriptor});
 }

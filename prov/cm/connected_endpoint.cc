@@ -22,12 +22,12 @@ ConnectedEndpoint::ConnectedEndpoint(Domain& domain, const fi_info& info, void* 
     PassiveEndpoint* passive = PassiveEndpoint::find(info.handle);
     require(passive != nullptr || info.handle == nullptr, FI_EINVAL,
             "the handle is neither a passive endpoint nor an open connection request");
-    open_links(passive != nullptr ? passive->release_port() : source_of(info));
+    use_port(passive != nullptr ? passive->release_port() : source_of(info));
     return;
   }
   Address own = request_->listener_name;
   own.port = 0;
-  open_links(own);
+  use_port(own);
   try {
     request_->claim(name_);
   } catch (...) {
@@ -40,23 +40,34 @@ ConnectedEndpoint::ConnectedEndpoint(Domain& domain, const fi_info& info, void* 
 
 int ConnectedEndpoint::rename(void* address, size_t length) {
   require(!request_, FI_EOPBADSTATE, "an endpoint for a connection request has its listener's name");
-  return set_name(address, length);
+  const auto wanted = format_.read(address, length);
+  if (!wanted) return -FI_EINVAL;
+  use_port(*wanted);
+  return 0;
+}
+
+void ConnectedEndpoint::use_port(const Address& wanted) {
+  const Guard guard(domain().lock());
+  require(engine() == nullptr, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
+  if (shared_port_ && name_ == wanted) return;
+  // The old port is given up first only if it is in the way, so that a failure loses nothing otherwise.
+  if (name_.port == wanted.port) shared_port_.reset();
+  shared_port_ = ConnectionPort::find(domain(), wanted);
+  name_ = shared_port_->name();
 }
 
 ProgressSource& ConnectedEndpoint::start_engine(Bindings bindings) {
   if (!events_ && domain().events() != nullptr) events_ = Use(*domain().events());
   require(static_cast<bool>(events_), FI_ENOEQ, "a connected endpoint needs an event queue");
-  bindings.observer = observer();
-  create_engine(peers_, bindings);
-  drive(engine());
+  require(shared_port_ != nullptr, FI_EOPBADSTATE, "the endpoint has lost its port: call fi_setname");
   refuse_transmit(FI_ENOTCONN);
-  return *this;
+  return join_engine(port().engine().add_connected(bindings, shared_inbox()));
 }
 
 void ConnectedEndpoint::enable_with_events() {
   enable();
   if (attached_) return;
-  events_->attach(*this, lock_);
+  events_->attach(port().source(), port().lock());
   attached_ = true;
 }
 
@@ -66,37 +77,51 @@ int ConnectedEndpoint::control(int command, void* argument) {
   return 0;
 }
 
+void ConnectedEndpoint::on_stop() noexcept {
+  if (state_ != State::idle) port().remove(peer_name_);
+}
+
 void ConnectedEndpoint::release() {
-  if (attached_) events_->detach(*this);
+  if (attached_) events_->detach(port().source());
   if (request_) request_->reject("");
   Endpoint::release();
   if (events_) events_->forget(fid);
 }
 
-// A peer that cannot be reached is reported on the event queue, however soon that is known.
-void ConnectedEndpoint::begin(State state, const Address& peer, const Notice& notice) {
-  talk_to(peer);
+void ConnectedEndpoint::begin(State state, const Address& peer) {
+  port().add(peer, *this);
+  peer_name_ = peer;
   state_ = state;
-  try {
-    send(notice);
-  } catch (const Error& error) {
-    fail(error.code(), error.code(), "cannot reach " + peer.text() + ": " + error_text(error.code()));
-  }
+  turn_to(peer);
+}
+
+void ConnectedEndpoint::turn_to(const Address& peer) {
+  if (const int error = engine()->attach(member(), peer))
+    fail(error, error, "there is no memory for the connection");
+}
+
+// A peer that cannot be reached is reported on the event queue, however soon that is known.
+void ConnectedEndpoint::send(Notice::Type type, const std::string& data) {
+  if (state_ == State::ended) return;
+  const Address peer = member().peer->identity->address;
+  if (const int error = port().send(peer, {type, token_, data, counts_remote_access()}))
+    fail(error, error, "cannot reach " + peer.text() + ": " + error_text(error));
 }
 
 int ConnectedEndpoint::connect(const void* address, const void* data, size_t length) {
-  const auto listener = format_.read(address);
+  auto listener = format_.read(address);
   if (!listener) throw Refusal(FI_EINVAL, "cannot connect to something that is not an address");
   require(!request_, FI_EOPBADSTATE, "an endpoint for a connection request can only accept");
   require(length <= max_connection_data_bytes, FI_EINVAL, "connection data exceeds FI_OPT_CM_DATA_SIZE");
-  const Notice notice{Notice::Type::request, random_u64(), connection_data(data, length)};
+  const std::string request = connection_data(data, length);
   enable_with_events();
   const Guard guard(lock_);
   require(state_ != State::connected, FI_EISCONN, "the endpoint is connected already");
   require(state_ == State::idle, FI_EOPBADSTATE, "an endpoint connects only once");
-  token_ = notice.token;
-  peer_name_ = *listener;
-  begin(State::requesting, *listener, notice);
+  token_ = random_u64();
+  listener->connection = port().new_connection_number();
+  begin(State::requesting, *listener);
+  send(Notice::Type::request, request);
   guard.wake_sleepers();
   return 0;
 }
@@ -108,13 +133,16 @@ int ConnectedEndpoint::accept(const void* data, size_t length) {
   {
     const Guard guard(lock_);
     require(state_ == State::idle, FI_EOPBADSTATE, "an endpoint accepts only once");
+    // Now, since the client may answer, and another thread poll, as soon as the listener has handed over.
+    token_ = request_->token;
+    accept_data_ = std::move(reply);
+    begin(State::accepting, request_->client);
   }
-  require(request_->hand_over(), FI_EOPBADSTATE, "the connection request has been rejected");
+  const bool handed_over = request_->hand_over();
   const Guard guard(lock_);
-  token_ = request_->token;
-  peer_name_ = request_->client;
-  accept_data_ = std::move(reply);
-  begin(State::accepting, request_->client, {Notice::Type::hello, token_, ""});
+  if (!handed_over) end();
+  require(handed_over, FI_EOPBADSTATE, "the connection request has been rejected");
+  if (state_ == State::accepting) send(Notice::Type::hello);
   guard.wake_sleepers();
   return 0;
 }
@@ -125,10 +153,6 @@ int ConnectedEndpoint::shutdown(uint64_t flags) {
   const Guard guard(lock_);
   if (state_ == State::idle) return -FI_ENOTCONN;
   if (state_ == State::ended) return end(), 0;
-  shielded([this] {
-    send({Notice::Type::shutdown, token_, ""});
-    return 0;
-  });
   end();
   // Programs wait for this on their own side too, as the stock providers give it.
   events_->push_connection(FI_SHUTDOWN, fid, nullptr, "");
@@ -141,26 +165,31 @@ int ConnectedEndpoint::get_peer(void* address, size_t* length) {
   return state_ == State::idle ? -FI_ENOTCONN : format_.write(peer_name_, address, length);
 }
 
-bool ConnectedEndpoint::is_peer(const Address& address) const noexcept { return peers_.find(address) == 0; }
+bool ConnectedEndpoint::is_peer(const Address& address) const noexcept {
+  return state_ != State::ended && member().peer->identity->address.identity() == address.identity();
+}
 
-void ConnectedEndpoint::handle(const Address& from, const Notice& notice) {
+bool ConnectedEndpoint::handle(const Address& from, const Notice& notice) {
   using Type = Notice::Type;
-  if (notice.type == Type::request) return tell(from, {Type::reject, notice.token, ""});
-  if (state_ == State::idle || notice.token != token_) return;
+  if (state_ == State::ended || notice.token != token_) return is_peer(from);
   if (notice.type == Type::reject && state_ == State::requesting) {
     fail(FI_ECONNREFUSED, rejected_by_peer, notice.data);
-  } else if (notice.type == Type::handover && state_ == State::requesting) {
-    const auto server = Address::from_sockaddr(notice.data.data(), notice.data.size());
-    if (!server) return fail(FI_ECONNABORTED, FI_ECONNABORTED, "the listener sent a malformed answer");
-    begin(State::handed_over, *server, {Type::ready, token_, ""});
-  } else if (notice.type == Type::ready && state_ == State::accepting) {
-    send({Type::accept, token_, accept_data_});
-    establish("");
-  } else if (notice.type == Type::accept && state_ == State::handed_over) {
-    establish(notice.data);
-  } else if (notice.type == Type::shutdown) {
-    handle_loss(from, 0, "the peer shut the connection down");
+  } else if ((notice.type == Type::handover || notice.type == Type::hello) && state_ == State::requesting) {
+    // Either may come first.
+    auto server =
+        notice.type == Type::hello ? from : Address::from_sockaddr(notice.data.data(), notice.data.size());
+    if (!server) return fail(FI_ECONNABORTED, FI_ECONNABORTED, "the listener sent a malformed answer"), true;
+    server->connection = peer_name_.connection;
+    state_ = State::handed_over;
+    turn_to(*server);
+    send(Type::ready);
+  } else if (notice.type == Type::ready && state_ == State::accepting && is_peer(from)) {
+    establish(notice);
+    send(Type::accept, accept_data_);
+  } else if (notice.type == Type::accept && state_ == State::handed_over && is_peer(from)) {
+    establish(notice);
   }
+  return true;
 }
 
 void ConnectedEndpoint::handle_loss(const Address& peer, int error, const std::string& reason) {
@@ -175,19 +204,18 @@ void ConnectedEndpoint::handle_loss(const Address& peer, int error, const std::s
   fail(error, error, "cannot connect to " + peer_name_.text() + ": " + reason);
 }
 
-void ConnectedEndpoint::establish(const std::string& data) {
+void ConnectedEndpoint::establish(const Notice& last) {
+  if (last.counts_rma) Engine::send_rma_notices(member());
   state_ = State::connected;
   allow_transmit();
-  events_->push_connection(FI_CONNECTED, fid, nullptr, data);
+  events_->push_connection(FI_CONNECTED, fid, nullptr, last.data);
 }
 
 // New receives are still accepted, for the messages that arrived before.
 void ConnectedEndpoint::end() {
-  // During the handshake nothing is under way, and the last notice may still be waiting for its connection.
-  engine()->shut_down(state_ == State::connected ? 0 : FI_ADDR_NOTAVAIL);
+  engine()->shut_down(member());
   state_ = State::ended;
   refuse_transmit(FI_ENOTCONN);
-  talk_to(std::nullopt);
 }
 
 void ConnectedEndpoint::fail(int error, int provider_error, const std::string& data) {

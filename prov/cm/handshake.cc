@@ -11,14 +11,15 @@
 namespace pinion {
 namespace {
 
-// On the wire: the type, the little-endian token, and the data.
-constexpr size_t header_bytes = 1 + sizeof(uint64_t);
+// On the wire: the type, `counts_rma`, the little-endian token, and the data.
+constexpr size_t header_bytes = 2 + sizeof(uint64_t);
 static_assert(header_bytes + max_connection_data_bytes <= max_notice_bytes);
 
 std::string encode(const Notice& notice) {
   std::string bytes(header_bytes, static_cast<char>(notice.type));
   const uint64_t token = htole64(notice.token);
-  std::memcpy(&bytes[1], &token, sizeof token);
+  bytes[1] = notice.counts_rma ? 1 : 0;
+  std::memcpy(&bytes[2], &token, sizeof token);
   return bytes + notice.data;
 }
 
@@ -26,8 +27,9 @@ std::optional<Notice> decode(const std::string& bytes) {
   if (bytes.size() < header_bytes || bytes.size() > header_bytes + max_connection_data_bytes)
     return std::nullopt;
   uint64_t token = 0;
-  std::memcpy(&token, &bytes[1], sizeof token);
-  return Notice{static_cast<Notice::Type>(bytes[0]), le64toh(token), bytes.substr(header_bytes)};
+  std::memcpy(&token, &bytes[2], sizeof token);
+  return Notice{static_cast<Notice::Type>(bytes[0]), le64toh(token), bytes.substr(header_bytes),
+                bytes[1] != 0};
 }
 
 }  // namespace
@@ -61,26 +63,9 @@ void Handshake::deliver(const PeerEvent& event) {
   }
 }
 
-void Handshake::talk_to(const std::optional<Address>& peer) {
-  if (peers_.remove(0)) engine_->address_removed(0);
-  if (peer) engine_->address_inserted(peers_.insert(*peer));
-}
-
-void Handshake::send(const Notice& notice, fi_addr_t peer) {
+int Handshake::send(const Address& peer, const Notice& notice) {
   const std::string bytes = encode(notice);
-  const ssize_t result = engine_->send_notice(peer, std::as_bytes(std::span(bytes)));
-  require(result == 0, static_cast<int>(-result), "cannot send a connection notice");
-}
-
-void Handshake::tell(const Address& client, const Notice& notice) noexcept {
-  fi_addr_t index = FI_ADDR_NOTAVAIL;
-  shielded([&] {
-    index = peers_.insert(client);
-    engine_->address_inserted(index);
-    send(notice, index);
-    return 0;
-  });
-  if (peers_.remove(index)) engine_->address_removed(index);
+  return static_cast<int>(-engine_->send_notice(peer, std::as_bytes(std::span(bytes))));
 }
 
 void Handshake::on_notice(const Address& from, std::span<const std::byte> notice) noexcept {

@@ -1,5 +1,4 @@
-// The notices that make and end FI_EP_MSG connections. Every endpoint, passive or not, is an engine with a
-// port of its own. docs/protocol.md has the sequence and the format.
+// The notices that make FI_EP_MSG connections. docs/protocol.md has the sequence and the format.
 #pragma once
 
 #include <deque>
@@ -11,11 +10,12 @@
 namespace pinion {
 
 struct Notice {
-  enum class Type : uint8_t { request = 1, reject, handover, hello, accept, ready, shutdown };
+  enum class Type : uint8_t { request = 1, reject, handover, hello, accept, ready };
 
   Type type;
-  uint64_t token;    // chosen by the client; tells this connection from a stranger's
-  std::string data;  // the application's, or the server's socket address in a handover
+  uint64_t token;           // chosen by the client; tells this connection from a stranger's
+  std::string data;         // the application's, or the server's socket address in a handover
+  bool counts_rma = false;  // the sender wants a notice of each RMA operation
 };
 
 // Connection data is cut to the limit, as fi_cm(3) allows.
@@ -34,17 +34,11 @@ class Handshake : public ProgressSource, private PeerObserver {
   [[nodiscard]] PeerObserver* observer() noexcept { return this; }
   // Null when the engine is gone.
   void drive(Engine* engine) noexcept { engine_ = engine; }
-  // Makes `peer` the one entry of `peers_`, at index 0; empty leaves none.
-  void talk_to(const std::optional<Address>& peer);
-  // Throws Refusal.
-  void send(const Notice& notice, fi_addr_t peer = 0);
-  // Sends one notice to an address that is not our peer. A failure means that it has gone, and is ignored.
-  void tell(const Address& client, const Notice& notice) noexcept;
+  // Returns 0 or a positive FI_E code. Throws bad_alloc.
+  int send(const Address& peer, const Notice& notice);
 
   virtual void handle(const Address& from, const Notice& notice) = 0;
   virtual void handle_loss(const Address& peer, int error, const std::string& reason) = 0;
-
-  AddressTable peers_;
 
  private:
   struct PeerEvent {

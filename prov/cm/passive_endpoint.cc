@@ -75,7 +75,7 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
 
   void listen(Eq& events) {
     require(!engine_, FI_EOPBADSTATE, "the endpoint is listening already");
-    engine_ = Engine::create(port_.take(), settings_, peers_, regions_, {.observer = observer()});
+    engine_ = Engine::create(port_.take(), settings_, no_addresses_, regions_, {.observer = observer()});
     drive(engine_.get());
     events_ = &events;
   }
@@ -106,6 +106,11 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   }
 
  private:
+  // A failure means that the client has gone, and is ignored.
+  void tell(const Address& client, const Notice& notice) noexcept {
+    shielded([&] { return send(client, notice); });
+  }
+
   void handle(const Address& from, const Notice& notice) override {
     if (notice.type != Notice::Type::request) return;
     if (pending_.size() >= backlog_) return tell(from, {Notice::Type::reject, notice.token, ""});
@@ -134,6 +139,7 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
   Eq* events_ = nullptr;
   Settings settings_;
   std::optional<OpenNic> nic_;
+  AddressTable no_addresses_;
   RegionTable regions_;
   PortReservation port_;
   std::unique_ptr<Engine> engine_;

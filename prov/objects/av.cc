@@ -139,6 +139,11 @@ int Av::remove(fi_addr_t* indices, size_t count, uint64_t flags) {
   return result;
 }
 
+void Av::release() {
+  const Guard guard(domain_->lock());
+  domain_->shared_ports().drop(this);
+}
+
 int Av::lookup(fi_addr_t index, void* address, size_t* length) {
   const Guard guard(domain_->lock());
   const auto found = table_.at(index);

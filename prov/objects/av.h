@@ -24,6 +24,7 @@ class Av final : public FidObject<Av, fid_av, FI_CLASS_AV> {
   void detach(const RunningEndpoint& endpoint) noexcept { std::erase(endpoints_, endpoint); }
 
  private:
+  void release() override;
   template <class Next>
   int insert_each(size_t count, fi_addr_t* indices, uint64_t flags, void* context, Next next);
   fi_addr_t insert_one(const std::optional<Address>& address);

@@ -10,6 +10,7 @@
 #include "prov/objects/endpoint.h"
 #include "prov/objects/mr.h"
 #include "prov/objects/poll_set.h"
+#include "prov/objects/shared_context.h"
 
 namespace pinion {
 namespace {
@@ -51,8 +52,8 @@ fi_ops_domain domain_ops{.size = sizeof(fi_ops_domain),
                          .scalable_ep = unsupported,
                          .cntr_open = Shim<&open_object<Cntr, Domain, fi_cntr_attr>>::call,
                          .poll_open = Shim<&open_poll_set>::call,
-                         .stx_ctx = unsupported,
-                         .srx_ctx = unsupported,
+                         .stx_ctx = Shim<&open_shared_transmit_context>::call,
+                         .srx_ctx = Shim<&open_shared_receive_context>::call,
                          .query_atomic = Shim<&query_atomic>::call,
                          .query_collective = unsupported,
                          .endpoint2 = unsupported};
@@ -65,6 +66,8 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       settings_(read_settings()),
       address_format_(info.addr_format),
       pages_stay_(!stated_mr_mode(info).unallocated),
+      caps_(info.caps),
+      is_for_connections_(is_connected(info)),
       counts_rma_((info.caps & FI_RMA_EVENT) != 0),
       helper_mode_(helper_mode(info, settings_)),
       nic_(info, settings_),
@@ -121,8 +124,8 @@ void Domain::detach(const RunningEndpoint& endpoint) {
 }
 
 void Domain::add_region_counter(Waitable& counter) {
-  if (std::ranges::find(region_counters_, &counter) == region_counters_.end())
-    region_counters_.push_back(&counter);
+  if (std::ranges::find(region_counters_, &counter) != region_counters_.end()) return;
+  region_counters_.push_back(&counter);
   for (const RunningEndpoint& endpoint : endpoints_) endpoint.lock->join(counter.lock());
   const Guard guard(counter.lock(), Guard::visit);
   for (const RunningEndpoint& endpoint : endpoints_) counter.attach(*endpoint.source);

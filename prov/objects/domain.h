@@ -13,6 +13,7 @@
 #include "prov/objects/eq.h"
 #include "prov/objects/fabric.h"
 #include "prov/objects/object.h"
+#include "prov/objects/shared_port.h"
 #include "prov/wait/group_lock.h"
 #include "prov/wait/helper_thread.h"
 
@@ -30,6 +31,9 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   [[nodiscard]] Fabric& fabric() const noexcept { return *fabric_; }
   [[nodiscard]] const Settings& settings() const noexcept { return settings_; }
   [[nodiscard]] AddressFormat address_format() const noexcept { return address_format_; }
+  // Of the fi_info that it was opened with.
+  [[nodiscard]] uint64_t caps() const noexcept { return caps_; }
+  [[nodiscard]] bool is_for_connections() const noexcept { return is_for_connections_; }
   // Guards the lists of the domain and its address vectors. The data path never takes it. It is taken before
   // the lock of an endpoint, queue or counter, and held whenever two of those are joined.
   [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
@@ -39,6 +43,7 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   [[nodiscard]] bool pages_stay() const noexcept { return pages_stay_; }
 
   // The rest needs the lock.
+  [[nodiscard]] SharedPorts& shared_ports() noexcept { return shared_ports_; }
   // For the connections of endpoints that have no event queue of their own. It may be null.
   [[nodiscard]] Eq* events() const noexcept { return events_.get(); }
   // Null unless the event queue was bound with FI_REG_MR.
@@ -63,6 +68,8 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   Settings settings_;
   AddressFormat address_format_;
   bool pages_stay_;
+  uint64_t caps_;
+  bool is_for_connections_;
   bool counts_rma_;  // FI_RMA_EVENT
   std::optional<HelperThread::Mode> helper_mode_;
   bool reports_registrations_ = false;
@@ -73,6 +80,7 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   std::vector<RunningEndpoint> endpoints_;
   std::vector<Waitable*> region_counters_;
   std::optional<HelperThread> helper_;
+  SharedPorts shared_ports_;
   OpenObjects<Domain>::Entry entry_{*this};
 };
 

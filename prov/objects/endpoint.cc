@@ -6,6 +6,7 @@
 
 #include "base/os/system.h"
 #include "observe/trace.h"
+#include "prov/objects/shared_context.h"
 
 namespace pinion {
 namespace {
@@ -27,6 +28,17 @@ std::optional<size_t> limit_named(int option) noexcept {
   if (option == max_atomic_size) return max_atomic_bytes;
   if (option >= inject_msg_size && option <= inject_atomic_size) return max_inject_bytes;
   return std::nullopt;
+}
+
+bool is_one_context(size_t count) noexcept { return count <= 1 || count == FI_SHARED_CONTEXT; }
+
+// Whether nobody would ever dial it, so that it needs no port of its own.
+bool only_transmits_through_context(const fi_info& info) noexcept {
+  const uint64_t caps = with_implied_modifiers(info.caps);
+  const bool gets_messages = (caps & message_caps) != 0 && (caps & FI_RECV) != 0;
+  return info.ep_attr != nullptr && info.ep_attr->tx_ctx_cnt == FI_SHARED_CONTEXT &&
+         (caps & (message_caps | memory_caps)) != 0 && !gets_messages &&
+         (caps & (FI_REMOTE_READ | FI_REMOTE_WRITE)) == 0;
 }
 
 fi_ops_collective no_collectives{.size = offsetof(fi_ops_collective, msg) + sizeof(void*),
@@ -72,8 +84,8 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
   if (info.ep_attr != nullptr) {
     require(info.ep_attr->type == type || info.ep_attr->type == FI_EP_UNSPEC, FI_EINVAL,
             "endpoints are FI_EP_RDM or FI_EP_MSG");
-    require(info.ep_attr->tx_ctx_cnt <= 1 && info.ep_attr->rx_ctx_cnt <= 1, FI_EINVAL,
-            "shared and multiple contexts are not offered");
+    require(is_one_context(info.ep_attr->tx_ctx_cnt) && is_one_context(info.ep_attr->rx_ctx_cnt), FI_EINVAL,
+            "an endpoint has one context for each direction");
   }
   if (info.tx_attr != nullptr) orders_ = info.tx_attr->msg_order;
   if (info.tx_attr != nullptr) transmit_.defaults = info.tx_attr->op_flags & transmit_op_flags;
@@ -103,14 +115,23 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
                           .shutdown = unsupported,
                           .join = unsupported};
   cm = &cm_ops;
-  open_links(source_of(info));
+  const Address wanted = source_of(info);
+  if (wanted.port != 0 || !only_transmits_through_context(info)) {
+    open_links(wanted);
+  } else {
+    name_ = domain.nic().source_for(wanted);
+    deferred_source_ = wanted;
+  }
 }
+
+Endpoint::~Endpoint() = default;
 
 void Endpoint::open_links(const Address& wanted) {
   const Guard domain_guard(domain_->lock());
   const Guard guard(lock_);
   require(!engine_, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
   name_ = port_.reserve(domain_->nic(), wanted);
+  deferred_source_.reset();
 }
 
 int Endpoint::set_name(void* address, size_t length) {
@@ -120,10 +141,14 @@ int Endpoint::set_name(void* address, size_t length) {
   return 0;
 }
 
-int Endpoint::get_name(void* address, size_t* length) { return format_.write(name_, address, length); }
+int Endpoint::get_name(void* address, size_t* length) {
+  if (deferred_source_) open_links(*deferred_source_);
+  return format_.write(name_, address, length);
+}
 
 int Endpoint::bind(struct fid* other, uint64_t flags) {
   const Guard guard(domain_->lock());
+  if (const auto* shared = SharedTransmitContext::from(other)) return bind_transmit_context(*shared), 0;
   if (engine_) {
     Cntr* counter = Cntr::from(other);
     require(counter != nullptr, FI_EOPBADSTATE, "only a counter can be bound to an enabled endpoint");
@@ -136,6 +161,8 @@ int Endpoint::bind(struct fid* other, uint64_t flags) {
     require(&addresses->domain() == domain_.get(), FI_EDOMAIN, "the address vector is another domain's");
     require(!addresses_, FI_EINVAL, "the endpoint has an address vector already");
     addresses_ = Use(*addresses);
+  } else if (SharedReceiveContext* shared = SharedReceiveContext::from(other)) {
+    bind_receive_context(*shared);
   } else {
     Eq* events = Eq::from(other);
     require(events != nullptr, FI_EINVAL, "that object cannot be bound to an endpoint");
@@ -143,6 +170,19 @@ int Endpoint::bind(struct fid* other, uint64_t flags) {
     events_ = Use(*events);
   }
   return 0;
+}
+
+// Sandia OpenSHMEM binds one to an endpoint that is enabled already, which then keeps its own links.
+void Endpoint::bind_transmit_context(const SharedTransmitContext& shared) {
+  require(shared.belongs_to(*domain_), FI_EDOMAIN, "the transmit context is another domain's");
+  require(transmit_context_ == nullptr, FI_EINVAL, "the endpoint has a shared transmit context already");
+  transmit_context_ = &shared;
+}
+
+void Endpoint::bind_receive_context(SharedReceiveContext& shared) {
+  require(&shared.domain() == domain_.get(), FI_EDOMAIN, "the receive context is another domain's");
+  require(!receive_context_, FI_EINVAL, "the endpoint has a shared receive context already");
+  receive_context_ = Use(shared);
 }
 
 void Endpoint::bind_queue(Cq& queue, uint64_t flags) {
@@ -187,10 +227,10 @@ void Endpoint::bind_late_counter(Cntr& counter, uint64_t flags) {
   if (flags == 0) return;
   lock_.join(counter.lock());
   const Guard guard(lock_, Guard::visit);
-  counter.attach(*source_);
+  attach(counter, *source_);
   bind_counter(counter, flags);
   for (const CounterRole& role : counter_roles) {
-    if ((flags & role.flag) != 0) engine_->bind_counter(role.binding, counter.counter());
+    if ((flags & role.flag) != 0) member_->completions.bind(role.binding, counter.counter());
   }
   guard.wake_sleepers();
 }
@@ -202,6 +242,7 @@ Bindings Endpoint::bindings() const {
   for (size_t i = 0; i < counters_.size(); ++i) {
     if (counters_[i]) bound.*counter_roles[i].binding = &counters_[i]->counter();
   }
+  if (receive_context_) bound.receive_flags = receive_.forced;
   const bool counts_transmits = bound.sends != nullptr || bound.writes != nullptr || bound.reads != nullptr;
   require(!transmit_.capable || transmit_.queue || counts_transmits, FI_ENOCQ,
           "the endpoint needs a completion queue for FI_TRANSMIT");
@@ -217,60 +258,120 @@ std::vector<Waitable*> Endpoint::waitables() const {
   return all;
 }
 
-ProgressSource& Endpoint::create_engine(const AddressTable& addresses, const Bindings& bindings) {
-  LinkSet links = port_.take();
-  if (counts_rma_ || bindings.remote_writes != nullptr || bindings.remote_reads != nullptr) {
+bool Endpoint::counts_remote_access() const noexcept {
+  for (size_t i = 0; i < counters_.size(); ++i) {
+    if (counters_[i] && (counter_roles[i].flag & (FI_REMOTE_WRITE | FI_REMOTE_READ)) != 0) return true;
+  }
+  return counts_rma_;
+}
+
+Inbox* Endpoint::shared_inbox() const noexcept {
+  return receive_context_ ? &receive_context_->engine()->inbox() : nullptr;
+}
+
+// A connected endpoint ignores an address vector.
+Av* Endpoint::addresses_in_use() const noexcept {
+  return destination_mask_ != 0 ? addresses_.get() : nullptr;
+}
+
+ProgressSource& Endpoint::create_engine(LinkSet links, const AddressTable& addresses,
+                                        const Bindings& bindings) {
+  if (counts_remote_access()) {
     for (const auto& link : links.links) link->request_rma_notices();
   }
-  engine_ = Engine::create(std::move(links), domain_->settings(), addresses, domain_->regions(), bindings);
+  own_engine_ =
+      Engine::create(std::move(links), domain_->settings(), addresses, domain_->regions(), bindings);
+  engine_ = own_engine_.get();
+  member_ = &engine_->member();
+  if (receive_context_) engine_->share_receives_of(*receive_context_->engine());
   return *engine_;
+}
+
+ProgressSource& Endpoint::join_engine(Member& member) noexcept {
+  engine_ = &shared_port_->engine();
+  member_ = &member;
+  return shared_port_->source();
+}
+
+// For an endpoint that has put off opening its links.
+void Endpoint::choose_port() {
+  const Address wanted = *deferred_source_;
+  if (transmit_context_ != nullptr && addresses_) {
+    shared_port_ = domain_->shared_ports().find({name_, transmit_context_, addresses_.get()}, [&] {
+      return std::make_shared<SharedPort>(*domain_, wanted, *addresses_);
+    });
+    name_ = shared_port_->name();
+  } else {
+    name_ = port_.reserve(domain_->nic(), wanted);
+  }
+  deferred_source_.reset();
 }
 
 ProgressSource& Endpoint::start_engine(Bindings bindings) {
   require(static_cast<bool>(addresses_), FI_ENOAV, "the endpoint needs an address vector");
-  ProgressSource& source = create_engine(addresses_->table(), bindings);
+  ProgressSource& source = shared_port_ ? join_engine(shared_port_->engine().add_transmitter(bindings))
+                                        : create_engine(port_.take(), addresses_->table(), bindings);
   allow_transmit();
   return source;
 }
 
 void Endpoint::allow_transmit() noexcept {
   refuse_transmit(FI_EOPNOTSUPP);
-  if (transmit_.capable) transmit_.engine = engine_.get();
+  if (transmit_.capable) transmit_.engine = engine_;
 }
 
 void Endpoint::enable() {
   const Guard domain_guard(domain_->lock());
   if (engine_) return;
   const Bindings bound = bindings();
+  if (receive_context_) receive_context_->check_addresses(addresses_in_use());
+  if (deferred_source_) choose_port();
   const std::vector<Waitable*> readers = waitables();
   for (Waitable* reader : readers) lock_.join(reader->lock());
+  if (shared_port_) lock_.join(shared_port_->lock());
+  if (receive_context_) lock_.join(receive_context_->lock());
   domain_->prepare_for(lock_);
   const Guard guard(lock_, Guard::visit);
   source_ = &start_engine(bound);
   try {
-    for (Waitable* reader : readers) reader->attach(*source_);
-    if (addresses_) addresses_->attach(running());
-    domain_->attach(running());
+    for (Waitable* reader : readers) attach(*reader, *source_);
+    if (own_engine_ && addresses_) addresses_->attach(running());
+    if (own_engine_) domain_->attach(running());
+    if (receive_context_) {
+      receive_context_->add(*this, addresses_in_use(), bound);
+      if (receive_.queue) attach(*receive_.queue, *receive_context_->engine());  // for its timers
+    }
   } catch (...) {
     stop_engine();
     throw;
   }
-  engine_->set_min_multi_receive(min_multi_receive_bytes_);
+  inbox_ = has_shared_inbox(*member_) ? nullptr : member_->inbox;
+  if (inbox_ != nullptr) inbox_->min_multi_receive_bytes = min_multi_receive_bytes_;
   engine_->require_orders(orders_);
   for (Direction* direction : {&transmit_, &receive_})
     direction->flags = direction->defaults | direction->forced;
   receive_.refusal = -FI_EOPNOTSUPP;
-  if (receive_.capable) receive_.engine = engine_.get();
+  if (receive_.capable && inbox_ != nullptr) receive_.engine = engine_;
   guard.wake_sleepers();
 }
 
+void Endpoint::attach(Waitable& reader, ProgressSource& source) {
+  attachments_.emplace_back(&reader, &source);
+  reader.attach(source);
+}
+
 void Endpoint::stop_engine() {
+  on_stop();
   refuse_transmit(FI_EOPBADSTATE);
-  for (Waitable* reader : waitables()) reader->detach(*source_);
-  domain_->detach(running());
-  if (addresses_) addresses_->detach(running());
-  if (domain_->settings().stats) print_summary(engine_->stats());
-  engine_.reset();
+  for (const auto& [reader, source] : std::exchange(attachments_, {})) reader->detach(*source);
+  if (own_engine_) domain_->detach(running());
+  if (own_engine_ && addresses_) addresses_->detach(running());
+  // The port of a transmit context prints its own.
+  if (domain_->settings().stats && (own_engine_ || addresses_in_use() == nullptr))
+    print_summary(engine_->stats(*member_));
+  own_engine_ ? own_engine_.reset() : engine_->remove(*member_);
+  if (receive_context_) receive_context_->remove(*this);
+  engine_ = nullptr;
 }
 
 // The lock is let go between polls, since the receiver may be in this group and need its helper.
@@ -278,8 +379,8 @@ void Endpoint::flush_injects() {
   Deadline stalled(inject_patience);
   for (size_t before = 0;; pause_briefly()) {
     const Guard guard(lock_, Guard::visit);
-    if (engine_ && engine_->queued_inject_bytes() != 0) source_->progress();
-    const size_t left = engine_ ? engine_->queued_inject_bytes() : 0;
+    if (engine_ && engine_->queued_inject_bytes(*member_) != 0) source_->progress();
+    const size_t left = engine_ ? engine_->queued_inject_bytes(*member_) : 0;
     if (left == 0) return;
     if (std::exchange(before, left) != left) stalled = Deadline(inject_patience);
     if (!stalled.passed()) continue;
@@ -292,10 +393,13 @@ void Endpoint::flush_injects() {
 void Endpoint::release() {
   flush_injects();
   const Guard domain_guard(domain_->lock());
-  const Guard guard(lock_, Guard::visit);
-  if (engine_) stop_engine();
-  port_.cancel();
-  guard.wake_sleepers();
+  {
+    const Guard guard(lock_, Guard::visit);
+    if (engine_) stop_engine();
+    port_.cancel();
+    guard.wake_sleepers();
+  }
+  shared_port_.reset();
 }
 
 int Endpoint::control(int command, void* argument) {
@@ -336,7 +440,7 @@ ssize_t Endpoint::cancel(void* context) {
   const auto has_failed = [context](const Direction& direction) {
     return direction.queue && direction.queue->queue().cancel_failure(context);
   };
-  if (engine_->cancel(context) || has_failed(receive_) || has_failed(transmit_))
+  if (engine_->cancel(*member_, context) || has_failed(receive_) || has_failed(transmit_))
     trace(TraceEvent::cancel, reinterpret_cast<uintptr_t>(context), 0);
   guard.wake_sleepers();
   return 0;
@@ -367,7 +471,7 @@ int Endpoint::set_option(int level, int name, const void* value, size_t length) 
     return 0;
   }
   min_multi_receive_bytes_ = bytes;
-  if (engine_) engine_->set_min_multi_receive(bytes);
+  if (inbox_ != nullptr) inbox_->min_multi_receive_bytes = bytes;
   return 0;
 }
 

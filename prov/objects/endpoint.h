@@ -21,9 +21,13 @@
 
 namespace pinion {
 
+class SharedReceiveContext;
+class SharedTransmitContext;
+
 class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
  public:
   Endpoint(Domain& domain, const fi_info& info, void* context);
+  ~Endpoint() override;
 
   int bind(struct fid* other, uint64_t flags) override;
   int control(int command, void* argument) override;
@@ -31,7 +35,8 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
   [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
   // Null until the endpoint is enabled.
-  [[nodiscard]] Engine* engine() const noexcept { return engine_.get(); }
+  [[nodiscard]] Engine* engine() const noexcept { return engine_; }
+  [[nodiscard]] Member& member() const noexcept { return *member_; }
 
   // The flags of an operation whose call has none, and of one whose call has.
   [[nodiscard]] uint64_t transmit_flags() const noexcept { return transmit_.flags; }
@@ -50,13 +55,17 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   [[gnu::always_inline]] ssize_t post(const Operation& operation) {
     const Direction& direction = std::is_same_v<Operation, ReceiveOperation> ? receive_ : transmit_;
     const Guard guard(lock_);
-    if (direction.engine == nullptr) [[unlikely]]
+    if (direction.engine == nullptr) [[unlikely]] {
+      // A copy, so that the usual course can keep the operation in registers.
+      if constexpr (std::is_same_v<Operation, ReceiveOperation>)
+        return receive_otherwise(Operation(operation));
       return direction.refusal;
+    }
     Engine& engine = *direction.engine;
-    if constexpr (std::is_same_v<Operation, SendOperation>) return engine.send(operation);
-    if constexpr (std::is_same_v<Operation, ReceiveOperation>) return engine.receive(operation);
-    if constexpr (std::is_same_v<Operation, RmaOperation>) return engine.rma(operation);
-    if constexpr (std::is_same_v<Operation, AtomicOperation>) return engine.atomic(operation);
+    if constexpr (std::is_same_v<Operation, SendOperation>) return engine.send(*member_, operation);
+    if constexpr (std::is_same_v<Operation, ReceiveOperation>) return engine.receive(*inbox_, operation);
+    if constexpr (std::is_same_v<Operation, RmaOperation>) return engine.rma(*member_, operation);
+    if constexpr (std::is_same_v<Operation, AtomicOperation>) return engine.atomic(*member_, operation);
   }
   // Sends whatever FI_MORE has held back.
   [[gnu::cold]] void end_batch();
@@ -71,7 +80,18 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   void flush_injects();
   // Under both locks: makes the engine, and returns what drives it.
   virtual ProgressSource& start_engine(Bindings bindings);
-  ProgressSource& create_engine(const AddressTable& addresses, const Bindings& bindings);
+  ProgressSource& create_engine(LinkSet links, const AddressTable& addresses, const Bindings& bindings);
+  // In place of that: takes a place in the engine of `shared_port_`.
+  ProgressSource& join_engine(Member& member) noexcept;
+  // Under both locks, just before it leaves its engine.
+  virtual void on_stop() noexcept {}
+  [[nodiscard]] RunningEndpoint running() noexcept { return {engine_, source_, &lock_}; }
+  // Null unless a shared receive context is bound.
+  [[nodiscard]] Inbox* shared_inbox() const noexcept;
+  [[nodiscard]] bool counts_remote_access() const noexcept;
+  // For a shared receive context: it needs no queue, and all its receives go to receive_otherwise.
+  void receive_for_others() noexcept { receive_.capable = false, receive_.forced = 0; }
+  virtual ssize_t receive_otherwise(const ReceiveOperation& /*operation*/) { return receive_.refusal; }
   void allow_transmit() noexcept;
   void refuse_transmit(int code) noexcept { transmit_.engine = nullptr, transmit_.refusal = -code; }
   int set_name(void* address, size_t length);
@@ -81,6 +101,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   const AddressFormat format_;
   Address name_;  // as fi_getname gives it
   Use<Eq> events_;
+  std::shared_ptr<SharedPort> shared_port_;  // null if it has a port of its own
 
  private:
   struct Direction {
@@ -109,7 +130,11 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   void bind_late_counter(Cntr& counter, uint64_t flags);
   [[nodiscard]] Bindings bindings() const;
   [[nodiscard]] std::vector<Waitable*> waitables() const;
-  [[nodiscard]] RunningEndpoint running() noexcept { return {engine_.get(), source_, &lock_}; }
+  void bind_transmit_context(const SharedTransmitContext& shared);
+  void bind_receive_context(SharedReceiveContext& shared);
+  void choose_port();
+  [[nodiscard]] Av* addresses_in_use() const noexcept;
+  void attach(Waitable& reader, ProgressSource& source);
   void stop_engine();
   int change_flags(int command, uint64_t* flags);
   ssize_t cancel(void* context);
@@ -118,6 +143,8 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
 
   Direction transmit_;
   Direction receive_;
+  Member* member_ = nullptr;
+  Inbox* inbox_ = nullptr;  // null if it has none of its own
   bool counts_sends_ = false;
   fi_addr_t destination_mask_;
   fi_addr_t any_source_;
@@ -129,9 +156,15 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   Use<Av> addresses_;
   std::array<Use<Cntr>, counter_roles.size()> counters_;
   size_t min_multi_receive_bytes_ = default_min_multi_receive_bytes;
-  std::array<std::optional<size_t>, 8> lowered_limits_;  // FI_OPT_MAX_MSG_SIZE and the seven after it
+  std::array<std::optional<size_t>, 8> lowered_limits_;      // FI_OPT_MAX_MSG_SIZE and the seven after it
+  const SharedTransmitContext* transmit_context_ = nullptr;  // only compared: it may have closed
+  Use<SharedReceiveContext> receive_context_;
+  std::vector<std::pair<Waitable*, ProgressSource*>> attachments_;
+  // Where it would open its links, while it may still share those of a transmit context.
+  std::optional<Address> deferred_source_;
   PortReservation port_;
-  std::unique_ptr<Engine> engine_;
+  Engine* engine_ = nullptr;
+  std::unique_ptr<Engine> own_engine_;
 };
 
 extern fi_ops_msg message_ops;

@@ -32,6 +32,10 @@ Eq::Eq(Fabric& fabric, const fi_eq_attr& attributes, void* context)
 
 void Eq::attach(ProgressSource& source, GroupLock& lock) {
   const Guard guard(sources_lock_);
+  if (const auto entry = std::ranges::find(sources_, &source, &Source::source); entry != sources_.end()) {
+    ++entry->attachments;
+    return;
+  }
   const Guard source_guard(lock);
   wait_object_.add(source);
   sources_.push_back({&source, &lock, {&bell_}});
@@ -41,7 +45,7 @@ void Eq::attach(ProgressSource& source, GroupLock& lock) {
 void Eq::detach(ProgressSource& source) {
   const Guard guard(sources_lock_);
   const auto entry = std::ranges::find(sources_, &source, &Source::source);
-  if (entry == sources_.end()) return;
+  if (entry == sources_.end() || --entry->attachments != 0) return;
   const Guard source_guard(*entry->lock);
   wait_object_.remove(source);
   sources_.erase(entry);

@@ -22,7 +22,7 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
   int control(int command, void* argument) override { return wait_object_.control(command, argument); }
   int try_wait();
 
-  // Both without `lock`, which guards the source.
+  // Both without `lock`, which guards the source. It stays until it has been detached as often as attached.
   void attach(ProgressSource& source, GroupLock& lock);
   void detach(ProgressSource& source);
 
@@ -46,6 +46,7 @@ class Eq final : public FidObject<Eq, fid_eq, FI_CLASS_EQ> {
     ProgressSource* source;
     GroupLock* lock;
     WakeRequest request;
+    size_t attachments = 1;
   };
 
   ssize_t read(uint32_t* type, void* buffer, size_t length, uint64_t flags);

@@ -26,12 +26,15 @@ void Waitable::close_wait_object() {
 }
 
 void Waitable::attach(ProgressSource& source) {
-  if (std::ranges::find(sources_, &source) != sources_.end()) return;
+  if (attachments_[&source]++ != 0) return;
   sources_.push_back(&source);
   wait_object_.add(source);
 }
 
 void Waitable::detach(ProgressSource& source) {
+  const auto attached = attachments_.find(&source);
+  if (attached == attachments_.end() || --attached->second != 0) return;
+  attachments_.erase(attached);
   if (std::erase(sources_, &source) != 0) wait_object_.remove(source);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -20,7 +21,8 @@ class alignas(64) Waitable {
 
   [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
   [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
-  // Both under the lock, which has joined that of the source, and both may be repeated.
+  // Both under the lock, which has joined that of the source, and a source stays until it has been
+  // detached as often as it was attached.
   void attach(ProgressSource& source);
   void detach(ProgressSource& source);
   // fi_trywait: 0 if the application may block on the wait object.
@@ -73,6 +75,7 @@ class alignas(64) Waitable {
 
   Use<Domain> domain_;
   std::vector<ProgressSource*> sources_;
+  std::map<ProgressSource*, size_t> attachments_;
   int signal_fd_ = -1;
   std::optional<Sleeper> application_;  // stands for the application's own poll
   std::vector<std::unique_ptr<Sleeper>> sleepers_;

@@ -38,6 +38,17 @@ WaitReason wait_reason(const Request& request) noexcept {
   }
 }
 
+bool belongs_to(const Request& request, const Member* member) noexcept {
+  if (member == nullptr) return true;
+  if (request.kind == RequestKind::receive)
+    return &static_cast<const Receive&>(request).inbox->owner == member;
+  if (request.kind != RequestKind::source && request.kind != RequestKind::sink)
+    return static_cast<const Transmit&>(request).completions == &member->completions;
+  const Posted* owner = static_cast<const Transfer&>(request).owner;
+  return owner != nullptr && owner->kind != RequestKind::receive ? belongs_to(*owner, member)
+                                                                 : &member_of(*request.peer) == member;
+}
+
 }  // namespace
 
 WaitReason Census::waiting_for(const Request& request) const noexcept {
@@ -59,7 +70,8 @@ bool Census::is_orphaned(const Request& request) const noexcept {
       return !receive.is_queued() && ((receive.flags & FI_MULTI_RECV) == 0 || receive.live_parts == 0);
     if (request.state == RequestState::assembling)
       return request.peer->receiver->assembly.receive != &receive;
-    return pools_.sinks.find(receive.sink) == nullptr;
+    // The sink of a shared context's receive is in another engine.
+    return !has_shared_inbox(member_of(*request.peer)) && pools_.sinks.find(receive.sink) == nullptr;
   }
   const bool connected = request.peer->outbox->channel != nullptr;
   if (request.kind == RequestKind::source || request.kind == RequestKind::sink) return !connected;
@@ -72,10 +84,11 @@ bool Census::is_orphaned(const Request& request) const noexcept {
                                            : pools_.sources.find(transmit.transfer) == nullptr;
 }
 
-std::vector<CensusEntry> Census::list() const {
+std::vector<CensusEntry> Census::list(const Member* member) const {
   std::vector<CensusEntry> entries;
   const uint64_t now = now_ns();
   for_each_request([&](const Request& request) {
+    if (!belongs_to(request, member)) return;
     entries.push_back(
         {request.kind, request.state, waiting_for(request),
          request.peer != nullptr ? std::optional(request.peer->identity->address) : std::nullopt,
@@ -84,8 +97,9 @@ std::vector<CensusEntry> Census::list() const {
   return entries;
 }
 
-void Census::report_at_close() const noexcept {
-  for_each_request([this](const Request& request) {
+void Census::report_at_close(const Member* member) const noexcept {
+  for_each_request([&](const Request& request) {
+    if (!belongs_to(request, member)) return;
     const std::string peer = request.peer != nullptr ? request.peer->identity->address.text() : "any";
     const uint64_t age_ms = (now_ns() - request.born_ns) / millisecond_ns;
     if (is_orphaned(request)) {
@@ -95,6 +109,14 @@ void Census::report_at_close() const noexcept {
       PINION_INFO("closing drops a pending {} request ({}, {} bytes, peer {}, {} ms old)",
                   name_of(request.kind), name_of(request.state), request.length, peer, age_ms);
     }
+  });
+}
+
+void Census::count(const Member& member) const noexcept {
+  auto& live = member.stats->live_requests;
+  for (Stat& count : live) count.set(0);
+  for_each_request([&](const Request& request) {
+    if (belongs_to(request, &member)) live[static_cast<size_t>(request.kind)].add();
   });
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "engine/peer/scheduler.h"
-#include "engine/request/request_pools.h"
+#include "engine/receive/inbox.h"
 
 namespace pinion {
 
@@ -24,10 +24,12 @@ class Census {
   Census(RequestPools& pools, EndpointStats& stats, Scheduler& scheduler) noexcept
       : pools_(pools), stats_(stats), scheduler_(scheduler) {}
 
-  // Throws bad_alloc.
-  [[nodiscard]] std::vector<CensusEntry> list() const;
+  // These two cover one endpoint's requests, or all for null. The first throws bad_alloc.
+  [[nodiscard]] std::vector<CensusEntry> list(const Member* member = nullptr) const;
   // Warns of each leaked request, and logs the others as dropped.
-  void report_at_close() const noexcept;
+  void report_at_close(const Member* member = nullptr) const noexcept;
+  // Sets `live_requests` in the statistics of a connected endpoint.
+  void count(const Member& member) const noexcept;
   // Both bring the statistics up to date. The second is for each tick.
   void publish_totals() const noexcept;
   void survey_peers() noexcept;

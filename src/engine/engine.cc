@@ -7,9 +7,6 @@
 namespace pinion {
 namespace {
 
-// How long a closing endpoint waits for room for its last replies.
-constexpr uint64_t goodbye_ns = second_ns;
-
 void enqueue(Transmit& transmit) noexcept {
   transmit.kind == RequestKind::send ? Sender::enqueue(transmit) : RmaInitiator::enqueue(transmit);
 }
@@ -18,24 +15,25 @@ void enqueue(Transmit& transmit) noexcept {
 
 Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addresses,
                const RegionTable& regions, const Bindings& bindings)
-    : links_(std::move(links.links)),
+    : peer_timeout_ns_(settings.peer_timeout_ns),
+      links_(std::move(links.links)),
       waker_(scheduler_),
       heap_(stats_->unexpected_pool),
       pools_(*stats_, scheduler_.clock_ns()),
-      peers_(addresses, stats_->peers),
-      completions_(bindings),
+      members_(bindings, *stats_, receiver_, pools_.receives, heap_),
+      peers_(addresses, stats_->peers, &member()),
       outbox_(scheduler_),
       flow_(settings, *stats_, scheduler_, outbox_),
       sources_(pools_.sources, regions, scheduler_, outbox_),
       sinks_(pools_.sinks, regions, scheduler_, outbox_),
-      transmits_(pools_.transmits, heap_, scheduler_, outbox_, completions_, summons_),
-      sender_(scheduler_, flow_, completions_, transmits_, sources_),
+      transmits_(pools_.transmits, heap_, scheduler_, outbox_, member().completions, summons_),
+      sender_(scheduler_, flow_, transmits_, sources_),
       initiator_(regions, scheduler_, outbox_, transmits_, sources_, sinks_),
-      target_(regions, outbox_, completions_, sources_, sinks_),
-      receiver_(pools_.receives, heap_, *stats_, scheduler_, outbox_, flow_, completions_, sinks_),
+      target_(regions, outbox_, sources_, sinks_),
+      receiver_(heap_, scheduler_, outbox_, flow_, sinks_),
       // Transfers come first, since the end of each ends its owner too.
       connections_(links_, {&sources_, &sinks_, &sender_, &initiator_, &transmits_, &receiver_}, *stats_,
-                   peers_, scheduler_, outbox_, flow_, completions_),
+                   peers_, scheduler_, outbox_, flow_, member().completions),
       cancellations_(scheduler_, outbox_, transmits_, sources_, sinks_, initiator_, connections_),
       census_(pools_, *stats_, scheduler_) {
   stats_->address = links.name;
@@ -46,25 +44,30 @@ Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addr
 Engine::~Engine() {
   census_.report_at_close();
   // Pending operations are dropped silently, and the polling below must not touch their buffers again.
-  completions_.unbind();
+  silence(member());
   closing_ = true;
+  const bool shares_receives = has_shared_inbox(member());
+  if (shares_receives) receiver_.drop_messages(member());
   const uint64_t deadline_ns = now_ns() + goodbye_ns;
   while (!connections_.say_goodbye_to_all() && now_ns() < deadline_ns) {
     pause_briefly();
     for (const auto& link : links_) link->poll();
   }
   links_.clear();
+  if (shares_receives)
+    Receiver::fail_matched(member(), {FI_ECANCELED, "the endpoint that got its message has closed"});
 }
 
 template <class Operation>
-[[gnu::always_inline]] inline ssize_t Engine::try_transmit(const Operation& operation,
+[[gnu::always_inline]] inline ssize_t Engine::try_transmit(const Member& member, const Operation& operation,
                                                            bool after_poll) noexcept {
   int error = 0;
-  Peer* peer = peers_.resolve(operation.peer, error);
-  if (peer != nullptr) error = admit(*peer, operation.flags);
+  Peer* peer = member.peer != nullptr ? member.peer : peers_.resolve(operation.peer, error);
+  if (peer != nullptr) error = admit(member, *peer, operation.flags);
   if (error != 0) return end_call(-error);
   Transmit* transmit = transmits_.accept(*peer, operation);
   if (transmit == nullptr) return -FI_ENOMEM;
+  transmit->completions = &member.completions;
   if (transmit->state == RequestState::queued) enqueue(*transmit);
   const uint64_t token = token_of(*transmit);
   serve(*peer);
@@ -81,23 +84,27 @@ template <class Operation>
 
 // A refusal has polled. That usually makes room, and is cheaper than a copy and a thread.
 template <class Operation>
-ssize_t Engine::transmit(const Operation& operation) noexcept {
+ssize_t Engine::transmit(const Member& member, const Operation& operation) noexcept {
   for (bool after_poll = false;; after_poll = true) {
-    const ssize_t result = try_transmit(operation, after_poll);
+    const ssize_t result = try_transmit(member, operation, after_poll);
     if (result != -FI_EAGAIN || after_poll || !summons_.has_helper()) [[likely]]
       return result;
   }
 }
 
-[[gnu::noinline]] ssize_t Engine::queue_send(const SendOperation& operation) noexcept {
-  return transmit(operation);
+[[gnu::noinline]] ssize_t Engine::queue_send(const Member& member, const SendOperation& operation) noexcept {
+  return transmit(member, operation);
 }
-ssize_t Engine::rma(const RmaOperation& operation) noexcept { return transmit(operation); }
-ssize_t Engine::atomic(const AtomicOperation& operation) noexcept { return transmit(operation); }
+ssize_t Engine::rma(const Member& member, const RmaOperation& operation) noexcept {
+  return transmit(member, operation);
+}
+ssize_t Engine::atomic(const Member& member, const AtomicOperation& operation) noexcept {
+  return transmit(member, operation);
+}
 
 // Returns 0 if the peer can take another transmit, and starts to connect to it.
-int Engine::admit(Peer& peer, uint64_t flags) noexcept {
-  if (peer.transmits->live >= max_operations_per_peer || completions_.is_backlogged()) [[unlikely]]
+int Engine::admit(const Member& member, Peer& peer, uint64_t flags) noexcept {
+  if (peer.transmits->live >= max_operations_per_peer || member.completions.is_backlogged()) [[unlikely]]
     return FI_EAGAIN;
   if (peer.connection->phase != Phase::none) [[likely]]
     return 0;
@@ -107,23 +114,24 @@ int Engine::admit(Peer& peer, uint64_t flags) noexcept {
   return 0;
 }
 
-[[gnu::noinline]] ssize_t Engine::receive_unusually(const ReceiveOperation& operation) noexcept {
+[[gnu::noinline]] ssize_t Engine::receive_unusually(Inbox& inbox,
+                                                    const ReceiveOperation& operation) noexcept {
   if ((operation.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
-    return end_call(receiver_.receive_claimed(operation));
+    return end_call(Receiver::receive_claimed(inbox, operation));
   int error = 0;
   Peer* peer = operation.peer != FI_ADDR_UNSPEC ? peers_.resolve(operation.peer, error) : nullptr;
   if (error != 0) return -error;
   if ((operation.flags & FI_PEEK) != 0) {
     // A loop of peeks always finds an entry to read, so its reads of the queue may never poll.
-    if (!receiver_.has_message(operation, peer)) progress();
-    return end_call(receiver_.peek(operation, peer));
+    if (!Receiver::has_message(inbox, operation, peer)) progress();
+    return end_call(Receiver::peek(inbox, operation, peer));
   }
   const Receiver::Posting posting = (operation.flags & FI_MULTI_RECV) != 0
-                                        ? receiver_.post_multi_receive(operation, peer)
-                                        : receiver_.post(operation, peer);
+                                        ? receiver_.post_multi_receive(inbox, operation, peer)
+                                        : receiver_.post(inbox, operation, peer);
   if (peer != nullptr && peer->connection->dead && peer->receiver->posted != 0)
     connections_.connect_to_receive(*peer);
-  return end_call(posting == Receiver::Posting::refused ? receiver_.refusal() : 0);
+  return end_call(posting == Receiver::Posting::refused ? Receiver::refusal(inbox) : 0);
 }
 
 // Ends a call that may have left something to send, or to wait for. It may free a peer that has no index.
@@ -141,27 +149,14 @@ void Engine::flush_links() noexcept {
   for (const auto& link : links_) link->flush();
 }
 
-bool Engine::cancel(void* context) noexcept {
-  if (receiver_.cancel(context)) return true;
-  const bool found = cancellations_.cancel(context);
+bool Engine::cancel(Member& member, void* context) noexcept {
+  const bool receives = !has_shared_inbox(member);
+  if (receives && Receiver::cancel(*member.inbox, context)) return true;
+  const bool found = cancellations_.cancel(context, member.completions);
   // It goes on, so it does not count as found.
-  if (!found) receiver_.cancel_matched(context);
+  if (!found && receives) Receiver::cancel_matched(*member.inbox, context);
   end_call(0);
   return found;
-}
-
-void Engine::shut_down(fi_addr_t index) noexcept {
-  constexpr Failure shut{FI_ECANCELED, "the connection was shut down"};
-  if (Peer* peer = peers_.known(index)) connections_.abort(*peer, shut);
-  receiver_.cancel_all(shut);
-  end_call(0);
-}
-
-ssize_t Engine::send_notice(fi_addr_t index, std::span<const std::byte> notice) noexcept {
-  if (notice.size() > max_notice_bytes) return -FI_EMSGSIZE;
-  int error = 0;
-  if (Peer* peer = peers_.resolve(index, error)) error = connections_.send_notice(*peer, notice);
-  return end_call(-error);
 }
 
 void Engine::address_inserted(fi_addr_t index) noexcept {
@@ -171,9 +166,7 @@ void Engine::address_inserted(fi_addr_t index) noexcept {
 void Engine::address_removed(fi_addr_t index) noexcept {
   Peer* peer = peers_.address_removed(index);
   if (peer == nullptr) return;
-  scheduler_.watch(*peer);
-  connections_.retire_if_idle(*peer);
-  scheduler_.schedule(*peer);
+  connections_.dismiss(*peer);
   end_call(0);
 }
 
@@ -209,14 +202,22 @@ bool Engine::progress_as_helper(ProgressSource& driver) noexcept {
   return worked;
 }
 
+bool Engine::has_many_unread() noexcept {
+  bool many = false;
+  members_.for_each([&many](const Member& each) { many |= each.completions.has_many_unread(); });
+  return many;
+}
+
 void Engine::end_sleep() noexcept {
   for (const auto& link : links_) link->end_sleep();
 }
 
 void Engine::abandon_buffers() noexcept {
   constexpr Failure exiting{FI_ECANCELED, "the process exits"};
-  completions_.unbind();
-  receiver_.cancel_all(exiting);
+  members_.for_each([&](Member& each) {
+    each.completions.unbind();
+    Receiver::cancel_all(*each.inbox, exiting);
+  });
   target_.deny_all();
   // A transfer cannot be left out of a connection, so the injects to such a peer are lost with it.
   peers_.for_each([&](Peer& peer) {
@@ -291,7 +292,7 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
     }
   });
   pools_.for_each([](auto& pool) { pool.trim(); });
-  receiver_.trim();
+  members_.trim();
   census_.survey_peers();
   std::ignore = stats();
   if (attended) stats_->polled_ns.set(scheduler_.clock_ns());
@@ -306,6 +307,7 @@ bool Engine::prepare_sleep() noexcept {
 
 const EndpointStats& Engine::stats() const noexcept {
   census_.publish_totals();
+  members_.publish();
   stats_->loaned_bytes.set(flow_.loaned());
   return *stats_;
 }

@@ -1,4 +1,4 @@
-// The protocol engine of one endpoint. It holds the components, routes each packet to one of them, polls the
+// The protocol engine behind one port. It holds the components, routes each packet to one of them, polls the
 // links, and offers the calls. docs/architecture.md has the map. All calls are serialised by the caller.
 #pragma once
 
@@ -8,11 +8,13 @@
 #include <span>
 #include <vector>
 
+#include "base/os/system.h"
 #include "core/progress_source.h"
 #include "core/summons.h"
 #include "engine/cancel/cancellations.h"
 #include "engine/census.h"
 #include "engine/connection/connections.h"
+#include "engine/members.h"
 #include "engine/peer/waker.h"
 #include "engine/receive/receiver.h"
 #include "engine/rma/rma_initiator.h"
@@ -39,10 +41,19 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   // Each returns 0, and then completes exactly once, or a negative FI_E code. An FI_INJECT operation that
   // asks for no completion may never be polled for. If it cannot leave, it is queued for the helper thread
   // or, without one or past max_queued_inject_bytes, gives FI_EAGAIN.
-  [[nodiscard]] inline ssize_t send(const SendOperation& operation) noexcept;
-  [[nodiscard]] inline ssize_t receive(const ReceiveOperation& operation) noexcept;
-  [[nodiscard]] ssize_t rma(const RmaOperation& operation) noexcept;
-  [[nodiscard]] ssize_t atomic(const AtomicOperation& operation) noexcept;
+  [[nodiscard]] inline ssize_t send(const Member& member, const SendOperation& operation) noexcept;
+  [[nodiscard]] inline ssize_t receive(Inbox& inbox, const ReceiveOperation& operation) noexcept;
+  [[nodiscard]] ssize_t rma(const Member& member, const RmaOperation& operation) noexcept;
+  [[nodiscard]] ssize_t atomic(const Member& member, const AtomicOperation& operation) noexcept;
+  // The same, for the engine's own endpoint.
+  [[nodiscard]] ssize_t send(const SendOperation& operation) noexcept { return send(member(), operation); }
+  [[nodiscard]] ssize_t receive(const ReceiveOperation& operation) noexcept {
+    return receive(inbox(), operation);
+  }
+  [[nodiscard]] ssize_t rma(const RmaOperation& operation) noexcept { return rma(member(), operation); }
+  [[nodiscard]] ssize_t atomic(const AtomicOperation& operation) noexcept {
+    return atomic(member(), operation);
+  }
   // Sends whatever FI_MORE has held back.
   void end_batch() noexcept {
     if (in_batch_) [[unlikely]]
@@ -50,17 +61,51 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   }
   // What those injects hold that were queued and have not ended.
   [[nodiscard]] size_t queued_inject_bytes() const noexcept { return transmits_.queued_inject_bytes(); }
+  // The same, for a connected endpoint's own. Other endpoints share their peers, and so their queues.
+  [[nodiscard]] size_t queued_inject_bytes(const Member& member) const noexcept {
+    if (member.stats == &*stats_) return queued_inject_bytes();
+    return member.peer != nullptr ? member.peer->transmits->queued_inject_bytes : 0;
+  }
   // Cancels one operation, and returns whether there was one. A receive that has matched goes on.
-  bool cancel(void* context) noexcept;
-  // Ends the connection to a peer, if one is named, at once. On return its operations, and every receive that
-  // had not matched, have completed with FI_ECANCELED, and none of their buffers is touched any more.
-  void shut_down(fi_addr_t peer) noexcept;
-  // Sends a few bytes to the peer's observer, ahead of any sends that are still queued.
-  [[nodiscard]] ssize_t send_notice(fi_addr_t peer, std::span<const std::byte> notice) noexcept;
+  bool cancel(Member& member, void* context) noexcept;
+  bool cancel(void* context) noexcept { return cancel(member(), context); }
 
-  void set_min_multi_receive(size_t bytes) noexcept { receiver_.set_min_multi_receive(bytes); }
-  void bind_counter(Counter* Bindings::*role, Counter& counter) noexcept { completions_.bind(role, counter); }
-  // FI_ORDER bits, before the first transmit.
+  // The endpoint that the engine was made for, and where its messages go.
+  [[nodiscard]] Member& member() noexcept { return members_.own(); }
+  [[nodiscard]] Inbox& inbox() noexcept { return *members_.own().inbox; }
+  // Further endpoints, as in Members. Both throw bad_alloc.
+  [[nodiscard]] Member& add_transmitter(const Bindings& bindings) {
+    return members_.add_transmitter(bindings);
+  }
+  [[nodiscard]] Member& add_connected(const Bindings& bindings, Inbox* shared) {
+    return members_.add_connected(bindings, shared);
+  }
+  // Drops its operations and messages silently. It may poll. On return none of its buffers is touched.
+  void remove(Member& member) noexcept;
+
+  // A shared receive context is an engine without links, which outlives those that share its receives. Call
+  // this before the first poll.
+  void share_receives_of(Engine& context) noexcept;
+  // For such a context: the addresses that its receives name, and who hears of those that get no message.
+  void use_addresses(const AddressTable& addresses) noexcept { peers_.use_addresses(addresses); }
+  void report_to(const Bindings& bindings) noexcept { member().completions = Completions(bindings); }
+  // A receive of that context may have taken one of our messages: sends what follows from that.
+  void settle() noexcept { end_call(0); }
+
+  // Makes this the one peer of a connected endpoint. Returns 0 or a positive FI_E code.
+  [[nodiscard]] int attach(Member& member, const Address& address) noexcept;
+  // That peer has FI_RMA_EVENT.
+  static void send_rma_notices(Member& member) noexcept;
+  // Ends the connection to it at once. On return the endpoint's operations, and each of its receives that had
+  // not matched, have completed with FI_ECANCELED, and none of their buffers is touched any more.
+  void shut_down(Member& member) noexcept;
+  // Sends a few bytes to the peer's observer, ahead of any sends that are still queued. If the peer is no
+  // endpoint's, the connection is then given up.
+  [[nodiscard]] ssize_t send_notice(const Address& address, std::span<const std::byte> notice) noexcept;
+  // Ends the connection of a peer that no endpoint wants.
+  void hang_up(const Address& address) noexcept;
+
+  // FI_ORDER bits, before an endpoint's first transmit. They hold for all that share the engine.
   void require_orders(uint64_t orders) noexcept { transmits_.require_orders(orders); }
   // Call after the address table has changed. A removed peer is freed once its traffic has ended.
   void address_inserted(fi_addr_t index) noexcept;
@@ -75,7 +120,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   // `driver` is this engine, or what wraps it. Its polling does not count as the application's.
   bool progress_as_helper(ProgressSource& driver) noexcept;
   // Peers' writes with CQ data cost no credit, so only a helper that stops can hold them back.
-  [[nodiscard]] bool has_many_unread() const noexcept { return completions_.has_many_unread(); }
+  [[nodiscard]] bool has_many_unread() noexcept;
   // Nobody sleeps on wait_fd any more.
   void end_sleep() noexcept;
   // For a process that exits. Later polls send the queued injects, and touch no memory of the application's.
@@ -84,24 +129,29 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   [[nodiscard]] bool injects_have_left() noexcept;
   [[nodiscard]] Summons& summons() noexcept { return summons_; }
 
-  // Every live request. Throws bad_alloc.
-  [[nodiscard]] std::vector<CensusEntry> census() const { return census_.list(); }
+  // Every live request, or those of one endpoint. Throws bad_alloc.
+  [[nodiscard]] std::vector<CensusEntry> census(const Member* member = nullptr) const {
+    return census_.list(member);
+  }
   [[nodiscard]] const EndpointStats& stats() const noexcept;
+  [[nodiscard]] const EndpointStats& stats(const Member& member) const noexcept;
 
  private:
   using Phase = ConnectionState::Phase;
+  // How long a closing endpoint waits for room for its last replies.
+  static constexpr uint64_t goodbye_ns = second_ns;
 
   Engine(LinkSet links, const Settings& settings, const AddressTable& addresses, const RegionTable& regions,
          const Bindings& bindings);
 
   // engine.cc: the calls, serving peers and the timers.
-  ssize_t queue_send(const SendOperation& operation) noexcept;
+  ssize_t queue_send(const Member& member, const SendOperation& operation) noexcept;
   template <class Operation>
-  ssize_t transmit(const Operation& operation) noexcept;
+  ssize_t try_transmit(const Member& member, const Operation& operation, bool after_poll) noexcept;
   template <class Operation>
-  ssize_t try_transmit(const Operation& operation, bool after_poll) noexcept;
-  int admit(Peer& peer, uint64_t flags) noexcept;
-  ssize_t receive_unusually(const ReceiveOperation& operation) noexcept;
+  ssize_t transmit(const Member& member, const Operation& operation) noexcept;
+  int admit(const Member& member, Peer& peer, uint64_t flags) noexcept;
+  ssize_t receive_unusually(Inbox& inbox, const ReceiveOperation& operation) noexcept;
   ssize_t end_call(ssize_t result) noexcept;
   void note_batch(uint64_t flags) noexcept {
     if ((flags & FI_MORE) == 0) return end_batch();
@@ -113,6 +163,13 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   void read_clock() noexcept;
   bool release_fenced(Peer& peer) noexcept;
   void tick(uint64_t elapsed_ns) noexcept;
+
+  // sharing.cc
+  template <class Done>
+  void poll_until(uint64_t limit_ns, Done done) noexcept;
+  static void silence(Member& member) noexcept;
+  void drop_connection(Member& member) noexcept;
+  void drop_transmits(Member& member) noexcept;
 
   // routing.cc: what the links report.
   void on_opened(Channel& channel) noexcept override { connections_.on_opened(channel); }
@@ -131,6 +188,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   bool awaits_remote_node_ = false;  // so the probes must go on during sleep
   bool closing_ = false;
   Attendance* helper_sees_ = nullptr;  // while the helper thread polls
+  const uint64_t peer_timeout_ns_;
 
   // Each member uses only those above it. Links call upward, and are closed first.
   Summons summons_;
@@ -140,8 +198,8 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   Waker waker_;
   SlabHeap heap_;
   RequestPools pools_;
+  Members members_;
   PeerTable peers_;
-  Completions completions_;
   Outbox outbox_;
   FlowControl flow_;
   Sources sources_;
@@ -158,25 +216,29 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
 
 // In these two, the rare course gets a copy of the operation, so that the usual one can keep it in registers.
 
-[[gnu::always_inline]] inline ssize_t Engine::send(const SendOperation& operation) noexcept {
+[[gnu::always_inline]] inline ssize_t Engine::send(const Member& member,
+                                                   const SendOperation& operation) noexcept {
   Peer* peer = peers_.known(operation.peer);
-  if (peer == nullptr || peer->connection->phase != Phase::open || !sender_.try_send(*peer, operation))
-      [[unlikely]] {
-    return queue_send(SendOperation(operation));
+  if (peer == nullptr) [[unlikely]]
+    peer = member.peer;
+  if (peer == nullptr || peer->connection->phase != Phase::open ||
+      !sender_.try_send(*peer, operation, member.completions)) [[unlikely]] {
+    return queue_send(member, SendOperation(operation));
   }
   note_batch(operation.flags);
   return 0;
 }
 
-[[gnu::always_inline]] inline ssize_t Engine::receive(const ReceiveOperation& operation) noexcept {
+[[gnu::always_inline]] inline ssize_t Engine::receive(Inbox& inbox,
+                                                      const ReceiveOperation& operation) noexcept {
   Peer* peer = peers_.known(operation.peer);
   const bool usual = (operation.flags & (FI_PEEK | FI_CLAIM | FI_MULTI_RECV)) == 0 &&
                      (peer != nullptr ? !peer->connection->dead : operation.peer == FI_ADDR_UNSPEC);
   if (!usual) [[unlikely]]
-    return receive_unusually(ReceiveOperation(operation));
-  const Receiver::Posting posting = receiver_.post(operation, peer);
+    return receive_unusually(inbox, ReceiveOperation(operation));
+  const Receiver::Posting posting = receiver_.post(inbox, operation, peer);
   if (posting == Receiver::Posting::waits) return 0;
-  return end_call(posting == Receiver::Posting::matched ? 0 : receiver_.refusal());
+  return end_call(posting == Receiver::Posting::matched ? 0 : Receiver::refusal(inbox));
 }
 
 }  // namespace pinion

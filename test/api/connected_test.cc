@@ -1,139 +1,17 @@
 // FI_EP_MSG. Rank 0 listens, and the others connect.
 #include <netinet/in.h>
 #include <poll.h>
+#include <sys/resource.h>
 
 #include <thread>
 
-#include "api/harness/rank.h"
+#include "api/connections.h"
+#include "api/memory_privileges.h"
+#include "api/objects.h"
+#include "api/transfers.h"
 
 namespace pinion::test {
 namespace {
-
-struct Event {
-  uint32_t type = 0;
-  int error = 0;
-  fid* subject = nullptr;
-  Owned<fi_info> info;
-  std::string data;  // the peer's
-  std::string text;  // of an error
-};
-
-struct Connection {
-  Owned<fid_cq> cq;
-  Owned<fid_ep> ep;
-
-  fi_cq_tagged_entry complete(Where where = {}) const {
-    fi_cq_tagged_entry entry{};
-    const ssize_t result = fi_cq_sread(cq.get(), &entry, 1, nullptr, 50000);
-    if (result != 1) abandon("no completion: " + std::to_string(result), where);
-    return entry;
-  }
-  void send(const std::string& text) const {
-    must(fi_send(ep.get(), text.data(), text.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
-    complete();
-  }
-  [[nodiscard]] std::string receive() const {
-    std::string text(1 << 20, '\0');
-    must(fi_recv(ep.get(), text.data(), text.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
-    text.resize(complete().len);
-    return text;
-  }
-};
-
-Name name_of(fid* handle) {
-  Name name{};
-  size_t length = sizeof name;
-  must(fi_getname(handle, &name, &length));
-  return name;
-}
-
-class Side {
- public:
-  Side()
-      : home({.caps = FI_MSG | FI_RMA | FI_ATOMIC, .hints = [](fi_info& hints) {
-                hints.ep_attr->type = FI_EP_MSG;
-                hints.domain_attr->threading = FI_THREAD_DOMAIN;
-              }}) {
-    fi_eq_attr attributes{.wait_obj = FI_WAIT_FD};
-    fid_eq* queue = nullptr;
-    must(fi_eq_open(home.fabric.get(), &attributes, &queue, nullptr));
-    eq.reset(queue);
-  }
-
-  // Rank 0 listens; all learn where.
-  explicit Side(Process& process) : Side() {
-    if (process.rank == 0) listen();
-    listener = process.exchange(listener)[0];
-  }
-
-  void listen() {
-    fid_pep* passive = nullptr;
-    must(fi_passive_ep(home.fabric.get(), home.info.get(), &passive, nullptr));
-    pep.reset(passive);
-    must(fi_pep_bind(passive, &eq->fid, 0));
-    must(fi_listen(passive));
-    listener = name_of(&passive->fid);
-  }
-
-  [[nodiscard]] Connection open(fi_info* info) const {
-    fi_cq_attr attributes{.format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
-    fid_cq* cq = nullptr;
-    fid_ep* ep = nullptr;
-    must(fi_cq_open(home.domain.get(), &attributes, &cq, nullptr));
-    must(fi_endpoint(home.domain.get(), info, &ep, nullptr));
-    must(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
-    must(fi_ep_bind(ep, &eq->fid, 0));
-    return {Owned<fid_cq>(cq), Owned<fid_ep>(ep)};
-  }
-
-  [[nodiscard]] Connection dial(const std::string& data = "") const {
-    Connection connection = open(home.info.get());
-    must(fi_connect(connection.ep.get(), &listener, data.data(), data.size()));
-    return connection;
-  }
-
-  [[nodiscard]] Event next(Where where = {}) const {
-    alignas(fi_eq_cm_entry) std::array<char, 1024> buffer{};
-    Event event;
-    const ssize_t length = fi_eq_sread(eq.get(), &event.type, buffer.data(), buffer.size(), 50000, 0);
-    if (length == -FI_EAVAIL) return next_error();
-    if (length < 0) abandon("no event: " + std::to_string(length), where);
-    const auto* entry = reinterpret_cast<const fi_eq_cm_entry*>(buffer.data());
-    event.subject = entry->fid;
-    event.info.reset(entry->info);
-    event.data.assign(buffer.data() + sizeof *entry, length - sizeof *entry);
-    return event;
-  }
-
-  Event expect(uint32_t type, Where where = {}) const {
-    Event event = next(where);
-    if (event.type != type) abandon("event " + std::to_string(event.type) + " " + event.text, where);
-    return event;
-  }
-
-  // One whole handshake.
-  [[nodiscard]] Connection connect() const {
-    Connection connection = pep ? open(expect(FI_CONNREQ).info.get()) : dial();
-    if (pep) must(fi_accept(connection.ep.get(), nullptr, 0));
-    EXPECT_EQ(expect(FI_CONNECTED).subject, &connection.ep->fid);
-    return connection;
-  }
-
-  Domain home;
-  Owned<fid_eq> eq;
-  Owned<fid_pep> pep;
-  Name listener{};
-
- private:
-  [[nodiscard]] Event next_error() const {
-    fi_eq_err_entry entry{};
-    EXPECT_EQ(fi_eq_readerr(eq.get(), &entry, 0), sizeof entry);
-    return {.error = entry.err,
-            .subject = entry.fid,
-            .data = {static_cast<const char*>(entry.err_data), entry.err_data_size},
-            .text = fi_eq_strerror(eq.get(), entry.prov_errno, entry.err_data, nullptr, 0)};
-  }
-};
 
 TEST(Connected, CarriesConnectionDataMessagesAndShutdown) {
   run_processes({}, [](Process& process) {
@@ -195,14 +73,6 @@ TEST(Connected, HasRmaAndAtomicsDrivenByAThreadThatReadsEvents) {
   });
 }
 
-// Reads entries until there is none, and returns their errors. It never waits.
-std::vector<int> errors_queued(const Connection& connection) {
-  std::vector<int> errors;
-  for (fi_cq_err_entry entry{}; fi_cq_readerr(connection.cq.get(), &entry, 0) == 1; entry = {})
-    errors.push_back(entry.err);
-  return errors;
-}
-
 TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
   run_processes({.settings = {{"FI_PINION_PROGRESS", "manual"}}}, [](Process& process) {
     const Side side(process);
@@ -217,7 +87,7 @@ TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
       Process::hear(1, Progress::no);
       must(fi_recv(ep, bytes.data(), bytes.size(), nullptr, 0, nullptr));
       side.expect(FI_SHUTDOWN);
-      EXPECT_EQ(errors_queued(connection).size(), 1U);
+      EXPECT_EQ(errors_queued(connection.cq.get()).size(), 1U);
       EXPECT_EQ(bytes.find('x'), std::string::npos);
       return Process::barrier();
     }
@@ -230,7 +100,7 @@ TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
     must(fi_recv(ep, &unused, 1, nullptr, 0, nullptr));
     Process::hear(0, Progress::no);
     must(fi_shutdown(ep, 0));
-    EXPECT_EQ(errors_queued(connection), std::vector(3, FI_ECANCELED));
+    EXPECT_EQ(errors_queued(connection.cq.get()), std::vector(3, FI_ECANCELED));
     std::ranges::fill(bytes, 'x');
     Process::tell(0);
     Process::barrier();
@@ -246,7 +116,7 @@ TEST(Connected, EveryPostedReceiveGetsAnEntryWhenThePeerIsLost) {
     Process::barrier();
     if (process.rank == 1) return;
     side.expect(FI_SHUTDOWN);
-    EXPECT_EQ(errors_queued(connection), std::vector(bytes.size(), FI_ECANCELED));
+    EXPECT_EQ(errors_queued(connection.cq.get()), std::vector(bytes.size(), FI_ECANCELED));
   });
 }
 
@@ -387,6 +257,219 @@ TEST(Connected, BothEndsMayShareAProcess) {
     side.expect(FI_CONNECTED);
     client.send("to myself");
     EXPECT_EQ(server.receive(), "to myself");
+  });
+}
+
+TEST(Connected, AnEndpointMayChooseItsPortOrTakeThatOfAPassiveOne) {
+  run_processes({.ranks = 1, .must_warn = {over_verbs() ? "already in use" : "another endpoint"}}, [](Process& process) {
+    const Side side(process);
+    Side other;
+    fid_pep* passive = nullptr;
+    must(fi_passive_ep(other.home.fabric.get(), other.home.info.get(), &passive, nullptr));
+    Owned<fid_pep> holder(passive);
+    Name chosen = name_of(&passive->fid);
+    const auto connect_from_chosen = [&](const Connection& client) {
+      EXPECT_EQ(name_of(&client.ep->fid).port(), chosen.port());
+      must(fi_connect(client.ep.get(), &side.listener, nullptr, 0));
+      const Connection server = side.connect();
+      side.expect(FI_CONNECTED);
+      Name peer{};
+      size_t length = sizeof peer;
+      must(fi_getpeer(server.ep.get(), &peer, &length));
+      EXPECT_EQ(peer.port(), chosen.port());
+    };
+    const Owned<fi_info> info(fi_dupinfo(side.home.info.get()));
+    info->handle = &passive->fid;
+    const Connection renamed = side.open(side.home.info.get());
+    const Connection bystander = side.open(side.home.info.get());
+    const Name shared = name_of(&bystander.ep->fid);
+    EXPECT_EQ(name_of(&renamed.ep->fid).port(), shared.port());
+    EXPECT_EQ(fi_setname(&renamed.ep->fid, &chosen, sizeof(sockaddr_in)), -FI_EADDRINUSE);
+    connect_from_chosen(side.open(info.get()));
+    holder.reset();
+    must(fi_setname(&renamed.ep->fid, &chosen, sizeof(sockaddr_in)));
+    connect_from_chosen(renamed);
+    EXPECT_EQ(name_of(&bystander.ep->fid).port(), shared.port());
+  });
+}
+
+TEST(Connected, AReceiveWithoutAnAddressTakesOnlyEmptyMessages) {
+  run_processes({}, [](Process& process) {
+    const Side side(process);
+    const Connection connection = side.connect();
+    if (process.rank == 1) {
+      connection.send("");
+      connection.send("x");
+      return Process::barrier();
+    }
+    for (int i = 0; i < 2; ++i) must(fi_recv(connection.ep.get(), nullptr, 256, nullptr, 0, nullptr));
+    EXPECT_EQ(connection.complete().len, 0U);
+    fi_cq_tagged_entry entry{};
+    EXPECT_EQ(fi_cq_sread(connection.cq.get(), &entry, 1, nullptr, 50000), -FI_EAVAIL);
+    EXPECT_EQ(errors_queued(connection.cq.get()), std::vector<int>{FI_ETRUNC});
+    Process::barrier();
+  });
+}
+
+fi_pinion_endpoint_stats stats_of(const Side& side, const Connection& connection) {
+  fi_pinion_endpoint_stats stats{};
+  must(side.home.ops->endpoint_stats(connection.ep.get(), &stats, sizeof stats));
+  return stats;
+}
+
+TEST(Connected, ClosingOneDropsItsWorkSilentlyAndLeavesTheOthersAlone) {
+  run_processes({}, [](Process& process) {
+    const Side side(process);
+    Connection closed = side.connect();
+    const Connection kept = side.connect();
+    std::string large(1 << 20, 'a');
+    if (process.rank == 1) {
+      must(fi_send(closed.ep.get(), large.data(), large.size(), nullptr, 0, nullptr));
+      closed.send("unread");
+      kept.send("first");
+      kept.send("second");
+      EXPECT_EQ(side.expect(FI_SHUTDOWN).subject, &closed.ep->fid);
+      EXPECT_EQ(errors_queued(closed.cq.get()).size(), 1U);
+      must(fi_recv(closed.ep.get(), large.data(), large.size(), nullptr, 0, nullptr));
+      EXPECT_EQ(errors_queued(closed.cq.get()).size(), 1U) << "announced, and never sent";
+      kept.send("third");
+      return Process::barrier();
+    }
+    must(fi_send(closed.ep.get(), large.data(), large.size(), nullptr, 0, nullptr));
+    EXPECT_EQ(kept.receive(), "first");
+    while (stats_of(side, closed).unexpected_messages != 2 || stats_of(side, kept).unexpected_messages != 1) {
+      EXPECT_EQ(fi_cq_read(kept.cq.get(), nullptr, 0), -FI_EAGAIN);
+      relax();
+    }
+    EXPECT_NE(side.home.ops->census(closed.ep.get(), nullptr, nullptr), 0);
+    EXPECT_EQ(side.home.ops->census(kept.ep.get(), nullptr, nullptr), 0);
+    EXPECT_EQ(stats_of(side, kept).live_requests, 0U);
+    closed.ep.reset();
+    EXPECT_EQ(kept.receive(), "second");
+    EXPECT_EQ(kept.receive(), "third");
+    EXPECT_EQ(stats_of(side, kept).received_messages, 3U);
+    fi_cq_tagged_entry entry{};
+    EXPECT_EQ(fi_cq_read(closed.cq.get(), &entry, 1), -FI_EAGAIN);
+    Process::barrier();
+  });
+}
+
+TEST(Connected, ADeathACancelAndAShutdownEachEndOnlyTheirOwnReceives) {
+  run_processes({.ranks = 3, .may_warn = {"peer"}}, [](Process& process) {
+    const Side side(process);
+    if (process.rank == 2) Process::hear(0);
+    const Connection first = side.connect();
+    if (process.rank == 1) Process::await_death();
+    if (process.rank == 0) Process::tell(2);
+    const Connection second = side.connect();
+    if (process.rank == 2) {
+      EXPECT_EQ(side.expect(FI_SHUTDOWN).subject, &first.ep->fid);
+      second.send("!");
+      return Process::barrier();
+    }
+    const Connection third = side.connect();
+    char byte = 0;
+    for (const Connection* each : {&third, &first, &second, &second})
+      must(fi_recv(each->ep.get(), &byte, 1, nullptr, 0, &byte));
+    must(fi_cancel(&second.ep->fid, &byte));
+    EXPECT_EQ(errors_queued(second.cq.get()), std::vector{FI_ECANCELED});
+    Process::kill(1);
+    EXPECT_EQ(side.expect(FI_SHUTDOWN).subject, &first.ep->fid);
+    EXPECT_EQ(errors_queued(first.cq.get()), std::vector{FI_ECANCELED});
+    must(fi_shutdown(second.ep.get(), 0));
+    EXPECT_EQ(errors_queued(second.cq.get()), std::vector{FI_ECANCELED});
+    third.complete();
+    EXPECT_EQ(byte, '!');
+    Process::barrier();
+  });
+}
+
+TEST(Connected, RemoteAccessIsCountedOnItsOwnEndpoint) {
+  run_processes({}, [](Process& process) {
+    Side side(process);
+    const std::array counters{opened(fi_cntr_open, side.home.domain, {.wait_obj = FI_WAIT_UNSPEC}),
+                              opened(fi_cntr_open, side.home.domain, {.wait_obj = FI_WAIT_UNSPEC})};
+    uint64_t word = 0;
+    const Region region(side.home.domain.get(), &word, sizeof word);
+    const Target target = process.exchange(region.target)[0];
+    size_t next = 0;
+    side.prepare = [&](fid_ep* ep) { must(fi_ep_bind(ep, &counters.at(next++)->fid, FI_REMOTE_WRITE)); };
+    const std::array connections{side.connect(), side.connect()};
+    if (process.rank == 1) {
+      must(fi_write(connections[1].ep.get(), &word, sizeof word, nullptr, 0, target.address, target.key,
+                    nullptr));
+      connections[1].complete();
+    } else {
+      must(fi_cntr_wait(counters[1].get(), 1, 50000));
+      EXPECT_EQ(fi_cntr_read(counters[0].get()), 0U);
+    }
+    Process::barrier();
+  });
+}
+
+// PINION_TEST_CONNECTIONS=1000 runs it at full size.
+TEST(Connected, EachCostsTwoDescriptorsLittleMemoryAndNoPins) {
+  const char* given = std::getenv("PINION_TEST_CONNECTIONS");
+  const size_t count = given != nullptr ? std::stoul(given) : scaled(100, 24);
+  run_processes({.deadline_s = given != nullptr ? 600 : 60}, [count](Process& process) {
+    const rlimit memlock{8 * mib, 8 * mib};
+    rlimit files{};
+    must(getrlimit(RLIMIT_NOFILE, &files));
+    files.rlim_cur = files.rlim_max;
+    must(setrlimit(RLIMIT_NOFILE, &files));
+    if (over_verbs()) must(setrlimit(RLIMIT_MEMLOCK, &memlock));
+    drop_privileges();
+    const Side side(process);
+    const auto cq = opened(fi_cq_open, side.home.domain, {.wait_obj = FI_WAIT_UNSPEC});
+    const Bytes sent = pattern(8 * kib, 1);
+    Bytes received(sent.size());
+    std::vector<Owned<fid_ep>> endpoints;
+    const auto add_one = [&](size_t messages) {
+      const Event request = process.rank == 0 ? side.expect(FI_CONNREQ) : Event{};
+      fid_ep* ep = nullptr;
+      must(fi_endpoint(side.home.domain.get(), (request.info ? request.info : side.home.info).get(), &ep,
+                       nullptr));
+      endpoints.emplace_back(ep);
+      must(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
+      must(fi_ep_bind(ep, &side.eq->fid, 0));
+      must(fi_enable(ep));
+      for (size_t i = 0; i < messages; ++i)
+        must(fi_recv(ep, received.data(), received.size(), nullptr, 0, nullptr));
+      must(process.rank == 0 ? fi_accept(ep, nullptr, 0) : fi_connect(ep, &side.listener, nullptr, 0));
+      side.expect(FI_CONNECTED);
+      for (size_t i = 0; i < messages; ++i) must(fi_send(ep, sent.data(), sent.size(), nullptr, 0, nullptr));
+      fi_cq_entry entry{};
+      for (size_t i = 0; i < 2 * messages; ++i)
+        ASSERT_EQ(fi_cq_sread(cq.get(), &entry, 1, nullptr, 50000), 1);
+    };
+    // The connection to the listener goes a little after the handshake.
+    const auto settle = [&](size_t most_descriptors) {
+      uint32_t type = 0;
+      fi_eq_cm_entry entry{};
+      const auto enough = Clock::now() + 400ms;
+      while (Clock::now() < enough || open_descriptors() > most_descriptors) {
+        ASSERT_EQ(fi_eq_sread(side.eq.get(), &type, &entry, sizeof entry, 20, 0), -FI_EAGAIN);
+        relax();
+      }
+    };
+
+    add_one(200);  // touches the buffers that all of them share
+    settle(SIZE_MAX);
+    const size_t descriptors = open_descriptors();
+    const size_t resident = resident_bytes();
+    const uint64_t pinned = side.home.cache_stats().pinned_bytes;
+    Process::barrier();
+    for (size_t i = 0; i < count; ++i) add_one(scaled(16, 2));
+    settle(descriptors + 2 * count);
+    const size_t each = (std::max(resident_bytes(), resident) - resident) / count;
+    std::cerr << "each: " << each / kib << " KiB resident; descriptors: " << open_descriptors() - descriptors
+              << "; pinned in all: " << pinned / kib << " KiB\n";
+    if (!sanitized) {
+      EXPECT_LE(each, 64 * kib);
+    }
+    EXPECT_EQ(side.home.cache_stats().pinned_bytes, pinned);
+    EXPECT_TRUE(holds(received, 1));
+    Process::barrier();
   });
 }
 

@@ -50,6 +50,15 @@ class IndexedQueue {
     --size_;
   }
 
+  void remove_if(auto unwanted, auto dispose) noexcept {
+    for (auto next = items_.begin(); next != items_.end();) {
+      T& item = static_cast<T&>(*next++);
+      if (!unwanted(item)) continue;
+      remove(item);
+      dispose(item);
+    }
+  }
+
   // The oldest item that `wanted` accepts, by looking at each.
   template <class Wanted>
   [[nodiscard]] T* scan(Wanted wanted) noexcept {

@@ -4,25 +4,29 @@
 
 namespace pinion {
 
-bool Cancellations::cancel(const void* context) noexcept {
-  Transmit* transmit = transmits_.begin_cancel(context);
-  if (transmit == nullptr) return false;
-  scheduler_.schedule(*transmit->peer);
-  if (!transmit->has_started()) {
-    transmits_.finish(*transmit, cancelled);
-    return true;
+bool Cancellations::cancel(const void* context, const Completions& poster) noexcept {
+  Transmit* transmit = transmits_.begin_cancel(context, &poster);
+  if (transmit != nullptr) cancel(*transmit);
+  return transmit != nullptr;
+}
+
+void Cancellations::cancel(Transmit& transmit) noexcept {
+  transmits_.mark_cancelled(transmit);
+  scheduler_.schedule(*transmit.peer);
+  if (!transmit.has_started()) {
+    transmits_.finish(transmit, cancelled);
+    return;
   }
-  if (transmit->kind == RequestKind::send && transmit->state == RequestState::transferring) {
-    const uint8_t flags = (transmit->flags & FI_TAGGED) != 0 ? wire::flag::tagged : 0;
-    outbox_.send_control(*transmit->peer, wire::Amount{{wire::Kind::recall, flags}, transmit->transfer});
+  if (transmit.kind == RequestKind::send && transmit.state == RequestState::transferring) {
+    const uint8_t flags = (transmit.flags & FI_TAGGED) != 0 ? wire::flag::tagged : 0;
+    outbox_.send_control(*transmit.peer, wire::Amount{{wire::Kind::recall, flags}, transmit.transfer});
   }
-  const uint64_t token = token_of(*transmit);
+  const uint64_t token = token_of(transmit);
   try {
     waiting_.push_back({token, now_ns()});
   } catch (const std::bad_alloc&) {
     give_up(token, true);
   }
-  return true;
 }
 
 void Cancellations::tick() noexcept {

@@ -26,8 +26,10 @@ class Cancellations {
         initiator_(initiator),
         connections_(connections) {}
 
-  // Returns whether there was such an operation.
-  bool cancel(const void* context) noexcept;
+  // Returns whether that endpoint had such an operation.
+  bool cancel(const void* context, const Completions& poster) noexcept;
+  // For one that is not cancelled yet. It may end during the call.
+  void cancel(Transmit& transmit) noexcept;
   void tick() noexcept;
   [[nodiscard]] bool needs_tick() const noexcept { return !waiting_.empty(); }
 

@@ -33,6 +33,8 @@ struct Bindings {
   Counter* remote_reads = nullptr;
   PeerObserver* observer = nullptr;
   bool source_errors = false;  // FI_SOURCE_ERR
+  // Added to each receive's flags: one of a shared context cannot know whether its queue is selective.
+  uint64_t receive_flags = 0;
 };
 
 }  // namespace pinion

@@ -14,6 +14,15 @@ class Completions {
   void bind(Counter* Bindings::*role, Counter& counter) noexcept { bindings_.*role = &counter; }
   // From now on, nothing is reported.
   void unbind() noexcept { bindings_ = {}; }
+  // Or nothing but receives.
+  void unbind_all_but_receives() noexcept {
+    bindings_ = {.receive_queue = bindings_.receive_queue,
+                 .receives = bindings_.receives,
+                 .receive_flags = bindings_.receive_flags};
+  }
+  [[nodiscard]] bool reports_receive(uint64_t flags) const noexcept {
+    return ((flags | bindings_.receive_flags) & FI_COMPLETION) != 0;
+  }
   [[nodiscard]] PeerObserver* observer() const noexcept { return bindings_.observer; }
   // So many entries are unread that new transmits should wait.
   [[nodiscard]] bool is_backlogged() const noexcept {
@@ -34,6 +43,7 @@ class Completions {
 
   [[gnu::always_inline]] void received(uint64_t flags, const Completion& completion,
                                        const Peer& from) const noexcept {
+    flags |= bindings_.receive_flags;
     if (completion.source == FI_ADDR_NOTAVAIL) [[unlikely]]
       return received_from_stranger(flags, completion, from, bindings_.receives);
     succeed(bindings_.receive_queue, bindings_.receives, flags, completion);

@@ -15,6 +15,9 @@ bool say_goodbye(Peer& peer) noexcept {
          Outbox::try_send(peer, wire::Amount{{wire::Kind::goodbye}, peer.flow->confirming_received});
 }
 
+// Its connection is made once, by its handshake.
+bool is_connected_endpoint(const Peer& peer) noexcept { return peer.identity->address.connection != 0; }
+
 }  // namespace
 
 Connections::Connections(std::span<const std::unique_ptr<Link>> links, std::vector<RequestHolder*> holders,
@@ -61,6 +64,7 @@ int Connections::connect(Peer& peer, size_t first_link) noexcept {
 }
 
 int Connections::connect_to_transmit(Peer& peer, bool unattended) noexcept {
+  if (is_connected_endpoint(peer)) return FI_ENOTCONN;
   const int error = std::exchange(peer.connection.edit().unreported_error, 0);
   return error != 0 && unattended ? error : connect(peer);
 }
@@ -93,11 +97,41 @@ void Connections::on_opened(Channel& channel) noexcept {
   state = {.phase = Phase::open, .channel = &channel};
   TrafficStats& traffic = stats_.traffic[static_cast<size_t>(channel.kind)];
   Outbox::open(*peer, channel, traffic);
+  count_traffic(*peer);
   flow_.open(*peer);
   traffic.connections.add();
   stats_.connected_peers.add();
   PINION_INFO("connected to {} over the {} link", peer->identity->address.text(), name_of(channel.kind));
   scheduler_.schedule(*peer);
+}
+
+void Connections::count_traffic(Peer& peer) noexcept {
+  const Channel* channel = peer.outbox->channel;
+  if (channel == nullptr) return;
+  EndpointStats& own = *member_of(peer).stats;
+  TrafficStats& traffic = own.traffic[static_cast<size_t>(channel->kind)];
+  Outbox::count_in(peer, traffic);
+  if (&own != &stats_) traffic.connections.add();
+}
+
+void Connections::attach(Peer& peer, Member& member) noexcept {
+  if (member.peer == &peer) return;
+  detach(member);
+  member.peer = &peer;
+  PeerTable::attach(peer, member);
+  count_traffic(peer);
+}
+
+void Connections::detach(Member& member) noexcept {
+  if (Peer* peer = std::exchange(member.peer, nullptr)) dismiss(*peer);
+}
+
+void Connections::dismiss(Peer& peer) noexcept {
+  peers_.detach(peer);
+  count_traffic(peer);
+  scheduler_.watch(peer);
+  retire_if_idle(peer);
+  scheduler_.schedule(peer);
 }
 
 void Connections::on_closed(Channel& channel, int error, std::string_view reason) noexcept {
@@ -131,8 +165,11 @@ void Connections::end(Peer& peer, Failure failure) noexcept {
     observer->on_peer_gone(peer.identity->address, failure.error, failure.reason);
   if (failure.error == 0) {
     state.left_in_order = true;
-    if (peer.transmits->live != 0 || !peer.outbox->backlog.empty())
+    if (is_connected_endpoint(peer)) {
+      Outbox::drop_backlog(peer);
+    } else if (peer.transmits->live != 0 || !peer.outbox->backlog.empty()) {
       failure = {connect(peer), "it cannot be reached any more"};
+    }
   }
   if (failure.error != 0) {
     Outbox::drop_backlog(peer);
@@ -222,20 +259,23 @@ bool Connections::on_keep(Peer& peer, const wire::Prefix& /*header*/) noexcept {
   return true;
 }
 
+bool Connections::part(Peer& peer) noexcept {
+  if (!peer.outbox->writable) return true;
+  if (say_goodbye(peer)) {
+    peer.connection.edit().phase = Phase::closing;
+    Outbox::stop(peer);
+    return true;
+  }
+  // Without the goodbye alone, the peer merely takes our close for a death. But it also counts the
+  // messages whose senders wait for their adapter.
+  return peer.outbox->backlog.empty() && peer.flow->acks_owed == 0 &&
+         peer.outbox->channel->limits.commit_reaches_peer;
+}
+
 bool Connections::say_goodbye_to_all() noexcept {
-  bool owing = false;
-  peers_.for_each([&owing](Peer& peer) {
-    if (!peer.outbox->writable) return;
-    if (say_goodbye(peer)) {
-      peer.connection.edit().phase = Phase::closing;
-      return Outbox::stop(peer);
-    }
-    // Without the goodbye alone, the peer merely takes our close for a death. But it also counts the
-    // messages whose senders wait for their adapter.
-    owing |= !peer.outbox->backlog.empty() || peer.flow->acks_owed != 0 ||
-             !peer.outbox->channel->limits.commit_reaches_peer;
-  });
-  return !owing;
+  bool done = true;
+  peers_.for_each([&](Peer& peer) { done &= part(peer); });
+  return done;
 }
 
 bool Connections::on_notice(Peer& peer, const wire::Prefix& /*header*/, wire::Bytes payload) noexcept {

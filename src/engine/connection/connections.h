@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/completion/completions.h"
+#include "engine/completion/member.h"
 #include "engine/flow/flow_control.h"
 #include "engine/peer/peer_table.h"
 
@@ -44,13 +44,21 @@ class Connections {
 
   // Closes an open connection. Its requests fail when the link has ended it. The reason is a literal.
   void fail_connection(Peer& peer, Failure failure) noexcept;
+  // Closes one that may be in any phase, once its packets have left.
+  void close(Peer& peer) noexcept;
   // Ends it, and fails its requests, before returning.
   void abort(Peer& peer, Failure failure) noexcept;
   // The same, but requests that have not begun move to a new connection.
   void abort_started(Peer& peer, Failure failure) noexcept;
   // Asks the peer to end it in good order, if nothing is under way.
   void retire_if_idle(Peer& peer) noexcept;
-  // For an endpoint that is closing. False while some peer should still get a last packet.
+  // The same, for a peer that has lost its index. It is freed once its connection has ended.
+  void dismiss(Peer& peer) noexcept;
+  // Makes it the one peer of a connected endpoint, in place of any other. The second leaves it none.
+  void attach(Peer& peer, Member& member) noexcept;
+  void detach(Member& member) noexcept;
+  // For an endpoint that is closing. Both give false while a peer should still get a last packet.
+  [[nodiscard]] static bool part(Peer& peer) noexcept;
   [[nodiscard]] bool say_goodbye_to_all() noexcept;
 
   // Packets.
@@ -61,7 +69,7 @@ class Connections {
 
  private:
   int connect(Peer& peer, size_t first_link = 0) noexcept;
-  void close(Peer& peer) noexcept;
+  void count_traffic(Peer& peer) noexcept;
   void end(Peer& peer, Failure failure) noexcept;
   void fail_waiting(Peer& peer, Failure failure) noexcept;
   [[nodiscard]] bool may_part(const Peer& peer) const noexcept;

@@ -34,6 +34,7 @@ class Outbox {
 
   // The life of a channel: nothing is written after stop, and after detach the channel is gone.
   static void open(Peer& peer, Channel& channel, TrafficStats& traffic) noexcept;
+  static void count_in(Peer& peer, TrafficStats& traffic) noexcept { peer.outbox.edit().traffic = &traffic; }
   static void stop(Peer& peer) noexcept { peer.outbox.edit().writable = false; }
   static void detach(Peer& peer) noexcept;
   static void drop_backlog(Peer& peer) noexcept { peer.outbox.edit().backlog.clear(); }

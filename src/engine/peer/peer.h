@@ -29,9 +29,12 @@ class PeerPart {
   State state_;
 };
 
+struct Member;
+
 struct IdentityState {
   fi_addr_t index = FI_ADDR_NOTAVAIL;  // in the address table
   Peer* source = nullptr;              // what a receive names to get its messages; by default itself
+  Member* member = nullptr;            // the endpoint whose peer it is
   Address address;
   uint32_t followers = 0;  // the other peers whose source it is
   bool removed = false;    // from the address table
@@ -100,7 +103,8 @@ struct FlowState {
 struct TransmitState {
   uint32_t live = 0;          // sends, RMA and atomics that have not completed
   uint32_t fenced_count = 0;  // those of them in `fenced`
-  bool unflushed = false;     // packets that get no answer have left since the last flush
+  uint32_t queued_inject_bytes = 0;
+  bool unflushed = false;  // packets that get no answer have left since the last flush
   bool flushing = false;
   TransmitQueue fenced;  // a fenced operation and all that came after it
 };
@@ -202,7 +206,7 @@ struct Peer {
   }
 };
 
-static_assert(sizeof(Peer) <= 768);
+static_assert(sizeof(Peer) <= 704);
 
 // A component whose requests end with a peer's connection.
 class RequestHolder {

@@ -4,9 +4,42 @@
 
 namespace pinion {
 
+PeerTable::~PeerTable() {
+  if (sources_ != nullptr) for_each([this](Peer& peer) { leave_source(peer); });
+}
+
+void PeerTable::use_addresses(const AddressTable& addresses) noexcept {
+  addresses_ = &addresses;
+  by_index_.clear();
+  for_each([this](Peer& peer) {
+    peer.identity.edit().index = FI_ADDR_NOTAVAIL;
+    if (const fi_addr_t index = addresses_->find(peer.identity->address); index != FI_ADDR_NOTAVAIL)
+      bind(peer, index);
+  });
+}
+
+Peer* PeerTable::find(const Address& address) noexcept {
+  const auto entry = peers_.find(address.identity());
+  return entry != peers_.end() ? &entry->second : nullptr;
+}
+
+void PeerTable::attach(Peer& peer, Member& member) noexcept {
+  IdentityState& identity = peer.identity.edit();
+  identity.member = &member;
+  identity.index = 0;
+  identity.removed = false;
+}
+
+void PeerTable::detach(Peer& peer) noexcept {
+  IdentityState& identity = peer.identity.edit();
+  identity.member = member_;
+  identity.index = FI_ADDR_NOTAVAIL;
+  identity.removed = true;
+}
+
 Peer* PeerTable::resolve(fi_addr_t index, int& error) noexcept {
   if (Peer* peer = known(index)) return peer;
-  const auto address = addresses_.at(index);
+  const auto address = addresses_->at(index);
   Peer* peer = address ? find_or_add(*address) : nullptr;
   if (peer != nullptr && bind(*peer, index)) return peer;
   error = address ? FI_ENOMEM : FI_EINVAL;
@@ -19,8 +52,14 @@ Peer* PeerTable::find_or_add(const Address& address) noexcept {
     Peer& peer = entry->second;
     if (!added) return &peer;
     peer.identity.edit().address = address;
+    peer.identity.edit().member = member_;
+    if (sources_ != nullptr) {
+      Peer* source = sources_->find_or_add(address);
+      if (source == nullptr) return peers_.erase(entry), nullptr;
+      set_source(peer, *source);
+    }
     count_.set(peers_.size());
-    if (const fi_addr_t index = addresses_.find(address); index != FI_ADDR_NOTAVAIL) bind(peer, index);
+    if (const fi_addr_t index = addresses_->find(address); index != FI_ADDR_NOTAVAIL) bind(peer, index);
     return &peer;
   } catch (const std::bad_alloc&) {
     return nullptr;
@@ -42,7 +81,7 @@ bool PeerTable::bind(Peer& peer, fi_addr_t index) noexcept {
 }
 
 Peer* PeerTable::address_inserted(fi_addr_t index) noexcept {
-  const auto address = addresses_.at(index);
+  const auto address = addresses_->at(index);
   const auto entry = address ? peers_.find(address->identity()) : peers_.end();
   if (entry == peers_.end()) return nullptr;
   bind(entry->second, index);
@@ -57,15 +96,22 @@ Peer* PeerTable::address_removed(fi_addr_t index) noexcept {
   if (identity.index != index) return nullptr;
   identity.index = FI_ADDR_NOTAVAIL;
   // The same address may have been inserted twice.
-  const fi_addr_t twin = addresses_.find(identity.address);
+  const fi_addr_t twin = addresses_->find(identity.address);
   identity.removed = twin == FI_ADDR_NOTAVAIL || !bind(*peer, twin);
   return identity.removed ? peer : nullptr;
+}
+
+void PeerTable::leave_source(Peer& peer) noexcept {
+  Peer& source = *peer.identity->source;
+  if (&source == &peer) return;
+  --source.identity.edit().followers;
+  if (sources_ != nullptr) sources_->free_if_unused(source);
 }
 
 void PeerTable::free_if_unused(Peer& peer) noexcept {
   if (peer.connection->channel != nullptr || peer.identity->index != FI_ADDR_NOTAVAIL || peer.is_referenced())
     return;
-  if (Peer* source = peer.identity->source; source != &peer) --source->identity.edit().followers;
+  leave_source(peer);
   peers_.erase(peer.identity->address.identity());
   count_.set(peers_.size());
 }

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "core/address_table.h"
@@ -12,8 +13,18 @@ namespace pinion {
 
 class PeerTable {
  public:
-  // `count` follows the number of peers.
-  PeerTable(const AddressTable& addresses, Stat& count) noexcept : addresses_(addresses), count_(count) {}
+  // `count` follows the number of peers. They belong to `member` unless they are attached to another.
+  PeerTable(const AddressTable& addresses, Stat& count, Member* member = nullptr) noexcept
+      : addresses_(&addresses), count_(count), member_(member) {}
+  PeerTable(const PeerTable&) = delete;
+  PeerTable& operator=(const PeerTable&) = delete;
+  ~PeerTable();
+
+  // Before the first peer. The source of each is then the one with its address in `sources`, which is the
+  // table of a shared receive context and outlives this one.
+  void take_sources_from(PeerTable& sources) noexcept { sources_ = &sources; }
+  // Every peer gets the index that it has in the new table.
+  void use_addresses(const AddressTable& addresses) noexcept;
 
   // Null if the index has not been used yet.
   [[nodiscard]] Peer* known(fi_addr_t index) const noexcept {
@@ -29,11 +40,18 @@ class PeerTable {
   Peer* address_inserted(fi_addr_t index) noexcept;
   Peer* address_removed(fi_addr_t index) noexcept;
 
+  // Makes it the peer of a connected endpoint, which calls it 0, or gives it back.
+  static void attach(Peer& peer, Member& member) noexcept;
+  void detach(Peer& peer) noexcept;
+  [[nodiscard]] Peer* find(const Address& address) noexcept;
+
   // From now on, the messages of `peer` match the receives that name `source`, and carry its index. Call it
-  // once, before the first of them. The caller has the scheduler watch `source`, so that a tick frees it.
+  // before the first of them. The caller has the scheduler watch `source`, so that a tick frees it.
   static void set_source(Peer& peer, Peer& source) noexcept {
-    peer.identity.edit().source = &source;
-    ++source.identity.edit().followers;
+    Peer* root = source.identity->source;
+    ++root->identity.edit().followers;
+    if (Peer* earlier = std::exchange(peer.identity.edit().source, root); earlier != &peer)
+      --earlier->identity.edit().followers;
   }
 
   // Frees a peer that has no index and no connection, unless something still refers to it.
@@ -46,11 +64,14 @@ class PeerTable {
 
  private:
   bool bind(Peer& peer, fi_addr_t index) noexcept;
+  void leave_source(Peer& peer) noexcept;
 
   std::vector<Peer*> by_index_;
   std::unordered_map<Address, Peer, AddressHash> peers_;  // by identity
-  const AddressTable& addresses_;
+  const AddressTable* addresses_;
   Stat& count_;
+  Member* member_;
+  PeerTable* sources_ = nullptr;
 };
 
 }  // namespace pinion

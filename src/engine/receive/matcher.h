@@ -56,6 +56,9 @@ class Matcher {
 
   void add(UnexpectedMessage& message) noexcept { messages_.push_back(message); }
   void remove(UnexpectedMessage& message) noexcept { messages_.remove(message); }
+  [[nodiscard]] bool has_messages() const noexcept { return !messages_.empty(); }
+  // Hands each message that `unwanted` accepts to `dispose`, after removing it.
+  void remove_messages(auto unwanted, auto dispose) noexcept { messages_.remove_if(unwanted, dispose); }
   // The oldest message that the selector takes.
   [[nodiscard, gnu::always_inline]] UnexpectedMessage* find_message(Selector selector) noexcept {
     if (messages_.empty()) return nullptr;

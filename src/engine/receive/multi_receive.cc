@@ -3,8 +3,9 @@
 
 namespace pinion {
 
-Receiver::Posting Receiver::post_multi_receive(const ReceiveOperation& operation, Peer* peer) noexcept {
-  Receive* whole = make(operation, peer);
+Receiver::Posting Receiver::post_multi_receive(Inbox& inbox, const ReceiveOperation& operation,
+                                               Peer* peer) noexcept {
+  Receive* whole = make(inbox, operation, peer);
   if (whole == nullptr) return Posting::refused;
   whole->used_bytes = 0;
   whole->live_parts = 1;  // keeps it alive through the loop
@@ -15,7 +16,7 @@ Receiver::Posting Receiver::post_multi_receive(const ReceiveOperation& operation
     Receive* part = message != nullptr ? carve(*whole, message->head().length) : nullptr;
     if (part == nullptr) break;
     queue.remove(*message);
-    take(*message, *part);
+    holder_of(*message).take(*message, *part);
   }
   --whole->live_parts;
   release_if_spent(*whole);
@@ -28,9 +29,10 @@ Receive* Receiver::carve(Receive& whole, size_t message_bytes) noexcept {
   const size_t room = whole.length - whole.used_bytes;
   Receive* part = nullptr;
   if (message_bytes <= room || whole.used_bytes == 0) {
-    part = pool_.make(RequestState::posted, nullptr, std::min(message_bytes, room));
+    part = whole.inbox->pool.make(RequestState::posted, nullptr, std::min(message_bytes, room));
   }
   if (part != nullptr) {
+    part->inbox = whole.inbox;
     part->context = whole.context;
     part->flags = whole.flags & ~FI_MULTI_RECV;
     part->descriptor = whole.descriptor;
@@ -40,7 +42,8 @@ Receive* Receiver::carve(Receive& whole, size_t message_bytes) noexcept {
     whole.used_bytes += part->length;
     ++whole.live_parts;
   }
-  if (part == nullptr || whole.length - whole.used_bytes < std::max<size_t>(min_multi_receive_, 1)) {
+  if (part == nullptr ||
+      whole.length - whole.used_bytes < std::max<size_t>(whole.inbox->min_multi_receive_bytes, 1)) {
     dequeue(matcher_of(whole), whole);
     whole.peer = nullptr;
   }
@@ -52,10 +55,11 @@ void Receiver::release_if_spent(Receive& whole) noexcept {
   if (whole.live_parts != 0 || whole.is_queued()) return;
   const Completion completion{whole.context, FI_MULTI_RECV, 0, nullptr, 0, 0, FI_ADDR_NOTAVAIL};
   if (whole.error != 0)
-    return complete(whole, completion, {whole.error, "the multi-receive buffer was withdrawn"});
-  completions_.notify(completion);
+    return complete(whole, whole.inbox->owner, completion,
+                    {whole.error, "the multi-receive buffer was withdrawn"});
+  whole.inbox->owner.completions.notify(completion);
   step(whole, RequestState::done);
-  pool_.release(whole);
+  whole.inbox->pool.release(whole);
 }
 
 }  // namespace pinion

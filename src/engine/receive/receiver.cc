@@ -4,22 +4,9 @@
 
 namespace pinion {
 
-Receiver::Receiver(ReceivePool& pool, SlabHeap& heap, EndpointStats& stats, Scheduler& scheduler,
-                   Outbox& outbox, FlowControl& flow, const Completions& completions, Sinks& sinks) noexcept
-    : pool_(pool),
-      completions_(completions),
-      flow_(flow),
-      stats_(stats),
-      heap_(heap),
-      scheduler_(scheduler),
-      outbox_(outbox),
-      sinks_(sinks),
-      matchers_{Matcher(heap), Matcher(heap)},
-      arriving_(heap) {}
-
 // Gives the message the receive that the matcher found or, if that is a multi-receive buffer, a part of it.
 Receive* Receiver::match(Receive* found, Peer& peer, const MessageHead& head) noexcept {
-  Matcher& queue = matcher_for(head.flags);
+  Matcher& queue = matcher_for(peer, head.flags);
   for (; found != nullptr; found = queue.find_receive(&peer, head.tag)) {
     Receive* receive = found;
     if ((found->flags & FI_MULTI_RECV) != 0) {
@@ -64,10 +51,10 @@ bool Receiver::on_first_segment(Peer& peer, const wire::FirstSegment& header, wi
   if (header.length > wire::max_segmented_bytes || payload.size() >= header.length) return false;
   const size_t cost = wire::message_cost(header.length);
   if (!may_arrive(peer, cost)) return false;
-  stats_.received_messages.add();
+  member_of(peer).stats->received_messages.add();
   const MessageHead head = head_of(header, header.length);
   ReceiverState::Assembly assembly{
-      .receive = match(matcher_for(head.flags).find_receive(&peer, head.tag), peer, head),
+      .receive = match(matcher_for(peer, head.flags).find_receive(&peer, head.tag), peer, head),
       .length = static_cast<uint32_t>(header.length),
       .flags = head.flags};
   if (assembly.receive != nullptr) {
@@ -103,10 +90,10 @@ bool Receiver::on_announce(Peer& peer, const wire::Announce& header) noexcept {
   using Announcement = UnexpectedMessage::Announcement;
   const wire::Stream& stream = header.stream;
   if (!may_arrive(peer, wire::announce_cost) || !is_valid(stream)) return false;
-  stats_.received_messages.add();
+  member_of(peer).stats->received_messages.add();
   const MessageHead head = head_of(header, stream.length);
   if ((head.flags & wire::flag::fence) != 0) begin_match_fence(peer, stream.source);
-  if (Receive* receive = match(matcher_for(head.flags).find_receive(&peer, head.tag), peer, head)) {
+  if (Receive* receive = match(matcher_for(peer, head.flags).find_receive(&peer, head.tag), peer, head)) {
     flow_.pass(peer, wire::announce_cost);
     receive_stream(*receive, stream);
   } else if (UnexpectedMessage* message = store(peer, head, sizeof(Announcement), Form::announced)) {
@@ -117,7 +104,7 @@ bool Receiver::on_announce(Peer& peer, const wire::Announce& header) noexcept {
 
 void Receiver::await_bytes(Receive& receive, RequestState state) noexcept {
   step(receive, state);
-  arriving_.push_back(receive);
+  receive.inbox->arriving.push_back(receive);
 }
 
 void Receiver::receive_stream(Receive& receive, const wire::Stream& stream) noexcept {
@@ -137,30 +124,33 @@ void Receiver::on_transfer_end(const Transfer& sink, Failure failure) noexcept {
   finish(static_cast<Receive&>(*sink.owner), failure);
 }
 
-bool Receiver::cancel(void* context) noexcept {
-  return std::ranges::any_of(matchers_, [&](Matcher& queue) {
+bool Receiver::cancel(Inbox& inbox, void* context) noexcept {
+  return std::ranges::any_of(inbox.matchers, [&](Matcher& queue) {
     Receive* receive = queue.find_by_context(context);
     if (receive != nullptr) withdraw(*receive, cancelled);
     return receive != nullptr;
   });
 }
 
-bool Receiver::cancel_matched(const void* context) noexcept {
-  Receive* receive = arriving_.find_key(0, reinterpret_cast<uintptr_t>(context), [](const Receive& other) {
-    return reinterpret_cast<uintptr_t>(other.context);
-  });
+bool Receiver::cancel_matched(Inbox& inbox, const void* context) noexcept {
+  Receive* receive = inbox.arriving.find_key(
+      0, reinterpret_cast<uintptr_t>(context),
+      [](const Receive& other) { return reinterpret_cast<uintptr_t>(other.context); });
   if (receive != nullptr) receive->error = FI_ECANCELED;
   return receive != nullptr;
 }
 
-void Receiver::cancel_all(Failure failure) noexcept {
-  for (Matcher& queue : matchers_) {
+void Receiver::cancel_all(Inbox& inbox, Failure failure) noexcept {
+  for (Matcher& queue : inbox.matchers) {
     while (Receive* receive = queue.oldest_receive()) withdraw(*receive, failure);
   }
 }
 
-void Receiver::trim() noexcept {
-  for (Matcher& queue : matchers_) queue.trim();
+void Receiver::fail_matched(const Member& member, Failure failure) noexcept {
+  member.inbox->pool.for_each([&](Receive& receive) {
+    if (receive.state != RequestState::posted && &member_of(*receive.peer) == &member)
+      finish(receive, failure);
+  });
 }
 
 void Receiver::fail_started(Peer& peer, Failure failure) noexcept {
@@ -173,9 +163,11 @@ void Receiver::fail_started(Peer& peer, Failure failure) noexcept {
 
 void Receiver::fail_waiting(Peer& peer, Failure failure) noexcept {
   // Programs leave receives posted for a peer that is done, and cancel them later.
-  if (peer.receiver->posted == 0 || peer.connection->left_in_order) return;
-  pool_.for_each([&](Receive& receive) {
-    if (receive.peer == &peer && receive.state == RequestState::posted && receive.is_queued())
+  const Member& member = member_of(peer);
+  const Peer* named = has_shared_inbox(member) ? peer.identity->source : &peer;
+  if (named->receiver->posted == 0 || peer.connection->left_in_order) return;
+  member.inbox->pool.for_each([&](Receive& receive) {
+    if (receive.peer == named && receive.state == RequestState::posted && receive.is_queued())
       withdraw(receive, failure);
   });
 }
@@ -190,15 +182,17 @@ void Receiver::withdraw(Receive& receive, Failure failure) noexcept {
   }
   const uint64_t flags = FI_RECV | (receive.flags & (FI_MSG | FI_TAGGED | FI_MULTI_RECV));
   const fi_addr_t source = receive.peer != nullptr ? receive.peer->identity->index : FI_ADDR_NOTAVAIL;
-  complete(receive, {receive.context, flags, 0, receive.buffers.start(), 0, receive.tag, source}, failure);
+  complete(receive, receive.inbox->owner,
+           {receive.context, flags, 0, receive.buffers.start(), 0, receive.tag, source}, failure);
 }
 
 // Ends a receive that has matched.
 void Receiver::finish(Receive& receive, Failure failure) noexcept {
   Completion completion =
       completion_of(receive.message, receive.context, receive.buffers.start(), *receive.peer);
+  const Member& member = member_of(*receive.peer);
   --receive.peer->receiver.edit().matched;
-  if (receive.state != RequestState::posted) arriving_.remove(receive);
+  if (receive.state != RequestState::posted) receive.inbox->arriving.remove(receive);
   size_t overflow_bytes = 0;
   if (failure.error != 0) {
     if (receive.error == FI_ECANCELED) failure.error = FI_ECANCELED;
@@ -208,27 +202,27 @@ void Receiver::finish(Receive& receive, Failure failure) noexcept {
     completion.length = receive.length;
     failure = {FI_ETRUNC, "its message was longer than the receive buffer"};
   }
-  const bool has_entry = failure.error != 0 || (receive.flags & FI_COMPLETION) != 0;
+  const bool has_entry = failure.error != 0 || member.completions.reports_receive(receive.flags);
   Receive* whole = receive.whole;
   if (whole != nullptr && --whole->live_parts == 0 && !whole->is_queued() && whole->error == 0 && has_entry) {
     // The last message in a spent multi-receive buffer brings the news of its release.
     completion.flags |= FI_MULTI_RECV;
     step(*whole, RequestState::done);
-    pool_.release(*std::exchange(whole, nullptr));
+    receive.inbox->pool.release(*std::exchange(whole, nullptr));
   }
-  complete(receive, completion, failure, overflow_bytes);
+  complete(receive, member, completion, failure, overflow_bytes);
   if (whole != nullptr) release_if_spent(*whole);
 }
 
-void Receiver::complete(Receive& receive, const Completion& completion, Failure failure,
+void Receiver::complete(Receive& receive, const Member& member, const Completion& completion, Failure failure,
                         size_t overflow_bytes) noexcept {
   if (failure.error == 0) {
-    completions_.received(receive.flags, completion, *receive.peer);
+    member.completions.received(receive.flags, completion, *receive.peer);
   } else {
-    completions_.receive_failed(completion, receive.peer, failure, overflow_bytes);
+    member.completions.receive_failed(completion, receive.peer, failure, overflow_bytes);
   }
   step_to_end(receive, failure);
-  pool_.release(receive);
+  receive.inbox->pool.release(receive);
 }
 
 }  // namespace pinion

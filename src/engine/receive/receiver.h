@@ -1,12 +1,8 @@
 // Receives messages: posted receives, messages that come before theirs, peeking and multi-receive buffers.
 #pragma once
 
-#include <array>
-#include <unordered_map>
-
-#include "engine/completion/completions.h"
 #include "engine/flow/flow_control.h"
-#include "engine/receive/matcher.h"
+#include "engine/receive/inbox.h"
 #include "engine/transfer/sinks.h"
 
 namespace pinion {
@@ -15,29 +11,37 @@ class Receiver final : public RequestHolder, private TransferClient {
  public:
   enum class Posting : uint8_t { waits, matched, refused };
 
-  Receiver(ReceivePool& pool, SlabHeap& heap, EndpointStats& stats, Scheduler& scheduler, Outbox& outbox,
-           FlowControl& flow, const Completions& completions, Sinks& sinks) noexcept;
+  Receiver(SlabHeap& heap, Scheduler& scheduler, Outbox& outbox, FlowControl& flow, Sinks& sinks) noexcept
+      : flow_(flow), heap_(heap), scheduler_(scheduler), outbox_(outbox), sinks_(sinks) {}
 
   // In each call, `peer` is the source that the operation names, or null.
   // A plain receive. It is inlined into each of the provider's calls.
-  [[nodiscard]] inline Posting post(const ReceiveOperation& operation, Peer* peer) noexcept;
-  [[nodiscard]] Posting post_multi_receive(const ReceiveOperation& operation, Peer* peer) noexcept;
+  [[nodiscard]] inline Posting post(Inbox& inbox, const ReceiveOperation& operation, Peer* peer) noexcept;
+  [[nodiscard]] Posting post_multi_receive(Inbox& inbox, const ReceiveOperation& operation,
+                                           Peer* peer) noexcept;
   // The negative FI_E code for a refusal.
-  [[nodiscard]] ssize_t refusal() const noexcept { return is_at_limit() ? -EAGAIN : -ENOMEM; }
-  void set_min_multi_receive(size_t bytes) noexcept { min_multi_receive_ = bytes; }
+  [[nodiscard]] static ssize_t refusal(const Inbox& inbox) noexcept {
+    return is_at_limit(inbox) ? -EAGAIN : -ENOMEM;
+  }
 
-  [[nodiscard]] bool has_message(const ReceiveOperation& operation, const Peer* peer) noexcept {
-    return find_message(operation, peer) != nullptr;
+  [[nodiscard]] static bool has_message(Inbox& inbox, const ReceiveOperation& operation,
+                                        const Peer* peer) noexcept {
+    return find_message(inbox, operation, peer) != nullptr;
   }
   // FI_PEEK, and FI_CLAIM without it. Both return 0 or a negative FI_E code.
-  [[nodiscard]] ssize_t peek(const ReceiveOperation& operation, const Peer* peer) noexcept;
-  [[nodiscard]] ssize_t receive_claimed(const ReceiveOperation& operation) noexcept;
+  [[nodiscard]] static ssize_t peek(Inbox& inbox, const ReceiveOperation& operation,
+                                    const Peer* peer) noexcept;
+  [[nodiscard]] static ssize_t receive_claimed(Inbox& inbox, const ReceiveOperation& operation) noexcept;
 
   // Both are for receives that have not matched. The first returns whether there was one.
-  bool cancel(void* context) noexcept;
-  void cancel_all(Failure failure) noexcept;
+  static bool cancel(Inbox& inbox, void* context) noexcept;
+  static void cancel_all(Inbox& inbox, Failure failure) noexcept;
+  // For an endpoint that is closing: the first while its channels exist, and the second, which ends the
+  // receives that it has taken from a shared inbox, once they place no more bytes.
+  void drop_messages(const Member& member) noexcept;
+  static void fail_matched(const Member& member, Failure failure) noexcept;
   // One that has matched goes on, but if it fails it is reported as cancelled.
-  bool cancel_matched(const void* context) noexcept;
+  static bool cancel_matched(Inbox& inbox, const void* context) noexcept;
 
   // Packets.
   inline bool on_eager(Peer& peer, const wire::Envelope& header, wire::Bytes payload) noexcept;
@@ -46,7 +50,6 @@ class Receiver final : public RequestHolder, private TransferClient {
   bool on_announce(Peer& peer, const wire::Announce& header) noexcept;
   bool on_recall(Peer& peer, const wire::Amount& header) noexcept;
 
-  void trim() noexcept;
   void fail_started(Peer& peer, Failure failure) noexcept override;
   void fail_waiting(Peer& peer, Failure failure) noexcept override;
 
@@ -70,35 +73,38 @@ class Receiver final : public RequestHolder, private TransferClient {
   static bool may_arrive(const Peer& peer, size_t cost) noexcept {
     return peer.receiver->assembly.length == 0 && cost <= peer.flow->account.at_peer();
   }
-  // A branch, so that work on the matcher need not wait for a packet's flags to load.
-  Matcher& matcher(bool tagged) noexcept {
-    return __builtin_expect_with_probability(tagged, true, 0.999) != 0 ? matchers_[1] : matchers_[0];
+  static Matcher& matcher_of(const Receive& receive) noexcept {
+    return receive.inbox->matcher((receive.flags & FI_TAGGED) != 0);
   }
-  Matcher& matcher_of(const Receive& receive) noexcept { return matcher((receive.flags & FI_TAGGED) != 0); }
-  Matcher& matcher_for(uint8_t wire_flags) noexcept {
-    return matcher((wire_flags & wire::flag::tagged) != 0);
+  static Matcher& matcher_for(const Peer& peer, uint8_t wire_flags) noexcept {
+    return member_of(peer).inbox->matcher((wire_flags & wire::flag::tagged) != 0);
   }
-  [[nodiscard]] bool is_at_limit() const noexcept { return pool_.live() >= max_posted_receives; }
+  // In a shared inbox, a message may have come through another engine.
+  static Receiver& holder_of(const UnexpectedMessage& message) noexcept {
+    return *member_of(*message.peer).receiver;
+  }
+  static bool is_at_limit(const Inbox& inbox) noexcept { return inbox.pool.live() >= max_posted_receives; }
 
-  inline Receive* make(const ReceiveOperation& operation, Peer* peer) noexcept;
-  inline UnexpectedMessage* find_message(const ReceiveOperation& operation, const Peer* peer) noexcept;
+  static inline Receive* make(Inbox& inbox, const ReceiveOperation& operation, Peer* peer) noexcept;
+  static inline UnexpectedMessage* find_message(Inbox& inbox, const ReceiveOperation& operation,
+                                                const Peer* peer) noexcept;
   inline void enqueue(Matcher& queue, Receive& receive) noexcept;
   static inline void dequeue(Matcher& queue, Receive& receive) noexcept;
-  inline void deliver_whole(Receive& receive, const Peer& peer, const MessageHead& head,
-                            const std::byte* bytes) noexcept;
+  static inline void deliver_whole(Receive& receive, const Peer& peer, const MessageHead& head,
+                                   const std::byte* bytes) noexcept;
 
   // receiver.cc: messages that find a receive, and the ends of receives.
-  Receive* match(Receive* found, Peer& peer, const MessageHead& head) noexcept;
+  static Receive* match(Receive* found, Peer& peer, const MessageHead& head) noexcept;
   void deliver(Receive* found, Peer& peer, const wire::Envelope& header, wire::Bytes payload) noexcept;
   static void bind(Receive& receive, Peer& peer, const MessageHead& head) noexcept;
   static void place(Receive& receive, size_t offset, wire::Bytes bytes) noexcept;
-  void await_bytes(Receive& receive, RequestState state) noexcept;
+  static void await_bytes(Receive& receive, RequestState state) noexcept;
   void receive_stream(Receive& receive, const wire::Stream& stream) noexcept;
   void on_transfer_end(const Transfer& sink, Failure failure) noexcept override;
-  void withdraw(Receive& receive, Failure failure) noexcept;
-  void finish(Receive& receive, Failure failure) noexcept;
-  void complete(Receive& receive, const Completion& completion, Failure failure,
-                size_t overflow_bytes = 0) noexcept;
+  static void withdraw(Receive& receive, Failure failure) noexcept;
+  static void finish(Receive& receive, Failure failure) noexcept;
+  static void complete(Receive& receive, const Member& member, const Completion& completion, Failure failure,
+                       size_t overflow_bytes = 0) noexcept;
 
   // unexpected.cc: messages that came first.
   UnexpectedMessage* store(Peer& peer, const MessageHead& head, size_t stored_bytes, Form form) noexcept;
@@ -109,29 +115,24 @@ class Receiver final : public RequestHolder, private TransferClient {
   void begin_match_fence(Peer& peer, uint64_t source) noexcept;
 
   // multi_receive.cc
-  Receive* carve(Receive& whole, size_t message_bytes) noexcept;
-  void release_if_spent(Receive& whole) noexcept;
+  static Receive* carve(Receive& whole, size_t message_bytes) noexcept;
+  static void release_if_spent(Receive& whole) noexcept;
 
-  ReceivePool& pool_;
-  const Completions& completions_;
   FlowControl& flow_;
-  EndpointStats& stats_;
   SlabHeap& heap_;
   Scheduler& scheduler_;
   Outbox& outbox_;
   Sinks& sinks_;
-  size_t min_multi_receive_ = 64;
-  std::array<Matcher, 2> matchers_;                       // untagged and tagged
-  IndexedQueue<Receive, 1> arriving_;                     // receives that have matched and lack bytes
-  std::unordered_map<void*, UnexpectedMessage*> claims_;  // by the context of their peek
 };
 
-[[gnu::always_inline]] inline Receive* Receiver::make(const ReceiveOperation& operation,
+[[gnu::always_inline]] inline Receive* Receiver::make(Inbox& inbox, const ReceiveOperation& operation,
                                                       Peer* peer) noexcept {
-  Receive* receive = is_at_limit() ? nullptr : pool_.make(RequestState::posted, peer, operation.length);
+  Receive* receive =
+      is_at_limit(inbox) ? nullptr : inbox.pool.make(RequestState::posted, peer, operation.length);
   if (receive == nullptr) [[unlikely]]
     return nullptr;
   const bool tagged = (operation.flags & FI_TAGGED) != 0;
+  receive->inbox = &inbox;
   receive->context = operation.context;
   receive->flags = operation.flags;
   receive->descriptor = operation.descriptor;
@@ -142,10 +143,12 @@ class Receiver final : public RequestHolder, private TransferClient {
   return receive;
 }
 
-[[gnu::always_inline]] inline UnexpectedMessage* Receiver::find_message(const ReceiveOperation& operation,
+[[gnu::always_inline]] inline UnexpectedMessage* Receiver::find_message(Inbox& inbox,
+                                                                        const ReceiveOperation& operation,
                                                                         const Peer* peer) noexcept {
   const bool tagged = (operation.flags & FI_TAGGED) != 0;
-  return matcher(tagged).find_message({peer, tagged ? operation.tag : 0, tagged ? operation.ignore : 0});
+  return inbox.matcher(tagged).find_message(
+      {peer, tagged ? operation.tag : 0, tagged ? operation.ignore : 0});
 }
 
 [[gnu::always_inline]] inline void Receiver::enqueue(Matcher& queue, Receive& receive) noexcept {
@@ -163,18 +166,19 @@ inline void Receiver::dequeue(Matcher& queue, Receive& receive) noexcept {
   queue.remove(receive);
 }
 
-[[gnu::always_inline]] inline Receiver::Posting Receiver::post(const ReceiveOperation& operation,
+[[gnu::always_inline]] inline Receiver::Posting Receiver::post(Inbox& inbox,
+                                                               const ReceiveOperation& operation,
                                                                Peer* peer) noexcept {
   // First, so that the request is filled in while a long-waiting message is fetched from memory.
-  UnexpectedMessage* message = find_message(operation, peer);
-  Receive* receive = make(operation, peer);
+  UnexpectedMessage* message = find_message(inbox, operation, peer);
+  Receive* receive = make(inbox, operation, peer);
   if (receive == nullptr) [[unlikely]]
     return Posting::refused;
   if (message != nullptr) {
-    take_waiting(*message, *receive);
+    holder_of(*message).take_waiting(*message, *receive);
     return Posting::matched;
   }
-  enqueue(matcher((operation.flags & FI_TAGGED) != 0), *receive);
+  enqueue(inbox.matcher((operation.flags & FI_TAGGED) != 0), *receive);
   return Posting::waits;
 }
 
@@ -183,19 +187,19 @@ inline void Receiver::dequeue(Matcher& queue, Receive& receive) noexcept {
                                                            const MessageHead& head,
                                                            const std::byte* bytes) noexcept {
   copy_out(receive.buffers.view(), 0, {bytes, head.length});
-  completions_.received(receive.flags, completion_of(head, receive.context, receive.buffers.start(), peer),
-                        peer);
+  member_of(peer).completions.received(
+      receive.flags, completion_of(head, receive.context, receive.buffers.start(), peer), peer);
   step_as_usual<RequestKind::receive, RequestState::posted, RequestState::done>(receive);
-  pool_.release(receive);
+  receive.inbox->pool.release(receive);
 }
 
 inline bool Receiver::on_eager(Peer& peer, const wire::Envelope& header, wire::Bytes payload) noexcept {
   const size_t cost = wire::message_cost(payload.size());
   if (!may_arrive(peer, cost) || payload.size() > wire::max_segmented_bytes) [[unlikely]]
     return false;
-  stats_.received_messages.add();
+  member_of(peer).stats->received_messages.add();
   const MessageHead head = head_of(header, payload.size());
-  Matcher& queue = matcher_for(head.flags);
+  Matcher& queue = matcher_for(peer, head.flags);
   Receive* receive = queue.find_receive(&peer, head.tag);
   if (receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 && head.length <= receive->length)
       [[likely]] {

@@ -30,7 +30,7 @@ UnexpectedMessage* Receiver::store(Peer& peer, const MessageHead& head, size_t s
   auto* message = new (memory) UnexpectedMessage{
       {},         &peer, head.tag, head.data, static_cast<uint32_t>(stored_bytes), peer.receiver->fences,
       head.flags, form};
-  matcher_for(head.flags).add(*message);
+  matcher_for(peer, head.flags).add(*message);
   ++peer.receiver.edit().unexpected;
   flow_.hold(peer, cost_of(*message));
   scheduler_.watch(peer);
@@ -38,7 +38,7 @@ UnexpectedMessage* Receiver::store(Peer& peer, const MessageHead& head, size_t s
 }
 
 [[gnu::flatten]] void Receiver::take_waiting(UnexpectedMessage& message, Receive& receive) noexcept {
-  matcher_for(message.flags).remove(message);
+  matcher_for(*message.peer, message.flags).remove(message);
   if (message.form != Form::whole || message.stored_bytes > receive.length) [[unlikely]]
     return take(message, receive);
   deliver_whole(receive, *message.peer, message.head(), message.payload());
@@ -88,13 +88,25 @@ void Receiver::release(UnexpectedMessage& message) noexcept {
 
 // The sender has cancelled a message. One that has matched or been claimed goes on.
 bool Receiver::on_recall(Peer& peer, const wire::Amount& header) noexcept {
-  Matcher& queue = matcher_for(header.prefix.flags);
+  Matcher& queue = matcher_for(peer, header.prefix.flags);
   if (UnexpectedMessage* message = queue.find_announced(peer, header.value)) {
     queue.remove(*message);
     outbox_.send_status(peer, wire::Kind::done, header.value, wire::Outcome::cancelled);
     release(*message);
   }
   return true;
+}
+
+// Their senders are not told, since the connection is ending.
+void Receiver::drop_messages(const Member& member) noexcept {
+  const auto drop = [&](UnexpectedMessage& message) {
+    message.peer->receiver.edit().before_fence = 0;
+    release(message);
+  };
+  const auto is_its = [&](const UnexpectedMessage& message) { return &member_of(*message.peer) == &member; };
+  for (Matcher& queue : member.inbox->matchers) queue.remove_messages(is_its, drop);
+  std::erase_if(member.inbox->claims,
+                [&](const auto& claim) { return is_its(*claim.second) && (drop(*claim.second), true); });
 }
 
 // The sender wants to hear when all of its messages that wait now have been taken.
@@ -106,42 +118,45 @@ void Receiver::begin_match_fence(Peer& peer, uint64_t source) noexcept {
   if (state.before_fence == 0) outbox_.send_control(peer, wire::Amount{{wire::Kind::matched}, source});
 }
 
-ssize_t Receiver::peek(const ReceiveOperation& operation, const Peer* peer) noexcept {
-  UnexpectedMessage* message = find_message(operation, peer);
+ssize_t Receiver::peek(Inbox& inbox, const ReceiveOperation& operation, const Peer* peer) noexcept {
+  UnexpectedMessage* message = find_message(inbox, operation, peer);
   if (message == nullptr) {
     const uint64_t flags = FI_RECV | (operation.flags & (FI_MSG | FI_TAGGED));
-    completions_.notify({operation.context, flags, 0, nullptr, 0, operation.tag, FI_ADDR_NOTAVAIL},
-                        {FI_ENOMSG, ""});
+    inbox.owner.completions.notify({operation.context, flags, 0, nullptr, 0, operation.tag, FI_ADDR_NOTAVAIL},
+                                   {FI_ENOMSG, ""});
     return 0;
   }
   if ((operation.flags & (FI_CLAIM | FI_DISCARD)) == FI_CLAIM) {
     try {
-      if (!claims_.try_emplace(operation.context, message).second) return -FI_EINVAL;
+      if (!inbox.claims.try_emplace(operation.context, message).second) return -FI_EINVAL;
     } catch (const std::bad_alloc&) {
       return -FI_ENOMEM;
     }
   }
-  completions_.notify(completion_of(message->head(), operation.context, nullptr, *message->peer),
-                      *message->peer);
-  if ((operation.flags & (FI_CLAIM | FI_DISCARD)) != 0) matcher_for(message->flags).remove(*message);
-  if ((operation.flags & FI_DISCARD) != 0) discard(*message);
+  member_of(*message->peer)
+      .completions.notify(completion_of(message->head(), operation.context, nullptr, *message->peer),
+                          *message->peer);
+  if ((operation.flags & (FI_CLAIM | FI_DISCARD)) != 0)
+    matcher_for(*message->peer, message->flags).remove(*message);
+  if ((operation.flags & FI_DISCARD) != 0) holder_of(*message).discard(*message);
   return 0;
 }
 
-ssize_t Receiver::receive_claimed(const ReceiveOperation& operation) noexcept {
-  const auto claim = claims_.find(operation.context);
-  if (claim == claims_.end()) return -FI_EINVAL;
+ssize_t Receiver::receive_claimed(Inbox& inbox, const ReceiveOperation& operation) noexcept {
+  const auto claim = inbox.claims.find(operation.context);
+  if (claim == inbox.claims.end()) return -FI_EINVAL;
   UnexpectedMessage& message = *claim->second;
   if ((operation.flags & FI_DISCARD) != 0) {
-    completions_.notify(completion_of(message.head(), operation.context, nullptr, *message.peer),
-                        *message.peer);
-    discard(message);
+    member_of(*message.peer)
+        .completions.notify(completion_of(message.head(), operation.context, nullptr, *message.peer),
+                            *message.peer);
+    holder_of(message).discard(message);
   } else {
-    Receive* receive = make(operation, nullptr);
-    if (receive == nullptr) return refusal();
-    take(message, *receive);
+    Receive* receive = make(inbox, operation, nullptr);
+    if (receive == nullptr) return refusal(inbox);
+    holder_of(message).take(message, *receive);
   }
-  claims_.erase(claim);
+  inbox.claims.erase(claim);
   return 0;
 }
 

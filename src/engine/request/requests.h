@@ -18,6 +18,8 @@
 
 namespace pinion {
 
+class Completions;
+struct Inbox;
 struct Peer;
 struct Region;
 
@@ -100,6 +102,7 @@ struct MessageHead {
 };
 
 struct Receive : Posted, Indexed {
+  Inbox* inbox;  // that it was posted to
   uint64_t tag;
   uint64_t ignore;
   uint64_t sequence;    // the order of posting
@@ -117,6 +120,7 @@ struct Transmit : Posted, Indexed {
   // One that has been `reported` as cancelled lives on, without its buffers, until the peer has answered.
   enum class Cancel : uint8_t { no, requested, reported };
 
+  const Completions* completions;  // of the endpoint that posted it
   ListHook queue;
   uint64_t data;
   size_t started_bytes = 0;

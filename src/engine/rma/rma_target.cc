@@ -141,13 +141,14 @@ void RmaTarget::answer_at_once(Peer& peer, uint64_t sink, const Range& range) no
     if (!faulted) outbox_.send_control(peer, header, Buffers(copy.data(), copy.size()).view(), range.length);
   }
   if (faulted) return outbox_.send_status(peer, wire::Kind::abort, sink, wire::Outcome::denied);
-  completions_.count_remote_access(true);
+  member_of(peer).completions.count_remote_access(true);
 }
 
 void RmaTarget::on_transfer_end(const Transfer& transfer, Failure failure) noexcept {
   --transfer.peer->target.edit().transfers;
   if (failure.error != 0) return;
-  if (transfer.kind == RequestKind::source) return completions_.count_remote_access(true);
+  if (transfer.kind == RequestKind::source)
+    return member_of(*transfer.peer).completions.count_remote_access(true);
   const auto& sink = static_cast<const Sink&>(transfer);
   report_write(*sink.peer, {sink.region, sink.buffers.start(), sink.length}, sink.wire_flags, sink.data);
 }
@@ -155,7 +156,7 @@ void RmaTarget::on_transfer_end(const Transfer& transfer, Failure failure) noexc
 bool RmaTarget::on_accessed(Peer& peer, const wire::Accessed& header) noexcept {
   const wire::Window& window = header.window;
   if ((header.prefix.flags & wire::flag::fetch) != 0) {
-    completions_.count_remote_access(true);
+    member_of(peer).completions.count_remote_access(true);
   } else {
     const Region* region = find_region(window.key);
     const uint64_t address = region != nullptr ? region->locate(window.address) : 0;
@@ -189,7 +190,7 @@ bool RmaTarget::on_atomic(Peer& peer, const wire::Atomic& header, wire::Bytes pa
   }
   if (header.offset + header.run_bytes == header.length) {
     if ((header.prefix.flags & wire::flag::has_data) != 0) report_data(peer, FI_ATOMIC, *range, header.data);
-    completions_.count_remote_access(fetches);
+    member_of(peer).completions.count_remote_access(fetches);
     if (modifies && range->region != nullptr && range->region->counter != nullptr)
       range->region->counter->add(1);
   }
@@ -199,17 +200,16 @@ bool RmaTarget::on_atomic(Peer& peer, const wire::Atomic& header, wire::Bytes pa
 }
 
 void RmaTarget::report_write(const Peer& peer, const Range& range, uint8_t wire_flags,
-                             uint64_t data) const noexcept {
+                             uint64_t data) noexcept {
   if ((wire_flags & wire::flag::has_data) != 0) report_data(peer, FI_RMA, range, data);
-  completions_.count_remote_access(false);
+  member_of(peer).completions.count_remote_access(false);
   if (range.region != nullptr && range.region->counter != nullptr) range.region->counter->add(1);
 }
 
-void RmaTarget::report_data(const Peer& peer, uint64_t flags, const Range& range,
-                            uint64_t data) const noexcept {
-  completions_.notify({nullptr, flags | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, range.length, range.start, data,
-                       0, peer.identity->index},
-                      peer);
+void RmaTarget::report_data(const Peer& peer, uint64_t flags, const Range& range, uint64_t data) noexcept {
+  member_of(peer).completions.notify({nullptr, flags | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, range.length,
+                                      range.start, data, 0, peer.identity->index},
+                                     peer);
 }
 
 }  // namespace pinion

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "engine/completion/completions.h"
+#include "engine/completion/member.h"
 #include "engine/transfer/sinks.h"
 #include "engine/transfer/sources.h"
 
@@ -11,9 +11,8 @@ namespace pinion {
 
 class RmaTarget final : private TransferClient {
  public:
-  RmaTarget(const RegionTable& regions, Outbox& outbox, const Completions& completions, Sources& sources,
-            Sinks& sinks) noexcept
-      : regions_(regions), outbox_(outbox), completions_(completions), sources_(sources), sinks_(sinks) {}
+  RmaTarget(const RegionTable& regions, Outbox& outbox, Sources& sources, Sinks& sinks) noexcept
+      : regions_(regions), outbox_(outbox), sources_(sources), sinks_(sinks) {}
 
   // Packets.
   bool on_write(Peer& peer, const wire::Write& header, wire::Bytes payload) noexcept;
@@ -46,14 +45,13 @@ class RmaTarget final : private TransferClient {
   [[nodiscard]] const Region* find_region(uint64_t key) noexcept;
   [[nodiscard]] std::optional<Range> authorise(const wire::Window& window, Access access) noexcept;
   void answer_at_once(Peer& peer, uint64_t sink, const Range& range) noexcept;
-  void report_write(const Peer& peer, const Range& range, uint8_t wire_flags, uint64_t data) const noexcept;
-  void report_data(const Peer& peer, uint64_t flags, const Range& range, uint64_t data) const noexcept;
+  static void report_write(const Peer& peer, const Range& range, uint8_t wire_flags, uint64_t data) noexcept;
+  static void report_data(const Peer& peer, uint64_t flags, const Range& range, uint64_t data) noexcept;
   void on_transfer_end(const Transfer& transfer, Failure failure) noexcept override;
 
   bool denies_all_ = false;
   const RegionTable& regions_;
   Outbox& outbox_;
-  const Completions& completions_;
   Sources& sources_;
   Sinks& sinks_;
   std::array<uint64_t, 1U << recent_region_bits> recent_regions_{};  // their own keys, by chosen key

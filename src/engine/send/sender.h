@@ -10,17 +10,13 @@ namespace pinion {
 
 class Sender final : public RequestHolder, private TransferClient {
  public:
-  Sender(Scheduler& scheduler, FlowControl& flow, const Completions& completions, Transmits& transmits,
-         Sources& sources) noexcept
-      : completions_(completions),
-        scheduler_(scheduler),
-        flow_(flow),
-        transmits_(transmits),
-        sources_(sources) {}
+  Sender(Scheduler& scheduler, FlowControl& flow, Transmits& transmits, Sources& sources) noexcept
+      : scheduler_(scheduler), flow_(flow), transmits_(transmits), sources_(sources) {}
 
   // Sends a small message that can leave now and is then complete, and so needs no request. It is inlined
   // into each of the provider's calls, whose constant flags remove about half of it.
-  [[nodiscard]] inline bool try_send(Peer& peer, const SendOperation& operation) noexcept;
+  [[nodiscard]] inline bool try_send(Peer& peer, const SendOperation& operation,
+                                     const Completions& completions) noexcept;
   static void enqueue(Transmit& send) noexcept { send.peer->sender.edit().queue.push_back(send); }
   // Sends what is queued. False if the channel had no room. Lack of credit needs no retry, as its arrival
   // schedules the peer.
@@ -58,14 +54,14 @@ class Sender final : public RequestHolder, private TransferClient {
   [[nodiscard]] bool announce(Send& send) noexcept;
   void on_transfer_end(const Transfer& source, Failure failure) noexcept override;
 
-  const Completions& completions_;
   Scheduler& scheduler_;
   FlowControl& flow_;
   Transmits& transmits_;
   Sources& sources_;
 };
 
-[[gnu::always_inline]] inline bool Sender::try_send(Peer& peer, const SendOperation& operation) noexcept {
+[[gnu::always_inline]] inline bool Sender::try_send(Peer& peer, const SendOperation& operation,
+                                                    const Completions& completions) noexcept {
   const uint64_t flags = operation.flags;
   const size_t cost = wire::message_cost(operation.length);
   const bool is_next =
@@ -74,14 +70,14 @@ class Sender final : public RequestHolder, private TransferClient {
   const bool ends_at_once =
       (flags & (FI_FENCE | FI_MATCH_COMPLETE)) == 0 && completion_flags(flags, peer) == 0;
   if (!is_next || !ends_at_once || cost > peer.flow->credit || operation.length > peer.outbox->eager_bytes ||
-      ((flags & FI_COMPLETION) != 0 && completions_.is_backlogged()) ||
+      ((flags & FI_COMPLETION) != 0 && completions.is_backlogged()) ||
       !Outbox::try_send(
           peer, wire::Envelope{{wire::Kind::eager, message_flags(flags)}, operation.tag, operation.data},
           operation.buffers, 0, operation.length, {.more = (flags & FI_MORE) != 0})) [[unlikely]] {
     return false;
   }
   count_message(peer, operation.length, cost);
-  completions_.sent(operation);
+  completions.sent(operation);
   if (!peer.outbox->channel->limits.wakes_sleepers) [[unlikely]]
     scheduler_.wake();
   return true;

@@ -9,6 +9,7 @@ auto* Transmits::make(Pool& pool, Peer& peer, const Operation& operation) noexce
   auto* transmit = pool.make(fenced ? RequestState::fenced : RequestState::queued, &peer, operation.length);
   if (transmit == nullptr) [[unlikely]]
     return transmit;
+  transmit->completions = &completions_;
   transmit->context = operation.context;
   transmit->flags = operation.flags;
   transmit->data = operation.data;
@@ -76,6 +77,7 @@ bool Transmits::queue_inject(Transmit& transmit) noexcept {
     return false;
   }
   transmit.left_to_helper = true;
+  transmit.peer->transmits.edit().queued_inject_bytes += bytes;
   if (std::exchange(queued_inject_bytes_, queued_inject_bytes_ + bytes) == 0)
     summons_.set_injects_queued(true);
   return true;
@@ -101,7 +103,7 @@ void Transmits::keep_unusual(Transmit& transmit) noexcept {
   state.fenced.push_back(transmit);
 }
 
-Transmit* Transmits::begin_cancel(const void* context) noexcept {
+Transmit* Transmits::begin_cancel(const void* context, const Completions* poster) noexcept {
   if (context == nullptr) return nullptr;
   if (!std::exchange(has_cancelled_, true)) {
     pools_.for_each([this](auto& pool) {
@@ -110,18 +112,25 @@ Transmit* Transmits::begin_cancel(const void* context) noexcept {
       });
     });
   }
-  Transmit* transmit =
-      by_context_.find_key(0, reinterpret_cast<uintptr_t>(context),
-                           [](const Transmit& other) { return reinterpret_cast<uintptr_t>(other.context); });
-  if (transmit == nullptr) return nullptr;
-  by_context_.remove(*transmit);
-  transmit->cancel = Transmit::Cancel::requested;
+  const auto hash_of = [](const Transmit& other) { return reinterpret_cast<uintptr_t>(other.context); };
+  const auto is_it = [&](const Transmit& other) {
+    return other.context == context && (poster == nullptr || other.completions == poster);
+  };
+  Transmit* transmit = by_context_.update(0, hash_of)
+                           ? by_context_.find(0, reinterpret_cast<uintptr_t>(context), is_it)
+                           : by_context_.scan(is_it);
+  if (transmit != nullptr) mark_cancelled(*transmit);
   return transmit;
+}
+
+void Transmits::mark_cancelled(Transmit& transmit) noexcept {
+  if (transmit.is_queued()) by_context_.remove(transmit);
+  transmit.cancel = Transmit::Cancel::requested;
 }
 
 void Transmits::report_cancelled(Transmit& transmit) noexcept {
   transmit.cancel = Transmit::Cancel::reported;
-  completions_.transmit_ended(transmit, cancelled);
+  transmit.completions->transmit_ended(transmit, cancelled);
 }
 
 bool Transmits::copy_injected_bytes(Transmit& transmit) noexcept {
@@ -201,9 +210,9 @@ void Transmits::finish(Transmit& transmit, Failure failure) noexcept {
   if (transmit.state == RequestState::fenced) --peer.transmits.edit().fenced_count;
   step_to_end(transmit, failure);
   if (transmit.cancel == Transmit::Cancel::no) [[likely]] {
-    completions_.transmit_ended(transmit, failure);
+    transmit.completions->transmit_ended(transmit, failure);
   } else if (transmit.cancel == Transmit::Cancel::requested) {
-    completions_.transmit_ended(transmit, failure.error != 0 ? cancelled : failure);
+    transmit.completions->transmit_ended(transmit, failure.error != 0 ? cancelled : failure);
   }
   release(transmit);
   if (peer.transmits->fenced_count != 0) [[unlikely]]
@@ -225,7 +234,9 @@ void Transmits::release(Transmit& transmit) noexcept {
     by_context_.remove(transmit);
   if (transmit.copy != nullptr) heap_.release(transmit.copy);
   if (transmit.left_to_helper) [[unlikely]] {
-    queued_inject_bytes_ -= transmit.length + queued_inject_overhead;
+    const size_t bytes = transmit.length + queued_inject_overhead;
+    transmit.peer->transmits.edit().queued_inject_bytes -= bytes;
+    queued_inject_bytes_ -= bytes;
     if (queued_inject_bytes_ == 0) summons_.set_injects_queued(false);
   }
   switch (transmit.kind) {

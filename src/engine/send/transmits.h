@@ -26,7 +26,8 @@ class Transmits final : public RequestHolder {
   [[nodiscard]] const Ordering& ordering() const noexcept { return ordering_; }
 
   // Each makes a request, or gives null if there is no memory. One in the state `fenced` waits here. The
-  // caller hands any other to the component that carries it out.
+  // caller hands any other to the component that carries it out. It reports to the engine's own endpoint,
+  // unless the caller changes its `completions`.
   [[nodiscard]] Transmit* accept(Peer& peer, const SendOperation& operation) noexcept;
   [[nodiscard]] Transmit* accept(Peer& peer, const RmaOperation& operation) noexcept;
   [[nodiscard]] Transmit* accept(Peer& peer, const AtomicOperation& operation) noexcept;
@@ -50,7 +51,9 @@ class Transmits final : public RequestHolder {
 
   // Marks a request with this context that is not marked yet, or gives null. If it then fails, for
   // whatever cause, it is reported as cancelled.
-  [[nodiscard]] Transmit* begin_cancel(const void* context) noexcept;
+  // With `poster`, it must be that endpoint's.
+  [[nodiscard]] Transmit* begin_cancel(const void* context, const Completions* poster = nullptr) noexcept;
+  void mark_cancelled(Transmit& transmit) noexcept;
   // For one that no longer uses its buffers, but must still hear from its peer.
   void report_cancelled(Transmit& transmit) noexcept;
   // Makes the request read its own copy of the bytes from now on. False if there is no memory.

@@ -290,7 +290,7 @@ void Connector::answer_hello(Connection& connection, const Received& hello) {
 void Connector::refuse(int socket, int error, const char* reason) const noexcept {
   PINION_WARN("port {} refused a connection from this node: {}", name_.port, reason);
   const bool our_fault = error != FI_EINVAL && error != FI_ECONNREFUSED;
-  const Handshake answer {.step = our_fault ? Step::exhausted : Step::refused, .name = name_};
+  const Handshake answer{.step = our_fault ? Step::exhausted : Step::refused, .name = name_};
   send(socket, &answer, sizeof answer, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
@@ -372,7 +372,10 @@ Connection* Connector::current(const Address& peer) const noexcept {
 }
 
 Handshake Connector::handshake(Step step, const Connection& connection) const noexcept {
-  return {.step = step, .doorbell_slot = connection.slot, .pid = getpid(), .name = name_.facing(connection.peer_name)};
+  return {.step = step,
+          .doorbell_slot = connection.slot,
+          .pid = getpid(),
+          .name = name_.facing(connection.peer_name)};
 }
 
 void Connector::adopt_handshake(Connection& connection, const Received& received) {

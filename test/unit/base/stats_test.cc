@@ -37,7 +37,7 @@ std::unique_ptr<StatsSegment> seen_from_outside() {
 }
 
 TEST(Stats, TheLayoutChangesOnlyWithItsVersion) {
-  EXPECT_EQ(std::pair(stats_version, sizeof(StatsSegment)), std::pair(1U, size_t{304960}));
+  EXPECT_EQ(std::pair(stats_version, sizeof(StatsSegment)), std::pair(2U, size_t{321408}));
 }
 
 TEST(Stats, CountersAreVisibleInASealedSegment) {

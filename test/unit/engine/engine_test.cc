@@ -267,7 +267,8 @@ TEST_F(EngineTest, AShutdownEndsEverythingAtOnceWhateverItsState) {
               0);
     for (unsigned round = 0; round < seed; ++round) (round % 2 == 0 ? a_ : b_)->poll();
     const uint64_t warnings = warning_count();
-    a_->engine->shut_down(1);
+    a_->engine->hang_up(address_of(1));
+    a_->engine->shut_down(a_->engine->member());
     EXPECT_EQ(warning_count(), warnings);
     EXPECT_TRUE(a_->engine->census().empty());
     std::ranges::fill(sent, 3);

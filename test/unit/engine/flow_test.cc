@@ -60,7 +60,8 @@ TEST_F(CompletionsTest, ASuccessIsAlwaysCountedAndAFailureAlwaysHasAnEntryThatNa
   EXPECT_TRUE(queue_.empty());
   EXPECT_EQ(counter_.value(), 1U);
   completions_.receive_failed({}, &peer_, {FI_EIO, "it broke"}, 0);
-  EXPECT_EQ(queue_.pop_failure()->reason, "peer " + peer_.identity->address.text() + ": it broke");
+  EXPECT_EQ(queue_.pop_failure()->reason,
+            "peer " + peer_.identity->address.text() + " (fi_addr 0): it broke");
   EXPECT_EQ(counter_.errors(), 1U);
   completions_.unbind();
   completions_.received(FI_COMPLETION, {}, peer_);

@@ -8,8 +8,9 @@
 #include <deque>
 #include <map>
 
-#include "engine/completion/completions.h"
 #include "engine/flow/flow_control.h"
+#include "engine/peer/peer_table.h"
+#include "engine/receive/inbox.h"
 #include "engine/transfer/sinks.h"
 #include "engine/transfer/sources.h"
 
@@ -63,7 +64,10 @@ class RecordingChannel final : public Channel {
 
 class OnePeer : public testing::Test {
  protected:
-  OnePeer() { reopen(); }
+  OnePeer() {
+    PeerTable::attach(peer_, member_);
+    reopen();
+  }
 
   // After a change to the channel's limits.
   void reopen() {
@@ -108,8 +112,11 @@ class OnePeer : public testing::Test {
   SlabHeap heap_{stats_.unexpected_pool};
   RequestPools pools_{stats_, scheduler_.clock_ns()};
   Peer peer_;
-  Completions completions_{
-      {&queue_, &queue_, &counter_, &counter_, &counter_, &counter_, &counter_, &counter_}};
+  Member member_{
+      Completions({&queue_, &queue_, &counter_, &counter_, &counter_, &counter_, &counter_, &counter_}),
+      &stats_, &inbox_, nullptr};
+  Completions& completions_ = member_.completions;
+  Inbox inbox_{member_, pools_.receives, heap_};
   Outbox outbox_{scheduler_};
   FlowControl flow_{{}, stats_, scheduler_, outbox_};
   Sources sources_{pools_.sources, regions_, scheduler_, outbox_};

@@ -75,7 +75,7 @@ class ConnectionsTest : public OnePeer, private RequestHolder {
 
   std::vector<int> started_, waiting_;
   AddressTable addresses_;
-  PeerTable peers_{addresses_, stats_.peers};
+  PeerTable peers_{addresses_, stats_.peers, &member_};
   Connections connections_{{}, {this}, stats_, peers_, scheduler_, outbox_, flow_, completions_};
 };
 

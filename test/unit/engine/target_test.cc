@@ -12,19 +12,21 @@ constexpr std::array<std::byte, 8> eight_bytes{std::byte{1}, std::byte{2}};
 
 class ReceiverTest : public OnePeer {
  protected:
+  ReceiverTest() { member_.receiver = &receiver_; }
+
   ReceiveOperation receive_of(size_t length, uint64_t flags = 0) {
     return {buffer(length), length, 0, FI_MSG | FI_COMPLETION | flags, 0, 0, this};
   }
   bool arrive() { return receiver_.on_eager(peer_, {{Kind::eager}}, eight_bytes); }
 
-  Receiver receiver_{pools_.receives, heap_, stats_, scheduler_, outbox_, flow_, completions_, sinks_};
+  Receiver receiver_{heap_, scheduler_, outbox_, flow_, sinks_};
 };
 
 TEST_F(ReceiverTest, AnUnexpectedMessageHoldsCreditUntilItIsTakenAndNoneMayComeWithout) {
   size_t count = 0;
   while (arrive()) ++count;
   EXPECT_EQ(count, wire::credit_floor / wire::message_cost(8));
-  EXPECT_EQ(receiver_.post(receive_of(4), nullptr), Receiver::Posting::matched);
+  EXPECT_EQ(receiver_.post(inbox_, receive_of(4), nullptr), Receiver::Posting::matched);
   EXPECT_EQ(outcomes(), std::vector<int>{FI_ETRUNC});
   EXPECT_EQ(peer_.flow->account.held, (count - 1) * wire::message_cost(8));
 }
@@ -32,8 +34,8 @@ TEST_F(ReceiverTest, AnUnexpectedMessageHoldsCreditUntilItIsTakenAndNoneMayComeW
 TEST_F(ReceiverTest, AReceiveMayTakeAMessageThatIsStillArriving) {
   ASSERT_TRUE(receiver_.on_first_segment(peer_, {{Kind::first_segment}, 0, 0, 16}, eight_bytes));
   EXPECT_FALSE(arrive()) << "no message starts between the segments of another";
-  EXPECT_EQ(receiver_.post(receive_of(16), &peer_), Receiver::Posting::matched);
-  EXPECT_FALSE(receiver_.cancel(this));
+  EXPECT_EQ(receiver_.post(inbox_, receive_of(16), &peer_), Receiver::Posting::matched);
+  EXPECT_FALSE(Receiver::cancel(inbox_, this));
   ASSERT_TRUE(receiver_.on_segment(peer_, {}, eight_bytes));
   EXPECT_EQ(outcomes(), std::vector{0});
   EXPECT_EQ(memory_[1], std::byte{2});
@@ -42,16 +44,17 @@ TEST_F(ReceiverTest, AReceiveMayTakeAMessageThatIsStillArriving) {
 
 TEST_F(ReceiverTest, AClaimedMessageIsHiddenFromOtherReceives) {
   ASSERT_TRUE(arrive());
-  EXPECT_EQ(receiver_.peek(receive_of(0, FI_PEEK | FI_CLAIM), nullptr), 0);
-  EXPECT_EQ(receiver_.post(receive_of(8), nullptr), Receiver::Posting::waits);
-  EXPECT_EQ(receiver_.receive_claimed(receive_of(8, FI_CLAIM)), 0);
-  EXPECT_TRUE(receiver_.cancel(this));
+  EXPECT_EQ(Receiver::peek(inbox_, receive_of(0, FI_PEEK | FI_CLAIM), nullptr), 0);
+  EXPECT_EQ(receiver_.post(inbox_, receive_of(8), nullptr), Receiver::Posting::waits);
+  EXPECT_EQ(Receiver::receive_claimed(inbox_, receive_of(8, FI_CLAIM)), 0);
+  EXPECT_TRUE(Receiver::cancel(inbox_, this));
   EXPECT_EQ(outcomes(), (std::vector{0, 0, FI_ECANCELED}));
 }
 
 TEST_F(ReceiverTest, TheLastMessageInAMultiReceiveBufferReleasesIt) {
-  receiver_.set_min_multi_receive(8);
-  ASSERT_NE(receiver_.post_multi_receive(receive_of(20, FI_MULTI_RECV), nullptr), Receiver::Posting::refused);
+  inbox_.min_multi_receive_bytes = 8;
+  ASSERT_NE(receiver_.post_multi_receive(inbox_, receive_of(20, FI_MULTI_RECV), nullptr),
+            Receiver::Posting::refused);
   ASSERT_TRUE(arrive() && arrive());
   EXPECT_EQ(queue_.pop().flags & FI_MULTI_RECV, 0U);
   EXPECT_EQ(queue_.pop().flags & FI_MULTI_RECV, FI_MULTI_RECV);
@@ -68,7 +71,7 @@ class RmaTargetTest : public OnePeer {
     return take<wire::Status>(Kind::write_reply).outcome;
   }
 
-  RmaTarget target_{regions_, outbox_, completions_, sources_, sinks_};
+  RmaTarget target_{regions_, outbox_, sources_, sinks_};
 };
 
 TEST_F(RmaTargetTest, AWriteNeedsTheKeyTheRangeAndTheRight) {

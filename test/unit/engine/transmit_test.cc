@@ -64,7 +64,7 @@ class SenderTest : public TransmitsTest {
     ASSERT_TRUE(sender_.serve(peer_));
   }
 
-  Sender sender_{scheduler_, flow_, completions_, transmits_, sources_};
+  Sender sender_{scheduler_, flow_, transmits_, sources_};
 };
 
 TEST_F(SenderTest, ChoosesOnePacketSegmentsOrAnAnnouncementBySize) {
@@ -95,10 +95,10 @@ TEST_F(SenderTest, NothingPassesASendThatWaitsForCredit) {
   FlowControl::spend(peer_, wire::credit_floor - 500);
   send(1000);
   take<wire::Amount>(Kind::credit_request);
-  EXPECT_FALSE(sender_.try_send(peer_, {buffer(1), 1, 0, FI_MSG}));
+  EXPECT_FALSE(sender_.try_send(peer_, {buffer(1), 1, 0, FI_MSG}, completions_));
   flow_.on_credit(peer_, 2000);
   EXPECT_TRUE(sender_.serve(peer_));
-  EXPECT_TRUE(sender_.try_send(peer_, {buffer(1), 1, 0, FI_MSG}));
+  EXPECT_TRUE(sender_.try_send(peer_, {buffer(1), 1, 0, FI_MSG}, completions_));
 }
 
 class RmaInitiatorTest : public TransmitsTest {

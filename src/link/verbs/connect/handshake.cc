@@ -24,8 +24,9 @@ struct Preamble {
 // The fields behind the preamble, in their order on the wire. Each is as wide there as it is here.
 void for_each_field(auto& hello, auto& ip_version, auto visit) noexcept {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
-  each(hello.purpose, ip_version, hello.name.port, hello.name.ip, hello.incarnation, hello.name.connection, hello.scratch_address,
-       hello.scratch_key, hello.packet_bytes, hello.features, hello.serial, hello.related);
+  each(hello.purpose, ip_version, hello.name.port, hello.name.ip, hello.incarnation, hello.name.connection,
+       hello.scratch_address, hello.scratch_key, hello.packet_bytes, hello.features, hello.serial,
+       hello.related);
 }
 
 std::optional<Refusal> check_preamble(std::span<const std::byte> data) noexcept {
