@@ -154,7 +154,8 @@ InfoPtr get_info(uint32_t version, const char* node, const char* service, uint64
   const Settings settings = read_settings();
   std::vector<InfoPtr> offers;
   for (const fi_ep_type type : {FI_EP_RDM, FI_EP_MSG}) {
-    if (hints.ep.type == FI_EP_UNSPEC || hints.ep.type == type)
+    const bool may_serve = type == FI_EP_RDM || !hints.want_scalable_endpoints();
+    if (hints.ep.type == type || (hints.ep.type == FI_EP_UNSPEC && may_serve))
       offers.push_back(match_attributes(hints, type, settings));
   }
   if (offers.empty()) unmet("ep_attr->type must be FI_EP_RDM or FI_EP_MSG");

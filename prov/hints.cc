@@ -70,6 +70,13 @@ size_t queue_size(const char* field, size_t wanted) {
   return std::max(wanted, default_queue_size);
 }
 
+size_t context_limit(fi_ep_type type) noexcept { return type == FI_EP_RDM ? max_contexts : 1; }
+
+size_t context_count(const char* field, size_t wanted, fi_ep_type type) {
+  if (wanted != FI_SHARED_CONTEXT) at_most(field, wanted, context_limit(type));
+  return std::max<size_t>(wanted, 1);
+}
+
 // Every model that this build knows is served, so the hint is the answer.
 template <class Model>
 Model model(const char* field, const Model& hint, int last_known, Model preset) {
@@ -98,7 +105,7 @@ uint64_t choose_order(const Hints& hints) {
   return free_orders | hints.tx.msg_order | hints.rx.msg_order;
 }
 
-uint64_t choose_caps(const Hints& hints) {
+uint64_t choose_caps(const Hints& hints, fi_ep_type type) {
   within_bits("caps", hints.info.caps, all_caps, FI_TYPE_CAPS);
   within_bits("tx_attr->caps", hints.tx.caps, all_caps, FI_TYPE_CAPS);
   within_bits("rx_attr->caps", hints.rx.caps, all_caps, FI_TYPE_CAPS);
@@ -108,8 +115,9 @@ uint64_t choose_caps(const Hints& hints) {
   uint64_t caps =
       hints.info.caps | hints.domain.caps | (of_contexts & ~(message_modifiers | memory_modifiers));
   if ((caps & (message_caps | memory_caps | FI_DIRECTED_RECV)) == 0) {
-    caps |= message_caps | FI_DIRECTED_RECV | memory_caps;
+    caps |= message_caps | FI_DIRECTED_RECV | memory_caps | (type == FI_EP_RDM ? FI_NAMED_RX_CTX : 0);
   }
+  if ((caps & FI_NAMED_RX_CTX) != 0 && type != FI_EP_RDM) unmet("FI_NAMED_RX_CTX needs FI_EP_RDM");
   if ((caps & (FI_SOURCE_ERR | FI_SOURCE)) == FI_SOURCE_ERR) unmet("FI_SOURCE_ERR needs FI_SOURCE");
   caps = with_implied_modifiers(caps) | of_contexts;
   // FI_RMA_EVENT slows every remote access, so only those who ask get it.
@@ -158,10 +166,8 @@ fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type, uint64_t
       .max_order_war_size = at_most("ep_attr->max_order_war_size", hint.max_order_war_size, ordered_bytes),
       .max_order_waw_size = at_most("ep_attr->max_order_waw_size", hint.max_order_waw_size, ordered_bytes),
       .mem_tag_format = hint.mem_tag_format != 0 ? hint.mem_tag_format : generic_tag_format,
-      .tx_ctx_cnt = hint.tx_ctx_cnt == FI_SHARED_CONTEXT ? FI_SHARED_CONTEXT
-                                                         : at_most("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt, 1),
-      .rx_ctx_cnt = hint.rx_ctx_cnt == FI_SHARED_CONTEXT ? FI_SHARED_CONTEXT
-                                                         : at_most("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt, 1),
+      .tx_ctx_cnt = context_count("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt, type),
+      .rx_ctx_cnt = context_count("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt, type),
       .auth_key_size = at_most("ep_attr->auth_key_size", hint.auth_key_size, 0)};
 }
 
@@ -182,8 +188,8 @@ fi_domain_attr domain_attributes(const fi_domain_attr& hint, fi_ep_type type, co
   offer.ep_cnt = at_most("domain_attr->ep_cnt", hint.ep_cnt, max_objects);
   offer.tx_ctx_cnt = at_most("domain_attr->tx_ctx_cnt", hint.tx_ctx_cnt, max_objects);
   offer.rx_ctx_cnt = at_most("domain_attr->rx_ctx_cnt", hint.rx_ctx_cnt, max_objects);
-  offer.max_ep_tx_ctx = at_most("domain_attr->max_ep_tx_ctx", hint.max_ep_tx_ctx, 1);
-  offer.max_ep_rx_ctx = at_most("domain_attr->max_ep_rx_ctx", hint.max_ep_rx_ctx, 1);
+  offer.max_ep_tx_ctx = at_most("domain_attr->max_ep_tx_ctx", hint.max_ep_tx_ctx, context_limit(type));
+  offer.max_ep_rx_ctx = at_most("domain_attr->max_ep_rx_ctx", hint.max_ep_rx_ctx, context_limit(type));
   offer.max_ep_stx_ctx = at_most("domain_attr->max_ep_stx_ctx", hint.max_ep_stx_ctx, max_objects);
   offer.max_ep_srx_ctx = at_most("domain_attr->max_ep_srx_ctx", hint.max_ep_srx_ctx, max_objects);
   offer.cntr_cnt = at_most("domain_attr->cntr_cnt", hint.cntr_cnt, max_objects);
@@ -226,11 +232,17 @@ Hints::Hints(uint32_t api_version, const fi_info* given) : version(api_version) 
   at_most("domain_attr->max_group_id", tail.max_group_id, 0);
 }
 
+bool Hints::want_scalable_endpoints() const noexcept {
+  const auto is_several = [](size_t count) { return count > 1 && count != FI_SHARED_CONTEXT; };
+  return ((info.caps | tx.caps | rx.caps) & FI_NAMED_RX_CTX) != 0 || is_several(ep.tx_ctx_cnt) ||
+         is_several(ep.rx_ctx_cnt) || is_several(domain.max_ep_tx_ctx) || is_several(domain.max_ep_rx_ctx);
+}
+
 InfoPtr match_attributes(const Hints& hints, fi_ep_type type, const Settings& settings) {
   InfoPtr info = copy_info(nullptr);
   const uint64_t order = choose_order(hints);
   const int mr_mode = mr_mode_for_rma(hints, settings.mr_keys);
-  info->caps = choose_caps(hints);
+  info->caps = choose_caps(hints, type);
   info->handle = hints.info.handle;
   *info->tx_attr = transmit_attributes(hints.tx, info->caps, order);
   *info->rx_attr = receive_attributes(hints.rx, info->caps, order);

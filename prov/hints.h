@@ -22,6 +22,7 @@ InfoPtr copy_info(const fi_info* info);
 struct Hints {
   // Throws Refusal if a field that the headers of this build may not know asks for too much.
   Hints(uint32_t api_version, const fi_info* given);
+  [[nodiscard]] bool want_scalable_endpoints() const noexcept;
 
   uint32_t version;
   bool any_mr_mode = true;

@@ -117,11 +117,19 @@ Address OpenNic::source_for(const Address& wanted) const {
   return *name;
 }
 
-LinkSet OpenNic::open_links(const Address& wanted) const {
+VerbsDomain* OpenNic::verbs_for(const Address& wanted) const {
+  if (nic_.source_for(wanted, settings_)) return verbs_.get();
   const Address name = source_for(wanted);
-  if (nic_.source_for(wanted, settings_)) return pinion::open_links(name, verbs_.get(), settings_);
   PINION_INFO("{} is not an address of {}: the endpoint serves this node only", name.ip_text(), nic_.name());
-  return pinion::open_links(name, nullptr, settings_);
+  return nullptr;
+}
+
+LinkSet OpenNic::open_links(const Address& wanted) const {
+  return pinion::open_links(source_for(wanted), verbs_for(wanted), settings_);
+}
+
+std::vector<HeldPort> OpenNic::hold_ports(const Address& wanted, size_t count) const {
+  return pinion::hold_ports(source_for(wanted), count, verbs_for(wanted), settings_);
 }
 
 const Address& PortReservation::reserve(const OpenNic& nic, const Address& wanted) {

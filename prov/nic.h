@@ -44,11 +44,15 @@ class OpenNic {
   // Both throw Error. The first gives the address of the links, but leaves a port of 0 as it is.
   [[nodiscard]] Address source_for(const Address& wanted) const;
   [[nodiscard]] LinkSet open_links(const Address& wanted) const;
+  // Ports in a row, from that of `wanted`. Throws Error.
+  [[nodiscard]] std::vector<HeldPort> hold_ports(const Address& wanted, size_t count) const;
   // Null without an adapter.
   [[nodiscard]] RegistrationCache* cache() const noexcept { return verbs_ ? &verbs_->cache() : nullptr; }
   [[nodiscard]] std::string name() const { return nic_.name(); }
 
  private:
+  [[nodiscard]] VerbsDomain* verbs_for(const Address& wanted) const;
+
   Nic nic_;
   const Settings& settings_;
   std::unique_ptr<VerbsDomain> verbs_;

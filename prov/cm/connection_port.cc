@@ -23,7 +23,7 @@ std::shared_ptr<SharedPort> ConnectionPort::find(Domain& domain, const Address& 
 ConnectionPort::ConnectionPort(Domain& domain, const Address& wanted)
     : SharedPort(domain), last_number_(static_cast<uint32_t>(random_u64()) * 2) {
   try {
-    open(wanted, observer());
+    open(domain.nic().open_links(wanted), observer());
     drive(&engine());
     start(*this);
   } catch (...) {

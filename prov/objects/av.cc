@@ -36,7 +36,10 @@ std::optional<Address> later_node(const char* node, size_t steps, const char* se
 }  // namespace
 
 Av::Av(Domain& parent, fi_av_attr& attributes, void* context)
-    : FidObject(context), domain_(parent), reports_events_((attributes.flags & FI_EVENT) != 0) {
+    : FidObject(context),
+      domain_(parent),
+      table_(attributes.rx_ctx_bits),
+      reports_events_((attributes.flags & FI_EVENT) != 0) {
   static fi_ops_av av_ops{.size = sizeof(fi_ops_av),
                           .insert = Shim<&Av::insert>::call,
                           .insertsvc = Shim<&Av::insert_service>::call,
@@ -46,7 +49,8 @@ Av::Av(Domain& parent, fi_av_attr& attributes, void* context)
                           .straddr = Shim<&Av::describe>::call,
                           .av_set = unsupported};
   require(attributes.name == nullptr, FI_ENOSYS, "named address vectors are not offered");
-  require(attributes.rx_ctx_bits == 0, FI_EINVAL, "scalable endpoints are not offered");
+  require(attributes.rx_ctx_bits >= 0 && attributes.rx_ctx_bits <= 32, FI_EINVAL,
+          "rx_ctx_bits must be from 0 to 32");
   require((attributes.flags & ~(FI_EVENT | FI_SYMMETRIC)) == 0, FI_EBADFLAGS, "unknown address vector flags");
   require(attributes.type <= FI_AV_TABLE, FI_EINVAL, "unknown address vector type");
   if (attributes.type == FI_AV_UNSPEC) attributes.type = FI_AV_TABLE;
@@ -146,7 +150,7 @@ void Av::release() {
 
 int Av::lookup(fi_addr_t index, void* address, size_t* length) {
   const Guard guard(domain_->lock());
-  const auto found = table_.at(index);
+  const auto found = table_.at(table_.split(index).index);
   if (!found) return -FI_EINVAL;
   // By fi_av(3), an address that does not fit is cut.
   const int result = domain_->address_format().write(*found, address, length);

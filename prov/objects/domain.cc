@@ -10,6 +10,7 @@
 #include "prov/objects/endpoint.h"
 #include "prov/objects/mr.h"
 #include "prov/objects/poll_set.h"
+#include "prov/objects/scalable_endpoint.h"
 #include "prov/objects/shared_context.h"
 
 namespace pinion {
@@ -49,7 +50,7 @@ fi_ops_domain domain_ops{.size = sizeof(fi_ops_domain),
                          .av_open = Shim<&open_object<Av, Domain, fi_av_attr>>::call,
                          .cq_open = Shim<&open_object<Cq, Domain, fi_cq_attr>>::call,
                          .endpoint = Shim<&open_endpoint>::call,
-                         .scalable_ep = unsupported,
+                         .scalable_ep = Shim<&open_object<ScalableEndpoint, Domain, fi_info>>::call,
                          .cntr_open = Shim<&open_object<Cntr, Domain, fi_cntr_attr>>::call,
                          .poll_open = Shim<&open_poll_set>::call,
                          .stx_ctx = Shim<&open_shared_transmit_context>::call,

@@ -85,7 +85,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
     require(info.ep_attr->type == type || info.ep_attr->type == FI_EP_UNSPEC, FI_EINVAL,
             "endpoints are FI_EP_RDM or FI_EP_MSG");
     require(is_one_context(info.ep_attr->tx_ctx_cnt) && is_one_context(info.ep_attr->rx_ctx_cnt), FI_EINVAL,
-            "an endpoint has one context for each direction");
+            "an endpoint has one context for each direction: use fi_scalable_ep for more");
   }
   if (info.tx_attr != nullptr) orders_ = info.tx_attr->msg_order;
   if (info.tx_attr != nullptr) transmit_.defaults = info.tx_attr->op_flags & transmit_op_flags;
@@ -104,16 +104,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
 
 Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
     : Endpoint(domain, info, context, FI_EP_RDM) {
-  static fi_ops_cm cm_ops{.size = sizeof(fi_ops_cm),
-                          .setname = Shim<&Endpoint::set_name>::call,
-                          .getname = Shim<&Endpoint::get_name>::call,
-                          .getpeer = unsupported,
-                          .connect = unsupported,
-                          .listen = unsupported,
-                          .accept = unsupported,
-                          .reject = unsupported,
-                          .shutdown = unsupported,
-                          .join = unsupported};
+  static fi_ops_cm cm_ops = name_only_cm_ops(Shim<&Endpoint::set_name>::call);
   cm = &cm_ops;
   const Address wanted = source_of(info);
   if (wanted.port != 0 || !only_transmits_through_context(info)) {
@@ -125,6 +116,19 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
 }
 
 Endpoint::~Endpoint() = default;
+
+fi_ops_cm Endpoint::name_only_cm_ops(decltype(fi_ops_cm::setname) setname) noexcept {
+  return {.size = sizeof(fi_ops_cm),
+          .setname = setname,
+          .getname = Shim<&Endpoint::get_name>::call,
+          .getpeer = unsupported,
+          .connect = unsupported,
+          .listen = unsupported,
+          .accept = unsupported,
+          .reject = unsupported,
+          .shutdown = unsupported,
+          .join = unsupported};
+}
 
 void Endpoint::open_links(const Address& wanted) {
   const Guard domain_guard(domain_->lock());
@@ -298,7 +302,7 @@ void Endpoint::choose_port() {
   const Address wanted = *deferred_source_;
   if (transmit_context_ != nullptr && addresses_) {
     shared_port_ = domain_->shared_ports().find({name_, transmit_context_, addresses_.get()}, [&] {
-      return std::make_shared<SharedPort>(*domain_, wanted, *addresses_);
+      return std::make_shared<SharedPort>(*domain_, domain_->nic().open_links(wanted), *addresses_);
     });
     name_ = shared_port_->name();
   } else {
@@ -313,6 +317,14 @@ ProgressSource& Endpoint::start_engine(Bindings bindings) {
                                         : create_engine(port_.take(), addresses_->table(), bindings);
   allow_transmit();
   return source;
+}
+
+void Endpoint::become_context_of(Endpoint& parent, uint64_t side) {
+  (side == FI_RECV ? transmit_ : receive_).capable = false;
+  const Guard guard(parent.lock_);
+  name_ = parent.name_;
+  min_multi_receive_bytes_ = parent.min_multi_receive_bytes_;
+  lowered_limits_ = parent.lowered_limits_;
 }
 
 void Endpoint::allow_transmit() noexcept {
@@ -369,7 +381,7 @@ void Endpoint::stop_engine() {
   // The port of a transmit context prints its own.
   if (domain_->settings().stats && (own_engine_ || addresses_in_use() == nullptr))
     print_summary(engine_->stats(*member_));
-  own_engine_ ? own_engine_.reset() : engine_->remove(*member_);
+  own_engine_ ? own_engine_.reset() : leave_engine();
   if (receive_context_) receive_context_->remove(*this);
   engine_ = nullptr;
 }

@@ -85,6 +85,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   ProgressSource& join_engine(Member& member) noexcept;
   // Under both locks, just before it leaves its engine.
   virtual void on_stop() noexcept {}
+  virtual void leave_engine() noexcept { engine_->remove(*member_); }
   [[nodiscard]] RunningEndpoint running() noexcept { return {engine_, source_, &lock_}; }
   // Null unless a shared receive context is bound.
   [[nodiscard]] Inbox* shared_inbox() const noexcept;
@@ -92,8 +93,11 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   // For a shared receive context: it needs no queue, and all its receives go to receive_otherwise.
   void receive_for_others() noexcept { receive_.capable = false, receive_.forced = 0; }
   virtual ssize_t receive_otherwise(const ReceiveOperation& /*operation*/) { return receive_.refusal; }
+  // For a context of `parent`: it takes that one's options, and serves FI_TRANSMIT or FI_RECV alone.
+  void become_context_of(Endpoint& parent, uint64_t side);
   void allow_transmit() noexcept;
   void refuse_transmit(int code) noexcept { transmit_.engine = nullptr, transmit_.refusal = -code; }
+  static fi_ops_cm name_only_cm_ops(decltype(fi_ops_cm::setname) setname) noexcept;
   int set_name(void* address, size_t length);
   int get_name(void* address, size_t* length);
 
@@ -101,6 +105,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   const AddressFormat format_;
   Address name_;  // as fi_getname gives it
   Use<Eq> events_;
+  Use<Av> addresses_;
   std::shared_ptr<SharedPort> shared_port_;  // null if it has a port of its own
 
  private:
@@ -153,7 +158,6 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   uint64_t orders_ = 0;
   ProgressSource* source_ = nullptr;
   Use<Domain> domain_;
-  Use<Av> addresses_;
   std::array<Use<Cntr>, counter_roles.size()> counters_;
   size_t min_multi_receive_bytes_ = default_min_multi_receive_bytes;
   std::array<std::optional<size_t>, 8> lowered_limits_;      // FI_OPT_MAX_MSG_SIZE and the seven after it

@@ -6,18 +6,16 @@
 
 namespace pinion {
 
-SharedPort::SharedPort(Domain& domain) : domain_(domain) {}
+SharedPort::SharedPort(Domain& domain, Av* addresses) : domain_(domain), addresses_(addresses) {}
 
-SharedPort::SharedPort(Domain& domain, const Address& wanted, Av& addresses) : SharedPort(domain) {
-  addresses_ = &addresses;
-  open(wanted, nullptr);
+SharedPort::SharedPort(Domain& domain, LinkSet links, Av& addresses) : SharedPort(domain, &addresses) {
+  open(std::move(links), nullptr);
   start(*engine_);
 }
 
 SharedPort::~SharedPort() { stop(); }
 
-void SharedPort::open(const Address& wanted, PeerObserver* observer) {
-  LinkSet links = domain_.nic().open_links(wanted);
+void SharedPort::open(LinkSet links, PeerObserver* observer) {
   name_ = links.name;
   engine_ = Engine::create(std::move(links), domain_.settings(),
                            addresses_ != nullptr ? addresses_->table() : no_addresses_, domain_.regions(),

@@ -7,6 +7,7 @@
 
 #include "base/address.h"
 #include "core/address_table.h"
+#include "link/open_links.h"
 #include "prov/wait/running_endpoint.h"
 
 namespace pinion {
@@ -18,7 +19,7 @@ class PeerObserver;
 class SharedPort {
  public:
   // For the endpoints of a shared transmit context. Throws Error.
-  SharedPort(Domain& domain, const Address& wanted, Av& addresses);
+  SharedPort(Domain& domain, LinkSet links, Av& addresses);
   SharedPort(const SharedPort&) = delete;
   SharedPort& operator=(const SharedPort&) = delete;
   virtual ~SharedPort();
@@ -30,8 +31,8 @@ class SharedPort {
 
  protected:
   // A derived class then opens the engine, starts what drives it, and stops that first in its destructor.
-  explicit SharedPort(Domain& domain);
-  void open(const Address& wanted, PeerObserver* observer);
+  explicit SharedPort(Domain& domain, Av* addresses = nullptr);
+  void open(LinkSet links, PeerObserver* observer);
   void start(ProgressSource& source);
   void stop() noexcept;
 
@@ -39,7 +40,7 @@ class SharedPort {
   [[nodiscard]] RunningEndpoint running() noexcept { return {engine_.get(), source_, &lock_}; }
 
   Domain& domain_;
-  Av* addresses_ = nullptr;
+  Av* addresses_;
   GroupLock lock_;
   Address name_;
   AddressTable no_addresses_;

@@ -14,6 +14,18 @@ namespace pinion {
 
 class AddressTable {
  public:
+  // What fi_rx_addr has put together.
+  struct Parts {
+    fi_addr_t index;
+    uint64_t context;
+  };
+
+  explicit AddressTable(int context_bits = 0) noexcept : context_bits_(context_bits) {}
+
+  [[nodiscard]] Parts split(fi_addr_t address) const noexcept {
+    return {address & (~fi_addr_t{0} >> context_bits_),
+            context_bits_ != 0 ? address >> (64 - context_bits_) : 0};
+  }
   // Takes the lowest free index. Throws bad_alloc.
   fi_addr_t insert(const Address& address);
   // False if the index is not in use.
@@ -29,6 +41,7 @@ class AddressTable {
   }
 
   mutable std::shared_mutex mutex_;
+  const int context_bits_;
   std::vector<Address> addresses_;
   std::vector<fi_addr_t> free_;  // a min-heap, with room for every index so that remove cannot fail
   std::unordered_multimap<Address, fi_addr_t, AddressHash> by_identity_;

@@ -64,7 +64,10 @@ template <class Operation>
   int error = 0;
   Peer* peer = member.peer != nullptr ? member.peer : peers_.resolve(operation.peer, error);
   if (peer != nullptr) error = admit(member, *peer, operation.flags);
-  if (error != 0) return end_call(-error);
+  if (error != 0) {
+    if (peer != nullptr) scheduler_.watch(*peer);  // so that a tick can free it
+    return end_call(-error);
+  }
   Transmit* transmit = transmits_.accept(*peer, operation);
   if (transmit == nullptr) return -FI_ENOMEM;
   transmit->completions = &member.completions;
@@ -93,7 +96,14 @@ ssize_t Engine::transmit(const Member& member, const Operation& operation) noexc
 }
 
 [[gnu::noinline]] ssize_t Engine::queue_send(const Member& member, const SendOperation& operation) noexcept {
-  return transmit(member, operation);
+  // Looked for only now, so that other sends pay nothing for named contexts.
+  Peer* named = peers_.known_context(operation.peer);
+  if (named == nullptr || named->connection->phase != Phase::open ||
+      !sender_.try_send(*named, operation, member.completions)) {
+    return transmit(member, operation);
+  }
+  note_batch(operation.flags);
+  return 0;
 }
 ssize_t Engine::rma(const Member& member, const RmaOperation& operation) noexcept {
   return transmit(member, operation);
@@ -119,7 +129,7 @@ int Engine::admit(const Member& member, Peer& peer, uint64_t flags) noexcept {
   if ((operation.flags & (FI_PEEK | FI_CLAIM)) == FI_CLAIM)
     return end_call(Receiver::receive_claimed(inbox, operation));
   int error = 0;
-  Peer* peer = operation.peer != FI_ADDR_UNSPEC ? peers_.resolve(operation.peer, error) : nullptr;
+  Peer* peer = operation.peer != FI_ADDR_UNSPEC ? peers_.resolve_source(operation.peer, error) : nullptr;
   if (error != 0) return -error;
   if ((operation.flags & FI_PEEK) != 0) {
     // A loop of peeks always finds an entry to read, so its reads of the queue may never poll.
@@ -279,15 +289,18 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
   cancellations_.tick();
   awaits_remote_node_ = false;
   scheduler_.for_each_watched([this](Peer& peer) {
-    const bool awaited = peer.is_awaited() || peer.flow->asked == FlowState::Asked::and_waiting;
+    const Peer& first = *peer.identity->first_context;
+    const bool awaited = peer.is_awaited() || peer.identity->source->receiver->posted != 0 ||
+                         peer.flow->asked == FlowState::Asked::and_waiting;
     if (awaited && peer.outbox->writable && peer.outbox->channel->limits.needs_probes) {
       awaits_remote_node_ = true;
       peer.outbox->channel->probe();
     }
-    if (peer.identity->removed && peer.connection->channel != nullptr) {
+    if (first.identity->removed && peer.connection->channel != nullptr) {
       connections_.retire_if_idle(peer);
     } else if (!awaited && !peer.is_referenced()) {
-      Scheduler::unwatch(peer);
+      // Receives and removals name the first context, so the others must keep looking at it.
+      if (&first == &peer) Scheduler::unwatch(peer);
       peers_.free_if_unused(peer);
     }
   });

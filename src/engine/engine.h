@@ -81,6 +81,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
     return members_.add_connected(bindings, shared);
   }
   // Drops its operations and messages silently. It may poll. On return none of its buffers is touched.
+  // The engine's own endpoint only loses its receives and bindings: its messages wait for the next report_to.
   void remove(Member& member) noexcept;
 
   // A shared receive context is an engine without links, which outlives those that share its receives. Call
@@ -170,6 +171,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   static void silence(Member& member) noexcept;
   void drop_connection(Member& member) noexcept;
   void drop_transmits(Member& member) noexcept;
+  void drop_receives() noexcept;
 
   // routing.cc: what the links report.
   void on_opened(Channel& channel) noexcept override { connections_.on_opened(channel); }

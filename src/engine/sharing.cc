@@ -8,6 +8,8 @@ namespace pinion {
 namespace {
 
 constexpr Failure shut{FI_ECANCELED, "the connection was shut down"};
+constexpr Failure context_closed{FI_ECANCELED,
+                                 "the receive context with the same index closed in mid-transfer"};
 
 }  // namespace
 
@@ -58,6 +60,7 @@ void Engine::poll_until(uint64_t limit_ns, Done done) noexcept {
 
 void Engine::remove(Member& member) noexcept {
   census_.report_at_close(&member);
+  if (&member == &members_.own()) return drop_receives();
   if (member.stats == &*stats_) {
     drop_transmits(member);
   } else {
@@ -112,6 +115,23 @@ void Engine::drop_transmits(Member& member) noexcept {
   });
   // What is left uses none of its buffers.
   for_each_live([this](Transmit& transmit) { transmit.completions = &members_.own().completions; });
+}
+
+void Engine::drop_receives() noexcept {
+  member().completions.unbind();
+  Receiver::cancel_all(inbox(), context_closed);
+  const auto for_each_arriving = [this](auto visit) {
+    peers_.for_each([&visit](Peer& peer) {
+      if (peer.receiver->matched != 0 || peer.receiver->assembly.receive != nullptr) visit(peer);
+    });
+  };
+  poll_until(goodbye_ns, [&] {
+    bool none = true;
+    for_each_arriving([&none](Peer& /*peer*/) { none = false; });
+    return none;
+  });
+  for_each_arriving([this](Peer& peer) { connections_.abort(peer, context_closed); });
+  end_call(0);
 }
 
 const EndpointStats& Engine::stats(const Member& member) const noexcept {

@@ -22,6 +22,8 @@ class Pin;
 inline constexpr uint16_t wire_version = 2;
 // The feature bits that both handshakes offer. None is defined yet; a peer's unknown bits are ignored.
 inline constexpr uint16_t offered_features = 0;
+// Of one scalable endpoint. Each has links of its own, on the port after that of the context before.
+inline constexpr uint16_t max_contexts = 1024;
 // Every channel carries packets of at least this size, whatever the memlock limit.
 inline constexpr uint32_t min_packet_bytes = 1024 + 64;
 
@@ -117,7 +119,8 @@ class Channel {
   virtual void abort() noexcept { close(); }
 
   LinkKind kind;
-  Address peer_address;  // as dialled, or the peer's own name if it dialled us
+  Address peer_address;       // as dialled, or the peer's own name if it dialled us
+  uint16_t peer_context = 0;  // what the peer gave to set_context; valid from on_opened on
   ChannelLimits limits;
   void* owner = nullptr;  // the listener's own
 
@@ -164,6 +167,9 @@ class Link {
   [[nodiscard]] virtual bool accepts_connections() const noexcept { return true; }
   // Before start: sets peer_counts_rma at our peers, where direct RMA would otherwise go unseen.
   virtual void request_rma_notices() noexcept {}
+  // Before start: says which context of a scalable endpoint this link serves. An ordinary endpoint is context
+  // 0.
+  virtual void set_context(uint16_t /*context*/) noexcept {}
   // Begins to accept connections. Both arguments outlive the link. Throws Error.
   virtual void start(LinkListener& listener, TrafficStats& stats) = 0;
   // Null if this link cannot reach the address at all. Otherwise on_opened or on_closed follows. Never

@@ -1,8 +1,6 @@
 // Chooses a port that every link can hold.
 #include "link/open_links.h"
 
-#include <optional>
-
 #include "base/error.h"
 #include "base/os/system.h"
 #include "link/local/handshake.h"
@@ -37,35 +35,70 @@ class PortHolder final : public Link {
   FileDescriptor socket_;
 };
 
-// Empty if another endpoint of this node holds the port.
-std::optional<LinkSet> try_open(Address name, VerbsDomain* verbs, LinkChoice choice) {
-  std::unique_ptr<Link> verbs_link = verbs != nullptr ? verbs->open_link(name) : nullptr;
+using VerbsOpener = std::unique_ptr<Link> (VerbsDomain::*)(Address&);
+
+// Throws Error, with FI_EADDRINUSE if the port is taken.
+HeldPort hold(Address name, VerbsDomain* verbs, VerbsOpener open_verbs, LinkChoice choice) {
+  const bool uses_verbs = verbs != nullptr && choice != LinkChoice::local;
+  std::unique_ptr<Link> verbs_link = uses_verbs ? (verbs->*open_verbs)(name) : nullptr;
   if (name.port == 0) name.port = random_port();
   FileDescriptor socket = local::bind_name(name);
-  if (!socket) return std::nullopt;
+  if (!socket) throw Error(FI_EADDRINUSE, "another endpoint of this node holds " + name.text());
+  return {name, std::move(socket), std::move(verbs_link), choice};
+}
 
-  LinkSet set{.name = name};
-  set.links.push_back(open_self_link(name));
-  if (choice == LinkChoice::verbs) {
-    set.links.push_back(std::make_unique<PortHolder>(std::move(socket)));
-  } else {
-    set.links.push_back(open_local_link(std::move(socket), name));
+// If any port will do, repeats `attempt` until it has met none that is taken.
+auto on_free_ports(const Address& wanted, auto attempt) {
+  for (int count = 0; count < max_port_attempts; ++count) {
+    try {
+      return attempt();
+    } catch (const Error& error) {
+      if (error.code() != FI_EADDRINUSE || wanted.port != 0) throw;
+    }
   }
-  if (verbs_link) set.links.push_back(std::move(verbs_link));
-  return set;
+  throw Error(FI_EADDRINUSE, "found no free port in " + std::to_string(max_port_attempts) + " attempts");
 }
 
 }  // namespace
 
-LinkSet open_links(Address name, VerbsDomain* verbs, const Settings& settings) {
-  if (settings.link == LinkChoice::local) verbs = nullptr;
-  for (int attempt = 0; attempt < max_port_attempts; ++attempt) {
-    if (auto set = try_open(name, verbs, settings.link)) return std::move(*set);
-    if (name.port != 0) {
-      throw Error(FI_EADDRINUSE, "another endpoint of this node holds " + name.text());
-    }
+HeldPort::HeldPort(const Address& name, FileDescriptor socket, std::unique_ptr<Link> verbs_link,
+                   LinkChoice choice)
+    : name_(name), socket_(std::move(socket)), verbs_link_(std::move(verbs_link)), choice_(choice) {
+  if (choice != LinkChoice::verbs) local::start_listening(socket_);
+}
+
+HeldPort::~HeldPort() {
+  if (socket_) local::stop_listening(socket_);
+}
+
+LinkSet HeldPort::open(uint16_t context) && {
+  LinkSet set{.name = name_};
+  set.links.push_back(open_self_link(name_));
+  if (choice_ == LinkChoice::verbs) {
+    set.links.push_back(std::make_unique<PortHolder>(std::move(socket_)));
+  } else {
+    set.links.push_back(open_local_link(std::move(socket_), name_));
   }
-  throw Error(FI_EADDRINUSE, "found no free port in " + std::to_string(max_port_attempts) + " attempts");
+  if (verbs_link_) set.links.push_back(std::move(verbs_link_));
+  for (const auto& link : set.links) link->set_context(context);
+  return set;
+}
+
+LinkSet open_links(Address name, VerbsDomain* verbs, const Settings& settings) {
+  return on_free_ports(name, [&] { return hold(name, verbs, &VerbsDomain::open_link, settings.link); })
+      .open(0);
+}
+
+std::vector<HeldPort> hold_ports(Address first, size_t count, VerbsDomain* verbs, const Settings& settings) {
+  return on_free_ports(first, [&] {
+    std::vector<HeldPort> ports;
+    for (Address name = first; ports.size() < count; name.port = ports.back().name().port + 1) {
+      if (!ports.empty() && name.port == 0)
+        throw Error(FI_EADDRINUSE, "its contexts would need ports above 65535");
+      ports.push_back(hold(name, verbs, &VerbsDomain::open_idle_link, settings.link));
+    }
+    return ports;
+  });
 }
 
 }  // namespace pinion

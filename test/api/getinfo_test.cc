@@ -57,6 +57,24 @@ TEST(Getinfo, AcceptsItsOwnAnswerAsHints) {
   });
 }
 
+TEST(Getinfo, OnlyRdmEndpointsAreScalable) {
+  alone([] {
+    const std::vector<Change> wishes{[](fi_info& hints) { hints.caps = FI_MSG | FI_NAMED_RX_CTX; },
+                                     [](fi_info& hints) { hints.ep_attr->rx_ctx_cnt = 4; },
+                                     [](fi_info& hints) { hints.domain_attr->max_ep_tx_ctx = 4; }};
+    for (const Change& wish : wishes) {
+      const auto all = ask(wish);
+      ASSERT_TRUE(all);
+      EXPECT_NE(all->tx_attr->caps & FI_NAMED_RX_CTX, 0U);
+      for (const fi_info* info = all.get(); info != nullptr; info = info->next)
+        EXPECT_EQ(info->ep_attr->type, FI_EP_RDM);
+      EXPECT_FALSE(ask([&](fi_info& hints) { wish(hints), hints.ep_attr->type = FI_EP_MSG; }));
+    }
+    EXPECT_EQ(ask(wishes[1])->ep_attr->rx_ctx_cnt, 4U);
+    EXPECT_EQ(ask([](fi_info& hints) { hints.caps = FI_MSG; })->caps & FI_NAMED_RX_CTX, 0U);
+  });
+}
+
 TEST(Getinfo, EnablesOnlyWhatWasAskedFor) {
   alone([] {
     const auto tagged = ask([](fi_info& hints) { hints.caps = FI_TAGGED | FI_SEND; });
@@ -119,7 +137,7 @@ TEST(Getinfo, SaysWhyHintsCannotBeMet) {
       {"inject_size is 1025, and the limit is 1024",
        [](fi_info& hints) { hints.tx_attr->inject_size = 1025; }},
       {"iov_limit is 5", [](fi_info& hints) { hints.rx_attr->iov_limit = 5; }},
-      {"tx_ctx_cnt is 2", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = 2; }},
+      {"tx_ctx_cnt is 1025", [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = 1025; }},
       {"addr_format must be", [](fi_info& hints) { hints.addr_format = FI_SOCKADDR_IB; }},
       {"no domain named nowhere", [](fi_info& hints) { hints.domain_attr->name = strdup("nowhere"); }},
       {"no fabric named other", [](fi_info& hints) { hints.fabric_attr->name = strdup("other"); }}};

@@ -83,10 +83,20 @@ int Connections::send_notice(Peer& peer, wire::Bytes notice) noexcept {
 }
 
 void Connections::on_opened(Channel& channel) noexcept {
-  Peer* peer =
-      channel.owner != nullptr ? static_cast<Peer*>(channel.owner) : peers_.find_or_add(channel.peer_address);
+  Peer* peer = channel.owner != nullptr ? static_cast<Peer*>(channel.owner)
+                                        : peers_.find_or_add(channel.peer_address, channel.peer_context);
   if (peer == nullptr) return channel.close();
   ConnectionState& state = peer->connection.edit();
+  if (channel.peer_context != peer->context()) {
+    // Another endpoint has the port that the context would have.
+    state.failure = {FI_ECONNREFUSED, "its endpoint has no such context"};
+    report_loss(*peer, state.failure, true);
+    return close(*peer);
+  }
+  if (channel.peer_context != 0) {
+    scheduler_.watch(*peer);
+    scheduler_.watch(*peer->identity->first_context);
+  }
   if (state.channel != nullptr && state.channel != &channel) {
     // The two sides chose different links. One that carries traffic wins over one that is still connecting.
     if (state.phase != Phase::connecting) return channel.close();
@@ -178,8 +188,18 @@ void Connections::end(Peer& peer, Failure failure) noexcept {
     if (was_open) stats_.failed_peers.add();
     if (!reported) report_loss(peer, failure, mattered);
     fail_waiting(peer, failure);
+    if (state.dead && peer.context() != 0) suspect(*peer.identity->first_context);
   }
   scheduler_.schedule(peer);
+}
+
+// Receives name a scalable endpoint by its first context, to which there may be no connection that could
+// fail.
+void Connections::suspect(Peer& first_context) noexcept {
+  ConnectionState& state = first_context.connection.edit();
+  if (state.phase != Phase::none || state.left_in_order) return;
+  state.dead = true;
+  if (first_context.receiver->posted != 0) connect_to_receive(first_context);
 }
 
 void Connections::fail_waiting(Peer& peer, Failure failure) noexcept {

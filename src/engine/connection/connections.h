@@ -71,6 +71,7 @@ class Connections {
   int connect(Peer& peer, size_t first_link = 0) noexcept;
   void count_traffic(Peer& peer) noexcept;
   void end(Peer& peer, Failure failure) noexcept;
+  void suspect(Peer& first_context) noexcept;
   void fail_waiting(Peer& peer, Failure failure) noexcept;
   [[nodiscard]] bool may_part(const Peer& peer) const noexcept;
   void report_loss(const Peer& peer, Failure failure, bool mattered) const noexcept;

@@ -35,8 +35,10 @@ struct IdentityState {
   fi_addr_t index = FI_ADDR_NOTAVAIL;  // in the address table
   Peer* source = nullptr;              // what a receive names to get its messages; by default itself
   Member* member = nullptr;            // the endpoint whose peer it is
+  // Itself, or context 0 of the scalable endpoint of which it is a later context. Only that one has an index.
+  Peer* first_context = nullptr;
   Address address;
-  uint32_t followers = 0;  // the other peers whose source it is
+  uint32_t followers = 0;  // the other peers whose source or first context it is
   bool removed = false;    // from the address table
 };
 
@@ -184,7 +186,7 @@ struct Peer {
   PeerPart<FlowState, class FlowAccess> flow;
   PeerPart<TransmitState, class Transmits> transmits;
   PeerPart<ReceiverState, class Receiver> receiver;
-  PeerPart<IdentityState, class PeerTable> identity{{.source = this}};
+  PeerPart<IdentityState, class PeerTable> identity{{.source = this, .first_context = this}};
   PeerPart<ScheduleState, class Scheduler> schedule;
   PeerPart<WakerState, class Waker> waker;
   PeerPart<SenderState, class Sender> sender;
@@ -194,6 +196,10 @@ struct Peer {
   PeerPart<TransferQueue, class Sinks> stalled;    // sinks with reads that the link could not take yet
   PeerPart<SurveyState, class Census> survey;
 
+  // Its number within a scalable endpoint, or 0.
+  [[nodiscard]] uint16_t context() const noexcept {
+    return identity->address.port - identity->first_context->identity->address.port;
+  }
   // Whether anything is under way between the two.
   [[nodiscard]] bool has_traffic() const noexcept {
     return transmits->live != 0 || target->transfers != 0 || receiver->matched != 0 ||

@@ -39,6 +39,7 @@ void PeerTable::detach(Peer& peer) noexcept {
 
 Peer* PeerTable::resolve(fi_addr_t index, int& error) noexcept {
   if (Peer* peer = known(index)) return peer;
+  if (addresses_->split(index).context != 0) return resolve_context(index, error);
   const auto address = addresses_->at(index);
   Peer* peer = address ? find_or_add(*address) : nullptr;
   if (peer != nullptr && bind(*peer, index)) return peer;
@@ -58,10 +59,59 @@ Peer* PeerTable::find_or_add(const Address& address) noexcept {
       if (source == nullptr) return peers_.erase(entry), nullptr;
       set_source(peer, *source);
     }
-    count_.set(peers_.size());
+    count_.add();
     if (const fi_addr_t index = addresses_->find(address); index != FI_ADDR_NOTAVAIL) bind(peer, index);
     return &peer;
   } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+}
+
+Peer* PeerTable::resolve_context(fi_addr_t address, int& error) noexcept {
+  if (Peer* peer = known_context(address)) return peer;
+  const auto [index, context] = addresses_->split(address);
+  const Peer* first = resolve(index, error);
+  if (first == nullptr) return nullptr;
+  Address own = first->identity->address;
+  if (context >= max_contexts || own.port + context > UINT16_MAX) {
+    error = FI_EINVAL;
+    return nullptr;
+  }
+  own.port += context;
+  Peer* peer = find_or_add(own, context);
+  if (peer == nullptr) {
+    error = FI_ENOMEM;
+    return nullptr;
+  }
+  try {
+    std::vector<Peer*>& by_index = later_contexts_[context - 1]->by_index;
+    if (index >= by_index.size()) by_index.resize(index + 1);
+    by_index[index] = peer;
+  } catch (const std::bad_alloc&) {
+    return peer;  // it is merely looked up again next time
+  }
+  return peer;
+}
+
+Peer* PeerTable::find_or_add(const Address& address, uint16_t context) noexcept {
+  Address endpoint = address;
+  endpoint.port -= context;
+  Peer* first = find_or_add(endpoint);
+  if (context == 0 || first == nullptr) return first;
+  try {
+    while (later_contexts_.size() < context) later_contexts_.push_back(std::make_unique<Context>());
+    const auto [entry, added] = later_contexts_[context - 1]->peers.try_emplace(address.identity());
+    Peer& peer = entry->second;
+    if (!added) return &peer;
+    peer.identity.edit().address = address;
+    peer.identity.edit().member = member_;
+    peer.identity.edit().first_context = first;
+    ++first->identity.edit().followers;
+    set_source(peer, *first);
+    count_.add();
+    return &peer;
+  } catch (const std::bad_alloc&) {
+    free_if_unused(*first);
     return nullptr;
   }
 }
@@ -92,6 +142,9 @@ Peer* PeerTable::address_removed(fi_addr_t index) noexcept {
   Peer* peer = known(index);
   if (peer == nullptr) return nullptr;
   by_index_[index] = nullptr;
+  for (const auto& context : later_contexts_) {
+    if (index < context->by_index.size()) context->by_index[index] = nullptr;
+  }
   IdentityState& identity = peer->identity.edit();
   if (identity.index != index) return nullptr;
   identity.index = FI_ADDR_NOTAVAIL;
@@ -109,11 +162,14 @@ void PeerTable::leave_source(Peer& peer) noexcept {
 }
 
 void PeerTable::free_if_unused(Peer& peer) noexcept {
-  if (peer.connection->channel != nullptr || peer.identity->index != FI_ADDR_NOTAVAIL || peer.is_referenced())
+  if (peer.connection->channel != nullptr ||
+      peer.identity->first_context->identity->index != FI_ADDR_NOTAVAIL || peer.is_referenced())
     return;
   leave_source(peer);
-  peers_.erase(peer.identity->address.identity());
-  count_.set(peers_.size());
+  const uint16_t context = peer.context();
+  if (context != 0) --peer.identity->first_context->identity.edit().followers;
+  (context == 0 ? peers_ : later_contexts_[context - 1]->peers).erase(peer.identity->address.identity());
+  count_.sub();
 }
 
 }  // namespace pinion

@@ -1,6 +1,7 @@
 // An endpoint's peers, by address and by index in the address table.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -30,10 +31,22 @@ class PeerTable {
   [[nodiscard]] Peer* known(fi_addr_t index) const noexcept {
     return index < by_index_.size() ? by_index_[index] : nullptr;
   }
+  // The same for an address that names a later context of a scalable endpoint.
+  [[nodiscard]] Peer* known_context(fi_addr_t address) const noexcept {
+    const auto [index, context] = addresses_->split(address);
+    if (context - 1 >= later_contexts_.size()) return nullptr;
+    const std::vector<Peer*>& by_index = later_contexts_[context - 1]->by_index;
+    return index < by_index.size() ? by_index[index] : nullptr;
+  }
   // Makes the peer if need be. Null, with `error` set, for a bad index or for lack of memory.
   [[nodiscard]] Peer* resolve(fi_addr_t index, int& error) noexcept;
+  // The same for what a receive names, which is all of an endpoint's contexts.
+  [[nodiscard]] Peer* resolve_source(fi_addr_t address, int& error) noexcept {
+    return resolve(addresses_->split(address).index, error);
+  }
   // The same for a peer that has dialled us, and may have no index.
   [[nodiscard]] Peer* find_or_add(const Address& address) noexcept;
+  [[nodiscard]] Peer* find_or_add(const Address& address, uint16_t context) noexcept;
 
   // After a change to the address table. The first returns the peer at that address, if there is one. The
   // second returns a peer that has lost its last index.
@@ -60,14 +73,28 @@ class PeerTable {
   template <class Visit>
   void for_each(Visit visit) {
     for (auto& entry : peers_) visit(entry.second);
+    for (const auto& context : later_contexts_) {
+      for (auto& entry : context->peers) visit(entry.second);
+    }
   }
 
  private:
+  using PeerMap = std::unordered_map<Address, Peer, AddressHash>;  // by identity
+
+  // The peers that are one particular context of their endpoints. They are kept apart because a port may be
+  // context 1 of one endpoint now, and another endpoint later.
+  struct Context {
+    PeerMap peers;
+    std::vector<Peer*> by_index;
+  };
+
+  Peer* resolve_context(fi_addr_t address, int& error) noexcept;
   bool bind(Peer& peer, fi_addr_t index) noexcept;
   void leave_source(Peer& peer) noexcept;
 
   std::vector<Peer*> by_index_;
-  std::unordered_map<Address, Peer, AddressHash> peers_;  // by identity
+  PeerMap peers_;
+  std::vector<std::unique_ptr<Context>> later_contexts_;  // from context 1 on
   const AddressTable* addresses_;
   Stat& count_;
   Member* member_;

@@ -208,7 +208,7 @@ void RmaTarget::report_write(const Peer& peer, const Range& range, uint8_t wire_
 
 void RmaTarget::report_data(const Peer& peer, uint64_t flags, const Range& range, uint64_t data) noexcept {
   member_of(peer).completions.notify({nullptr, flags | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, range.length,
-                                      range.start, data, 0, peer.identity->index},
+                                      range.start, data, 0, peer.identity->source->identity->index},
                                      peer);
 }
 

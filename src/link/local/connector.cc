@@ -54,7 +54,7 @@ Connector::Connector(FileDescriptor socket, const Address& name, FileDescriptor 
       sleep_set_(checked(epoll_create1(EPOLL_CLOEXEC))),
       wakeup_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))),
       spare_(checked(eventfd(0, EFD_CLOEXEC))) {
-  if (listen(listener_.get(), max_connections) != 0) throw_system_error("listen on a Unix socket");
+  start_listening(listener_);
   // Edge-triggered, so that neither a failing accept nor a hung-up socket makes anybody spin.
   control(event_set_, EPOLL_CTL_ADD, listener_.get(), EPOLLIN | EPOLLET, listener_tag);
   control(sleep_set_, EPOLL_CTL_ADD, wakeup_.get(), EPOLLIN | EPOLLET, wakeup_.get());
@@ -64,9 +64,7 @@ Connector::Connector(FileDescriptor socket, const Address& name, FileDescriptor 
 // Sockets are shut down before they are closed, because a forked child may hold them too.
 Connector::~Connector() {
   watch_ = {};
-  shutdown(listener_.get(), SHUT_RDWR);
-  while (FileDescriptor(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC))) {
-  }
+  stop_listening(listener_);
   for (const auto& connection : by_slot_) {
     if (connection) close_socket(*connection);
   }
@@ -373,6 +371,7 @@ Connection* Connector::current(const Address& peer) const noexcept {
 
 Handshake Connector::handshake(Step step, const Connection& connection) const noexcept {
   return {.step = step,
+          .context = context_,
           .doorbell_slot = connection.slot,
           .pid = getpid(),
           .name = name_.facing(connection.peer_name)};
@@ -380,6 +379,7 @@ Handshake Connector::handshake(Step step, const Connection& connection) const no
 
 void Connector::adopt_handshake(Connection& connection, const Received& received) {
   connection.peer_slot = received.handshake.doorbell_slot;
+  connection.peer_context = received.handshake.context;
   connection.peer_own_pid = received.handshake.pid;
   connection.features = received.handshake.features & offered_features;
   connection.peer_endpoint = peer_endpoints_.map(received.endpoint_memory);

@@ -32,7 +32,8 @@ struct Connection {
   bool dialled = false;
   Address peer_name;
   pid_t peer_own_pid = 0;  // as its own PID namespace numbers it
-  uint16_t features = 0;   // offered by both sides
+  uint16_t peer_context = 0;
+  uint16_t features = 0;  // offered by both sides
   FileDescriptor socket;
   PeerProcess process;
   Mapped<ConnectionMemory> memory;
@@ -58,6 +59,7 @@ class Connector {
   // Listens on `socket`, where dials queue until start(). Throws Error.
   Connector(FileDescriptor socket, const Address& name, FileDescriptor endpoint_memory);
   ~Connector();
+  void set_context(uint16_t context) noexcept { context_ = context; }  // before start()
   void start();
 
   // An event of a connection to that peer follows. Throws bad_alloc.
@@ -106,6 +108,7 @@ class Connector {
   void destroy(Connection& connection) noexcept;
 
   const Address name_;
+  uint16_t context_ = 0;
   FileDescriptor listener_, endpoint_memory_;
   FileDescriptor event_set_;  // what the control thread waits on: dials, handshakes, hang-ups and deaths
   FileDescriptor sleep_set_;  // what the endpoint sleeps on: `wakeup_`, and the open sockets

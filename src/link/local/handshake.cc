@@ -80,8 +80,8 @@ Handshake parse_handshake(std::span<const std::byte> bytes) {
                                " and this process version " + std::to_string(wire_version) +
                                "; run the same Pinion release on both sides");
   }
-  const bool named =
-      (handshake.name.family == AF_INET || handshake.name.family == AF_INET6) && handshake.name.port != 0;
+  const bool named = (handshake.name.family == AF_INET || handshake.name.family == AF_INET6) &&
+                     handshake.name.port > handshake.context && handshake.context < max_contexts;
   if (bytes.size() != sizeof handshake || handshake.step > Step::exhausted ||
       handshake.doorbell_slot >= max_connections || !named) {
     throw Error(FI_EINVAL, "its handshake is malformed");
@@ -134,6 +134,16 @@ std::optional<Received> receive_handshake(int socket) {
 FileDescriptor bind_name(const Address& name) {
   FileDescriptor fd = bind_exactly(name);
   return fd && std::ranges::all_of(aliases_of(name), is_free) ? std::move(fd) : FileDescriptor();
+}
+
+void start_listening(const FileDescriptor& socket) {
+  if (listen(socket.get(), max_connections) != 0) throw_system_error("listen on a Unix socket");
+}
+
+void stop_listening(const FileDescriptor& socket) noexcept {
+  shutdown(socket.get(), SHUT_RDWR);
+  while (FileDescriptor(accept4(socket.get(), nullptr, nullptr, SOCK_CLOEXEC))) {
+  }
 }
 
 FileDescriptor dial_name(const Address& peer) {

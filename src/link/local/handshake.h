@@ -32,7 +32,8 @@ struct Handshake {
   uint32_t magic = pinion_magic;
   uint16_t version = wire_version;
   Step step = Step::hello;
-  uint32_t features = offered_features;
+  uint16_t features = offered_features;
+  uint16_t context = 0;        // of a scalable endpoint
   uint32_t doorbell_slot = 0;  // the connection's bit in the sender's doorbell
   int32_t pid = 0;             // as the sender sees it
   Address name;
@@ -70,6 +71,10 @@ class AbstractName {
 
 // Holds `name` on this node without listening. Empty if its identity is taken. Throws Error.
 FileDescriptor bind_name(const Address& name);
+// From now on dials queue on a socket from bind_name. Throws Error.
+void start_listening(const FileDescriptor& socket);
+// Refuses the dials that have queued and all later ones, even if a forked child holds the socket too.
+void stop_listening(const FileDescriptor& socket) noexcept;
 // Empty if the listener's backlog is full. Throws Error, with FI_ECONNREFUSED if nobody listens.
 FileDescriptor dial_name(const Address& peer);
 

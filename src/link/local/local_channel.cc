@@ -56,6 +56,7 @@ LocalChannel::~LocalChannel() {
 
 void LocalChannel::open(Connection& connection) noexcept {
   connection_ = &connection;
+  peer_context = connection.peer_context;
   limits.features = connection.features;
   peer_flags_ = &connection.peer_side().flags;
   writer_ = RingWriter(connection.own_side().outgoing);

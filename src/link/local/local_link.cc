@@ -37,6 +37,7 @@ class LocalLink final : public Link {
   ~LocalLink() override;
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::local; }
+  void set_context(uint16_t context) noexcept override { endpoint_->connector.set_context(context); }
   void start(LinkListener& listener, TrafficStats& /*stats*/) override {
     endpoint_->listener = &listener;
     endpoint_->wake_socket.start(listener);

@@ -143,11 +143,13 @@ class SelfLink final : public Link {
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::self; }
   [[nodiscard]] bool accepts_connections() const noexcept override { return false; }
+  void set_context(uint16_t context) noexcept override { context_ = context; }
   void start(LinkListener& listener, TrafficStats& /*stats*/) override { listener_ = &listener; }
 
   Channel* connect(const Address& address) override {
     if (channel_ || address.identity() != identity_) return nullptr;
     channel_ = std::make_unique<SelfChannel>(address, *listener_);
+    channel_->peer_context = context_;
     return channel_.get();
   }
 
@@ -172,6 +174,7 @@ class SelfLink final : public Link {
   std::unique_ptr<SelfChannel> channel_;
   LinkListener* listener_ = nullptr;
   const Address identity_;
+  uint16_t context_ = 0;
 };
 
 }  // namespace

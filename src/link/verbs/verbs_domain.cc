@@ -18,6 +18,11 @@ class OpenDomain final : public VerbsDomain {
 
   RegistrationCache& cache() noexcept override { return cache_; }
   std::unique_ptr<Link> open_link(Address& name) override {
+    auto link = std::make_unique<verbs::VerbsLink>(device_, cache_, adapter_, name, settings_);
+    link->allocate();
+    return link;
+  }
+  std::unique_ptr<Link> open_idle_link(Address& name) override {
     return std::make_unique<verbs::VerbsLink>(device_, cache_, adapter_, name, settings_);
   }
 

@@ -35,6 +35,8 @@ class VerbsDomain {
   // Holds the port of `name`, whose IP is one of the adapter's; port 0 is replaced by a free one. Throws
   // Error, with FI_EADDRINUSE if the port is taken.
   [[nodiscard]] virtual std::unique_ptr<Link> open_link(Address& name) = 0;
+  // The same, but the link pins nothing until it is started.
+  [[nodiscard]] virtual std::unique_ptr<Link> open_idle_link(Address& name) = 0;
 };
 
 }  // namespace pinion

@@ -37,10 +37,18 @@ std::unique_ptr<LinkContext> make_context(Device& device, RegistrationCache& cac
 VerbsLink::VerbsLink(Device& device, RegistrationCache& cache, const Adapter& adapter, Address& name,
                      const Settings& settings)
     : connector_(device, cache, adapter.addresses, name, settings),
-      context_(make_context(device, cache, connector_, settings)) {
+      device_(device),
+      cache_(cache),
+      adapter_(adapter),
+      settings_(settings),
+      name_(name) {}
+
+void VerbsLink::allocate() {
+  if (context_) return;
+  context_ = make_context(device_, cache_, connector_, settings_);
   const Sizing& sizing = context_->sizing;
   PINION_INFO("listening on {} through {}:{}, with {} receive buffers ({}) and {} send buffers of {} bytes",
-              name.text(), adapter.device, adapter.port, sizing.receive_buffers,
+              name_.text(), adapter_.device, adapter_.port, sizing.receive_buffers,
               sizing.shared_receives ? "shared" : "dealt out to peers", sizing.send_buffers,
               sizing.packet_bytes);
 }
@@ -48,7 +56,7 @@ VerbsLink::VerbsLink(Device& device, RegistrationCache& cache, const Adapter& ad
 VerbsLink::~VerbsLink() {
   cq_events_.reset();
   connector_.stop_listening();
-  if (std::exchange(context_->listener, nullptr) != nullptr) close_gracefully();
+  if (context_ && std::exchange(context_->listener, nullptr) != nullptr) close_gracefully();
   sessions_.clear();
   connector_.shut_down();
 }
@@ -73,6 +81,7 @@ void VerbsLink::close_gracefully() noexcept {
 }
 
 void VerbsLink::start(LinkListener& listener, TrafficStats& stats) {
+  allocate();
   LinkContext& context = *context_;
   context.listener = &listener;
   context.sends.set_stats(stats);
@@ -87,7 +96,8 @@ void VerbsLink::start(LinkListener& listener, TrafficStats& stats) {
                     .sends = context.sizing.send_depth,
                     .receives = max_peer_receives,
                     .inline_data = true},
-                   {.scratch_address = reinterpret_cast<uintptr_t>(scratch.data()),
+                   {.context = endpoint_context_,
+                    .scratch_address = reinterpret_cast<uintptr_t>(scratch.data()),
                     .scratch_key = scratch.keys().rkey,
                     .packet_bytes = static_cast<uint16_t>(context.sizing.packet_bytes),
                     .features = features_},

@@ -13,17 +13,21 @@ namespace pinion::verbs {
 
 class VerbsLink final : public Link {
  public:
-  // Port 0 of `name` is replaced by a free one. Throws Error.
+  // Holds the port of `name`; port 0 is replaced by a free one. The rest outlives the link. Throws Error.
   VerbsLink(Device& device, RegistrationCache& cache, const Adapter& adapter, Address& name,
             const Settings& settings);
   ~VerbsLink() override;
   VerbsLink(const VerbsLink&) = delete;
   VerbsLink& operator=(const VerbsLink&) = delete;
 
+  // Pins the buffers and makes the queues, which otherwise start() does. Throws Error.
+  void allocate();
+
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::verbs; }
   [[nodiscard]] bool reaches_other_nodes() const noexcept override { return true; }
   void flush() noexcept override { context_->sends.submit_batch(); }
   void request_rma_notices() noexcept override { features_ |= counts_rma; }
+  void set_context(uint16_t context) noexcept override { endpoint_context_ = context; }
   void start(LinkListener& listener, TrafficStats& stats) override;
   [[nodiscard]] Channel* connect(const Address& address) override;
   bool poll() noexcept override;
@@ -48,7 +52,13 @@ class VerbsLink final : public Link {
   std::unordered_map<Address, Session, AddressHash> sessions_;
   std::optional<CqEvents> cq_events_;  // from start() until the link closes
   uint16_t features_ = offered_features;
+  uint16_t endpoint_context_ = 0;
   int wait_fd_ = -1;
+  Device& device_;
+  RegistrationCache& cache_;
+  const Adapter& adapter_;
+  const Settings& settings_;
+  const Address name_;
 };
 
 }  // namespace pinion::verbs

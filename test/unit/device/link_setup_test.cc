@@ -9,6 +9,7 @@ namespace pinion::verbs {
 namespace {
 
 const Hello sample{.purpose = Purpose::rma,
+                   .context = 0x123,
                    .name = {.ip = {10, 0, 0, 9}, .port = 0x1234, .family = AF_INET, .connection = 0x08070605},
                    .incarnation = 0x04030201,
                    .scratch_address = 0x1817161514131211,
@@ -27,7 +28,7 @@ std::optional<Refusal> fault_with(size_t offset, std::initializer_list<uint8_t> 
 
 TEST(Handshake, HasTheDocumentedLayout) {
   const std::array<uint8_t, 56> expected{'P',  'n',  wire_version,
-                                         0,    2,    4,
+                                         0,    0x32, 0x12,
                                          0x34, 0x12, 10,
                                          0,    0,    9,
                                          0,    0,    0,
@@ -51,7 +52,7 @@ TEST(Handshake, HasTheDocumentedLayout) {
 TEST(Handshake, CarriesBothAddressFamilies) {
   Hello sent = sample;
   for (const Address& name :
-       {sample.name, Address{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, 9, AF_INET6}}) {
+       {sample.name, Address{{0xfd, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, 999, AF_INET6}}) {
     sent.name = name;
     Hello received;
     EXPECT_EQ(decode_hello(encode(sent), received), std::nullopt);
@@ -63,7 +64,9 @@ TEST(Handshake, BadFieldsAreRefused) {
   EXPECT_EQ(fault_with(0, {'X'}), Refusal::malformed);
   EXPECT_EQ(fault_with(2, {wire_version + 1}), Refusal::version);
   EXPECT_EQ(fault_with(4, {3}), Refusal::malformed);           // purpose
-  EXPECT_EQ(fault_with(5, {5}), Refusal::malformed);           // IP version
+  EXPECT_EQ(fault_with(4, {9}), Refusal::malformed);           // the spare bit
+  EXPECT_EQ(fault_with(5, {0x40}), Refusal::malformed);        // context
+  EXPECT_EQ(fault_with(6, {0x23, 1}), Refusal::malformed);     // context 0 would have no port
   EXPECT_EQ(fault_with(6, {0, 0}), Refusal::malformed);        // port
   EXPECT_EQ(fault_with(8, {0, 0, 0, 0}), Refusal::malformed);  // wildcard
   EXPECT_EQ(fault_with(12, {1}), Refusal::malformed);          // beyond an IPv4 address

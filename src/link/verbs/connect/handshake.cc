@@ -21,12 +21,20 @@ struct Preamble {
   uint16_t version = wire_version;
 };
 
+// One word holds the purpose, the IP version and the context, since rdma_cm has room for no more.
+constexpr uint16_t purpose_mask = 0x3, ipv6_bit = 0x4;
+constexpr int context_shift = 4;
+
+uint16_t packed_word(const Hello& hello) noexcept {
+  return static_cast<uint16_t>(hello.purpose) | (hello.name.family == AF_INET6 ? ipv6_bit : 0) |
+         hello.context << context_shift;
+}
+
 // The fields behind the preamble, in their order on the wire. Each is as wide there as it is here.
-void for_each_field(auto& hello, auto& ip_version, auto visit) noexcept {
+void for_each_field(auto& hello, auto& word, auto visit) noexcept {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
-  each(hello.purpose, ip_version, hello.name.port, hello.name.ip, hello.incarnation, hello.name.connection,
-       hello.scratch_address, hello.scratch_key, hello.packet_bytes, hello.features, hello.serial,
-       hello.related);
+  each(word, hello.name.port, hello.name.ip, hello.incarnation, hello.name.connection, hello.scratch_address,
+       hello.scratch_key, hello.packet_bytes, hello.features, hello.serial, hello.related);
 }
 
 std::optional<Refusal> check_preamble(std::span<const std::byte> data) noexcept {
@@ -48,8 +56,8 @@ std::array<std::byte, 56> encode(const Hello& hello) noexcept {
     next = static_cast<std::byte*>(mempcpy(next, &field, sizeof field));
   };
   put(Preamble{});
-  const uint8_t ip_version = hello.name.family == AF_INET6 ? 6 : 4;
-  for_each_field(hello, ip_version, put);
+  const uint16_t word = packed_word(hello);
+  for_each_field(hello, word, put);
   return data;
 }
 
@@ -65,16 +73,19 @@ std::optional<Refusal> decode_hello(std::span<const std::byte> data, Hello& hell
   if (const auto refusal = check_preamble(data)) return refusal;
   if (data.size() < private_data_bytes) return Refusal::malformed;
   hello = {};
-  uint8_t ip_version = 0;
+  uint16_t word = 0;
   const std::byte* next = &data[sizeof(Preamble)];
-  for_each_field(hello, ip_version, [&](auto& field) {
+  for_each_field(hello, word, [&](auto& field) {
     std::memcpy(&field, std::exchange(next, next + sizeof field), sizeof field);
   });
-  hello.name.family = ip_version == 6 ? AF_INET6 : AF_INET;
-  const bool is_ipv4 =
-      ip_version == 4 && std::all_of(hello.name.ip.begin() + 4, hello.name.ip.end(), std::logical_not{});
+  hello.purpose = static_cast<Purpose>(word & purpose_mask);
+  hello.name.family = (word & ipv6_bit) != 0 ? AF_INET6 : AF_INET;
+  hello.context = word >> context_shift;
+  const bool has_ip = hello.name.family == AF_INET6 ||
+                      std::all_of(hello.name.ip.begin() + 4, hello.name.ip.end(), std::logical_not{});
   const bool valid = (hello.purpose == Purpose::messages || hello.purpose == Purpose::rma) &&
-                     (is_ipv4 || ip_version == 6) && !hello.name.is_wildcard() && hello.name.port != 0 &&
+                     word == packed_word(hello) && has_ip && !hello.name.is_wildcard() &&
+                     hello.context < max_contexts && hello.name.port > hello.context &&
                      hello.packet_bytes >= min_packet_bytes;
   return valid ? std::nullopt : std::optional(Refusal::malformed);
 }

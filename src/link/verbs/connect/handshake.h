@@ -20,6 +20,7 @@ inline constexpr uint16_t counts_rma = 0x8000;
 // Sent by both sides.
 struct Hello {
   Purpose purpose = Purpose::messages;
+  uint16_t context = 0;          // of a scalable endpoint
   Address name;                  // where the sender listens
   uint32_t incarnation = 0;      // random for each link
   uint64_t scratch_address = 0;  // of eight bytes that peers may read and write

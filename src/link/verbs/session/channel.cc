@@ -160,6 +160,7 @@ void VerbsChannel::open(ConnectedQp& messages) noexcept {
   messages_ = &messages;
   sends_ = &messages.sends();
   messages.open(*this);
+  peer_context = messages.connection().remote.context;
   limits = limits_for(messages.connection(), context_.sizing);
   context_.listener->on_opened(*this);
 }
