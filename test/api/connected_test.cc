@@ -261,36 +261,37 @@ TEST(Connected, BothEndsMayShareAProcess) {
 }
 
 TEST(Connected, AnEndpointMayChooseItsPortOrTakeThatOfAPassiveOne) {
-  run_processes({.ranks = 1, .must_warn = {over_verbs() ? "already in use" : "another endpoint"}}, [](Process& process) {
-    const Side side(process);
-    Side other;
-    fid_pep* passive = nullptr;
-    must(fi_passive_ep(other.home.fabric.get(), other.home.info.get(), &passive, nullptr));
-    Owned<fid_pep> holder(passive);
-    Name chosen = name_of(&passive->fid);
-    const auto connect_from_chosen = [&](const Connection& client) {
-      EXPECT_EQ(name_of(&client.ep->fid).port(), chosen.port());
-      must(fi_connect(client.ep.get(), &side.listener, nullptr, 0));
-      const Connection server = side.connect();
-      side.expect(FI_CONNECTED);
-      Name peer{};
-      size_t length = sizeof peer;
-      must(fi_getpeer(server.ep.get(), &peer, &length));
-      EXPECT_EQ(peer.port(), chosen.port());
-    };
-    const Owned<fi_info> info(fi_dupinfo(side.home.info.get()));
-    info->handle = &passive->fid;
-    const Connection renamed = side.open(side.home.info.get());
-    const Connection bystander = side.open(side.home.info.get());
-    const Name shared = name_of(&bystander.ep->fid);
-    EXPECT_EQ(name_of(&renamed.ep->fid).port(), shared.port());
-    EXPECT_EQ(fi_setname(&renamed.ep->fid, &chosen, sizeof(sockaddr_in)), -FI_EADDRINUSE);
-    connect_from_chosen(side.open(info.get()));
-    holder.reset();
-    must(fi_setname(&renamed.ep->fid, &chosen, sizeof(sockaddr_in)));
-    connect_from_chosen(renamed);
-    EXPECT_EQ(name_of(&bystander.ep->fid).port(), shared.port());
-  });
+  run_processes({.ranks = 1, .must_warn = {over_verbs() ? "already in use" : "another endpoint"}},
+                [](Process& process) {
+                  const Side side(process);
+                  Side other;
+                  fid_pep* passive = nullptr;
+                  must(fi_passive_ep(other.home.fabric.get(), other.home.info.get(), &passive, nullptr));
+                  Owned<fid_pep> holder(passive);
+                  Name chosen = name_of(&passive->fid);
+                  const auto connect_from_chosen = [&](const Connection& client) {
+                    EXPECT_EQ(name_of(&client.ep->fid).port(), chosen.port());
+                    must(fi_connect(client.ep.get(), &side.listener, nullptr, 0));
+                    const Connection server = side.connect();
+                    side.expect(FI_CONNECTED);
+                    Name peer{};
+                    size_t length = sizeof peer;
+                    must(fi_getpeer(server.ep.get(), &peer, &length));
+                    EXPECT_EQ(peer.port(), chosen.port());
+                  };
+                  const Owned<fi_info> info(fi_dupinfo(side.home.info.get()));
+                  info->handle = &passive->fid;
+                  const Connection renamed = side.open(side.home.info.get());
+                  const Connection bystander = side.open(side.home.info.get());
+                  const Name shared = name_of(&bystander.ep->fid);
+                  EXPECT_EQ(name_of(&renamed.ep->fid).port(), shared.port());
+                  EXPECT_EQ(fi_setname(&renamed.ep->fid, &chosen, sizeof(sockaddr_in)), -FI_EADDRINUSE);
+                  connect_from_chosen(side.open(info.get()));
+                  holder.reset();
+                  must(fi_setname(&renamed.ep->fid, &chosen, sizeof(sockaddr_in)));
+                  connect_from_chosen(renamed);
+                  EXPECT_EQ(name_of(&bystander.ep->fid).port(), shared.port());
+                });
 }
 
 TEST(Connected, AReceiveWithoutAnAddressTakesOnlyEmptyMessages) {
