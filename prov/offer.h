@@ -1,4 +1,4 @@
-// What the provider offers, beyond the engine's own limits.
+// Constants: the capability bits, operation flags and sizes that Pinion offers.
 #pragma once
 
 #include <rdma/fabric.h>

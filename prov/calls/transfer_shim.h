@@ -1,4 +1,4 @@
-// Fills the slot of a data transfer call in an ops table.
+// Wraps a data transfer call for an ops table. If the call fails, it sends what FI_MORE has held back.
 #pragma once
 
 #include "prov/objects/endpoint.h"

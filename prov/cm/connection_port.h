@@ -1,5 +1,5 @@
-// The port of a domain's connected endpoints. It hands each notice and each loss to the endpoint that it is
-// for.
+// The port that a domain's FI_EP_MSG endpoints share. It passes each handshake message, and each report of a
+// lost connection, to the endpoint that it is for.
 #pragma once
 
 #include <unordered_map>

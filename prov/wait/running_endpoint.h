@@ -1,4 +1,4 @@
-// What the objects that serve an enabled endpoint know of it.
+// An enabled endpoint's engine and lock, as its domain, address vector and helper thread keep them.
 #pragma once
 
 #include <span>

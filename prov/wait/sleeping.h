@@ -1,4 +1,4 @@
-// The parts from which blocking calls are made.
+// Deadlines, sleeps that signals can end, and wait objects: what blocking calls are made of.
 #pragma once
 
 #include <poll.h>

@@ -263,7 +263,7 @@ void Engine::serve(Peer& peer) noexcept {
       if (!peer.sender->queue.empty()) finished &= sender_.serve(peer);
     } while (peer.transmits->fenced_count != 0 && release_fenced(peer));
   }
-  if (!peer.stalled->empty()) finished &= sinks_.serve(peer);
+  if (!peer.deferred_sinks->empty()) finished &= sinks_.serve(peer);
   if (!peer.copying->empty()) finished &= sources_.serve(peer);
   if (!FlowControl::serve(peer) || !finished) scheduler_.block(peer);
 }

@@ -173,7 +173,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   void drop_transmits(Member& member) noexcept;
   void drop_receives() noexcept;
 
-  // routing.cc: what the links report.
+  // dispatch.cc: what the links report.
   void on_opened(Channel& channel) noexcept override { connections_.on_opened(channel); }
   void on_closed(Channel& channel, int error, std::string_view reason) noexcept override {
     connections_.on_closed(channel, error, reason);
@@ -183,7 +183,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   void on_confirmed(Channel& channel, uint32_t packets) noexcept override;
   void on_transfer(Channel& channel, uint64_t token, int error) noexcept override;
   bool take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept;
-  bool route(Peer& peer, wire::Bytes packet) noexcept;
+  bool dispatch(Peer& peer, wire::Bytes packet) noexcept;
   bool on_goodbye(Peer& peer, const wire::Amount& header) noexcept;
 
   bool in_batch_ = false;            // a link may be holding packets for FI_MORE

@@ -1,5 +1,6 @@
 // Cancels sends, RMA and atomics in bounded time. One that has begun is first given time to end in agreement
-// with its peer. Then it lets go of its buffers alone. If an adapter may still use them, the connection goes.
+// with its peer. After that its buffers are released without agreement, and the connection is closed if an
+// adapter may still use them.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-// What the provider gives an engine to report to.
+// The queues, counters and connection observer that an engine reports to.
 #pragma once
 
 #include <span>

@@ -192,8 +192,8 @@ struct Peer {
   PeerPart<SenderState, class Sender> sender;
   PeerPart<InitiatorState, class RmaInitiator> initiator;
   PeerPart<TargetState, class RmaTarget> target;
-  PeerPart<TransferQueue, class Sources> copying;  // sources with bytes to send
-  PeerPart<TransferQueue, class Sinks> stalled;    // sinks with reads that the link could not take yet
+  PeerPart<TransferQueue, class Sources> copying;       // sources with bytes to send
+  PeerPart<TransferQueue, class Sinks> deferred_sinks;  // sinks with reads that the link could not take yet
   PeerPart<SurveyState, class Census> survey;
 
   // Its number within a scalable endpoint, or 0.

@@ -73,7 +73,7 @@ bool Scheduler::prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool
     return false;
   }
   const uint64_t to_tick_ns = tick_ns - since_tick_ns + clock_slack_ns;
-  alarm_.arm(ticking && (limit_ns == 0 || to_tick_ns < limit_ns) ? to_tick_ns : limit_ns);
+  sleep_descriptor_.arm(ticking && (limit_ns == 0 || to_tick_ns < limit_ns) ? to_tick_ns : limit_ns);
   return true;
 }
 

@@ -6,8 +6,8 @@
 #include <memory>
 #include <span>
 
-#include "engine/peer/alarm.h"
 #include "engine/peer/peer.h"
+#include "engine/peer/sleep_descriptor.h"
 
 namespace pinion {
 
@@ -37,7 +37,7 @@ class Scheduler {
   // A call has added work that a sleeping thread does not know of.
   void wake() noexcept {
     active_since_tick_ = true;
-    alarm_.ring();
+    sleep_descriptor_.ring();
   }
   void note_work(bool worked) noexcept { active_since_tick_ |= worked; }
 
@@ -77,7 +77,9 @@ class Scheduler {
 
   // As ProgressSource's. `needs_tick` says whether any timer has work to come, and `limit_ns`, unless it is
   // 0, bounds the sleep.
-  [[nodiscard]] int wait_fd(std::span<const std::unique_ptr<Link>> links) { return alarm_.descriptor(links); }
+  [[nodiscard]] int wait_fd(std::span<const std::unique_ptr<Link>> links) {
+    return sleep_descriptor_.descriptor(links);
+  }
   [[nodiscard]] bool prepare_sleep(std::span<const std::unique_ptr<Link>> links, bool needs_tick,
                                    uint64_t limit_ns) noexcept;
 
@@ -96,7 +98,7 @@ class Scheduler {
   PendingList blocked_;
   List<ScheduleState, &ScheduleState::watched> watched_;
   List<ScheduleState, &ScheduleState::waiting> waiting_;
-  Alarm alarm_;
+  SleepDescriptor sleep_descriptor_;
 };
 
 }  // namespace pinion

@@ -41,7 +41,7 @@ void started(Rma& rma, RequestState state) noexcept {
 
 }  // namespace
 
-bool RmaInitiator::serve(Peer& peer) noexcept {
+[[gnu::flatten]] bool RmaInitiator::serve(Peer& peer) noexcept {
   InitiatorState& state = peer.initiator.edit();
   while (!state.queue.empty() && state.unanswered < wire::max_unanswered) {
     Transmit& next = state.queue.front();

@@ -80,7 +80,8 @@ bool RmaTarget::on_key_query(Peer& peer, const wire::Amount& header) noexcept {
   return true;
 }
 
-bool RmaTarget::on_write(Peer& peer, const wire::Write& header, wire::Bytes payload) noexcept {
+[[gnu::flatten]] bool RmaTarget::on_write(Peer& peer, const wire::Write& header,
+                                          wire::Bytes payload) noexcept {
   const auto range = authorise({header.address, header.key, payload.size()}, Access::remote_write);
   const bool written = range && touch(range->region, [&] { copy_out(range->buffers().view(), 0, payload); });
   if (written) report_write(peer, *range, header.prefix.flags, header.data);

@@ -1,5 +1,5 @@
 // The orders between reads, writes and messages that an endpoint has asked for: which operation must wait for
-// which. Where the way that both take keeps them in order, neither waits.
+// which. Neither waits if their paths (packets, a bulk transfer or the adapter) keep them in order already.
 #pragma once
 
 #include "engine/peer/peer.h"

@@ -1,4 +1,4 @@
-// Sends messages: in one packet, in segments, or by announcing a source. All leave in order, from one queue
+// Sends messages: in one packet, in segments, or by rendezvous. All leave in order, from one queue
 // for each peer, and each completes at the level that its flags ask for.
 #pragma once
 

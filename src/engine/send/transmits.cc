@@ -30,7 +30,7 @@ Transmit* Transmits::accept(Peer& peer, const SendOperation& operation) noexcept
   return keep(*send);
 }
 
-Transmit* Transmits::accept(Peer& peer, const RmaOperation& operation) noexcept {
+[[gnu::flatten]] Transmit* Transmits::accept(Peer& peer, const RmaOperation& operation) noexcept {
   Rma* rma = (operation.flags & FI_READ) != 0 ? make(pools_.reads, peer, operation)
                                               : make(pools_.writes, peer, operation);
   if (rma == nullptr) return nullptr;
@@ -205,7 +205,7 @@ Transmit* Transmits::find(uint64_t token) const noexcept {
   }
 }
 
-void Transmits::finish(Transmit& transmit, Failure failure) noexcept {
+[[gnu::flatten]] void Transmits::finish(Transmit& transmit, Failure failure) noexcept {
   Peer& peer = *transmit.peer;
   if (transmit.state == RequestState::fenced) --peer.transmits.edit().fenced_count;
   step_to_end(transmit, failure);

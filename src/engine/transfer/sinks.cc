@@ -103,7 +103,7 @@ void Sinks::advance(Sink& sink) noexcept {
   if (!peer.outbox->writable) return;  // the end of the connection fails it
   if (sink.error != 0) abandon_unread(sink);
   if (!sink.queue.is_linked() && !start_reads(sink)) {
-    peer.stalled.edit().push_back(sink);
+    peer.deferred_sinks.edit().push_back(sink);
     scheduler_.schedule(peer);
   }
   if ((sink.cursor == sink.end || sink.error != 0) && std::ranges::all_of(sink.chunks, is_read)) {
@@ -120,11 +120,11 @@ void Sinks::advance(Sink& sink) noexcept {
 }
 
 bool Sinks::serve(Peer& peer) noexcept {
-  TransferQueue& stalled = peer.stalled.edit();
-  while (!stalled.empty()) {
-    auto& sink = static_cast<Sink&>(stalled.front());
+  TransferQueue& deferred = peer.deferred_sinks.edit();
+  while (!deferred.empty()) {
+    auto& sink = static_cast<Sink&>(deferred.front());
     if (!start_reads(sink)) return false;
-    stalled.pop_front();
+    deferred.pop_front();
     advance(sink);
   }
   return true;

@@ -1,4 +1,4 @@
-// The ends of bulk transfers that want the bytes.
+// The receiving side of bulk transfers: it reads or asks for the bytes.
 #pragma once
 
 #include "engine/transfer/transfers.h"

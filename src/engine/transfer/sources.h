@@ -1,4 +1,4 @@
-// The ends of bulk transfers that have the bytes.
+// The sending side of bulk transfers: it exposes or sends the bytes.
 #pragma once
 
 #include "engine/transfer/transfers.h"

@@ -91,7 +91,7 @@ size_t ProcessMemory::evict_one() noexcept {
   // Another thread may start to use the victim's last idle region meanwhile.
   constexpr int max_attempts = 4;
   for (int attempt = 0; attempt < max_attempts; ++attempt) {
-    RegionStore* victim = nullptr;
+    RegistrationStore* victim = nullptr;
     double highest = 0;
     for (Cache& cache : caches_) {
       const uint64_t lookups = lookups_of(cache.store->stats());

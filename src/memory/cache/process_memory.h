@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "memory/budget/pin_budget.h"
-#include "memory/cache/region_store.h"
+#include "memory/cache/registration_store.h"
 #include "memory/monitor/monitor.h"
 
 namespace pinion {
@@ -24,7 +24,7 @@ class ProcessMemory {
     Member& operator=(const Member&) = delete;
     ~Member();
 
-    [[nodiscard]] RegionStore& store() noexcept { return store_; }
+    [[nodiscard]] RegistrationStore& store() noexcept { return store_; }
     [[nodiscard]] Monitor* monitor() const noexcept { return monitor_; }
     [[nodiscard]] PinBudget& budget() const noexcept { return process_->budget_; }
     // Evicts idle registrations of any cache until `bytes` are free or none is left; false if there was none.
@@ -37,12 +37,12 @@ class ProcessMemory {
 
     std::unique_ptr<ProcessMemory, Leave> process_;
     Monitor* monitor_ = nullptr;
-    RegionStore store_;
+    RegistrationStore store_;
   };
 
  private:
   struct Cache {
-    RegionStore* store;
+    RegistrationStore* store;
     bool hidden_from_children;
     uint64_t lookups_seen = 0;
     uint64_t evictions_since_use = 0;  // in any cache, since `lookups_seen` last changed

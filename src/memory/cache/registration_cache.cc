@@ -83,7 +83,7 @@ class RegistrationCache::Policy {
   int lease(const void* address, size_t length, Access access, bool pages_stay,
             std::unique_ptr<Lease>& lease);
 
-  RegionStore& store() noexcept { return member_.store(); }
+  RegistrationStore& store() noexcept { return member_.store(); }
   PinBudget& budget() noexcept { return member_.budget(); }
   Pinner& pinner() noexcept { return pinner_; }
 

@@ -1,4 +1,4 @@
-#include "engine/peer/alarm.h"
+#include "engine/peer/sleep_descriptor.h"
 
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
@@ -21,7 +21,7 @@ int checked(int result) {
 
 }  // namespace
 
-int Alarm::descriptor(std::span<const std::unique_ptr<Link>> links) {
+int SleepDescriptor::descriptor(std::span<const std::unique_ptr<Link>> links) {
   if (events_) return events_.get();
   FileDescriptor events(checked(epoll_create1(EPOLL_CLOEXEC)));
   FileDescriptor timer(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)));
@@ -36,18 +36,18 @@ int Alarm::descriptor(std::span<const std::unique_ptr<Link>> links) {
   return events_.get();
 }
 
-void Alarm::arm(uint64_t delay_ns) noexcept {
+void SleepDescriptor::arm(uint64_t delay_ns) noexcept {
   armed_ = true;
   if (delay_ns != 0 || timer_set_) set_timer(delay_ns);
 }
 
-void Alarm::ring_now() noexcept {
+void SleepDescriptor::ring_now() noexcept {
   armed_ = false;
   set_timer(1);
 }
 
 // Setting the timer also clears an expiry that has not been read.
-void Alarm::set_timer(uint64_t delay_ns) noexcept {
+void SleepDescriptor::set_timer(uint64_t delay_ns) noexcept {
   if (!timer_) return;
   const itimerspec time{
       .it_value = {static_cast<time_t>(delay_ns / second_ns), static_cast<long>(delay_ns % second_ns)}};

@@ -16,11 +16,11 @@
 
 namespace pinion {
 
-class RegionStore;
+class RegistrationStore;
 
 // Only its store writes it.
 struct PinnedRegion : Registration {
-  RegionStore* store = nullptr;  // null once the cache is gone
+  RegistrationStore* store = nullptr;  // null once the cache is gone
   Purpose purpose = Purpose::transfer;
   std::atomic<bool> cached{false};  // lookups can find it
   bool reused = false;              // since the eviction sweep last passed it
@@ -36,12 +36,12 @@ struct Overlap {
   MissReason past_reason = MissReason::first_use;
 };
 
-class RegionStore {
+class RegistrationStore {
  public:
-  RegionStore(Registrar& registrar, PinBudget& budget) : registrar_(registrar), budget_(budget) {}
-  RegionStore(const RegionStore&) = delete;
-  RegionStore& operator=(const RegionStore&) = delete;
-  ~RegionStore();
+  RegistrationStore(Registrar& registrar, PinBudget& budget) : registrar_(registrar), budget_(budget) {}
+  RegistrationStore(const RegistrationStore&) = delete;
+  RegistrationStore& operator=(const RegistrationStore&) = delete;
+  ~RegistrationStore();
 
   // Counts a reference to the cached region that holds `range` with these rights, if there is one.
   [[nodiscard]] PinnedRegion* find(Range range, Access access) noexcept;

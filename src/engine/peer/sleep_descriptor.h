@@ -10,7 +10,7 @@
 
 namespace pinion {
 
-class Alarm {
+class SleepDescriptor {
  public:
   // Made on first use. Throws Error.
   int descriptor(std::span<const std::unique_ptr<Link>> links);

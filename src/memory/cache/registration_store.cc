@@ -1,5 +1,5 @@
 // Finding, adding and removing the registrations of one cache.
-#include "memory/cache/region_store.h"
+#include "memory/cache/registration_store.h"
 
 #include <cerrno>
 #include <new>
@@ -21,9 +21,9 @@ Range indexed_part(Range pages) noexcept {
 }  // namespace
 
 // Holds the store's lock while regions are taken out, and deregisters the idle ones after unlocking.
-class RegionStore::Removal {
+class RegistrationStore::Removal {
  public:
-  explicit Removal(RegionStore& store) noexcept : store_(store) { store_.mutex_.lock(); }
+  explicit Removal(RegistrationStore& store) noexcept : store_(store) { store_.mutex_.lock(); }
   Removal(const Removal&) = delete;
   Removal& operator=(const Removal&) = delete;
   ~Removal() {
@@ -45,7 +45,7 @@ class RegionStore::Removal {
   }
 
  private:
-  RegionStore& store_;
+  RegistrationStore& store_;
   Regions idle_;
 };
 
@@ -62,7 +62,7 @@ void release(Registration& registration) noexcept {
 
 // The protection domain is about to go, so even regions in use are deregistered. Their Pins stay valid
 // objects.
-RegionStore::~RegionStore() {
+RegistrationStore::~RegistrationStore() {
   remove(all_addresses);
   uncached_.clear_and_dispose([this](PinnedRegion* region) {
     deregister(*region);
@@ -71,14 +71,14 @@ RegionStore::~RegionStore() {
 }
 
 template <class Visit>
-void RegionStore::for_each_indexed(Range keys, Visit visit) noexcept {
+void RegistrationStore::for_each_indexed(Range keys, Visit visit) noexcept {
   while (auto* region = static_cast<PinnedRegion*>(index_.first_in(keys))) {
     keys.start = indexed_part(region->range).end;
     visit(*region);
   }
 }
 
-PinnedRegion* RegionStore::find(Range range, Access access) noexcept {
+PinnedRegion* RegistrationStore::find(Range range, Access access) noexcept {
   const std::lock_guard lock(mutex_);
   for (const uintptr_t address : {range.start, range.start - page_bytes()}) {
     auto* region = static_cast<PinnedRegion*>(index_.find(address));
@@ -93,7 +93,7 @@ PinnedRegion* RegionStore::find(Range range, Access access) noexcept {
   return nullptr;
 }
 
-int RegionStore::create(Range range, Access access, Purpose purpose, PinnedRegion*& region) noexcept {
+int RegistrationStore::create(Range range, Access access, Purpose purpose, PinnedRegion*& region) noexcept {
   region = new (std::nothrow) PinnedRegion;
   const int error =
       region != nullptr ? registrar_.pin(range.address(), range.size(), access, region->keys) : ENOMEM;
@@ -119,7 +119,7 @@ int RegionStore::create(Range range, Access access, Purpose purpose, PinnedRegio
 
 // Another thread may have applied an unmap while this region was being pinned, and so could not remove it.
 // Read under the lock, the caller's own reader shows all such unmaps.
-void RegionStore::insert(PinnedRegion& region, UnmapReader& unmaps, size_t max_count) noexcept {
+void RegistrationStore::insert(PinnedRegion& region, UnmapReader& unmaps, size_t max_count) noexcept {
   Removal removal(*this);
   const Range keys = indexed_part(region.range);
   bool unmapped = false;
@@ -134,7 +134,7 @@ void RegionStore::insert(PinnedRegion& region, UnmapReader& unmaps, size_t max_c
   stats_->regions.add();
 }
 
-void RegionStore::release(PinnedRegion& region) noexcept {
+void RegistrationStore::release(PinnedRegion& region) noexcept {
   if (abandoned_) return;
   Removal removal(*this);
   if (region.references.fetch_sub(1) != 1) return;
@@ -146,19 +146,19 @@ void RegionStore::release(PinnedRegion& region) noexcept {
   }
 }
 
-void RegionStore::remove(Range pages) noexcept {
+void RegistrationStore::remove(Range pages) noexcept {
   Removal removal(*this);
   for_each_indexed(indexed_part(pages), [&](PinnedRegion& region) { removal.take(region); });
 }
 
-void RegionStore::apply_unmaps() noexcept {
+void RegistrationStore::apply_unmaps() noexcept {
   if (applied_unmaps_.load(std::memory_order_acquire) == published_unmaps()) return;
   Removal removal(*this);
   unmaps_.drain([&](UnmapEvent event) { invalidate(event.range, removal); });
   applied_unmaps_.store(unmaps_.position(), std::memory_order_release);
 }
 
-void RegionStore::invalidate(Range range, Removal& removal) noexcept {
+void RegistrationStore::invalidate(Range range, Removal& removal) noexcept {
   const Range pages = range.whole_pages();
   for_each_indexed({pages.start - std::min(pages.start, page_bytes()), pages.end}, [&](PinnedRegion& region) {
     if (!region.range.overlaps(pages)) return;
@@ -170,7 +170,7 @@ void RegionStore::invalidate(Range range, Removal& removal) noexcept {
 }
 
 // The clock algorithm: a second chance for regions that were reused approximates "least recently used".
-size_t RegionStore::evict_one() noexcept {
+size_t RegistrationStore::evict_one() noexcept {
   if (idle_bytes() == 0) return 0;
   Removal removal(*this);
   for (uint64_t steps = 2 * stats_->regions.get(); steps > 0; --steps) {
@@ -189,12 +189,12 @@ size_t RegionStore::evict_one() noexcept {
 }
 
 // Bounded, since other threads may be filling the cache meanwhile.
-void RegionStore::evict_all() noexcept {
+void RegistrationStore::evict_all() noexcept {
   for (uint64_t left = stats_->regions.get(); left > 0 && evict_one() != 0; --left) {
   }
 }
 
-Overlap RegionStore::overlap_with(Range pages) noexcept {
+Overlap RegistrationStore::overlap_with(Range pages) noexcept {
   const std::lock_guard lock(mutex_);
   Overlap overlap{.span = pages, .past_reason = history_.reason_for(indexed_part(pages))};
   for_each_indexed(indexed_part(pages), [&](const PinnedRegion& region) {
@@ -206,12 +206,12 @@ Overlap RegionStore::overlap_with(Range pages) noexcept {
   return overlap;
 }
 
-void RegionStore::note_miss(Range pages, MissReason reason) noexcept {
+void RegistrationStore::note_miss(Range pages, MissReason reason) noexcept {
   const std::lock_guard lock(mutex_);
   history_.note(indexed_part(pages), reason);
 }
 
-void RegionStore::deregister(const PinnedRegion& region) noexcept {
+void RegistrationStore::deregister(const PinnedRegion& region) noexcept {
   registrar_.unpin(region.keys);
   budget_.refund(region.range.whole_pages().size(), region.purpose);
   if (region.purpose != Purpose::queue)

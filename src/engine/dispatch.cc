@@ -28,7 +28,7 @@ bool begins_transfer(wire::Kind kind) noexcept {
   wire::Envelope header;  // NOLINT(*-member-init): filled next
   const bool eager = wire::take_header(payload, header) && header.prefix.kind == wire::Kind::eager;
   const bool valid = eager ? take_prefix(*peer, header.prefix) && receiver_.on_eager(*peer, header, payload)
-                           : route(*peer, {packet, bytes});
+                           : dispatch(*peer, {packet, bytes});
   if (!valid) [[unlikely]]
     connections_.fail_connection(*peer, {EPROTO, "it sent a packet that breaks the protocol"});
 }
@@ -41,7 +41,7 @@ inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept
 }
 
 // False for a packet that breaks the protocol.
-[[gnu::noinline]] bool Engine::route(Peer& peer, wire::Bytes packet) noexcept {
+[[gnu::noinline]] bool Engine::dispatch(Peer& peer, wire::Bytes packet) noexcept {
   wire::Bytes rest = packet;
   wire::Prefix prefix{};
   if (!wire::take_header(rest, prefix) || !take_prefix(peer, prefix)) return false;
