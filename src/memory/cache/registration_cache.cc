@@ -248,9 +248,8 @@ int RegistrationCache::Policy::lease(const void* address, size_t length, Access 
                                      std::unique_ptr<Lease>& lease) {
   const Range pages = Range::of(address, length).whole_pages();
   Monitor* monitor = store().abandoned() ? nullptr : member_.monitor();
-  // The libraries behind the external monitor report an unmap, but cannot be made to wait.
-  if (!pages_stay && (monitor == nullptr || monitor->kind() == MonitorChoice::external ||
-                      !monitor->watch(pages) || !monitor->is_current(pages))) {
+  if (!pages_stay && (monitor == nullptr || !monitor->prepare_for_tripwires() || !monitor->watch(pages) ||
+                      !monitor->is_current(pages))) {
     return 0;
   }
   UnmapReader unmaps;

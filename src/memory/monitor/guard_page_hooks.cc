@@ -20,7 +20,7 @@ bool GuardPageHooks::check() {
 }
 
 void GuardPageHooks::install() {
-  divert_memory_calls(Diverted::guard_pages, publish_and_call);
+  divert_memory_calls(Diverted::without_events, publish_and_call);
   const uint64_t checksum = code_.compute();
   test_guard_page_hooks();
   publish_unmap({all_addresses, true});  // for what was missed until now

@@ -29,6 +29,9 @@ class Monitor {
   // Asked before each hit: whether every change so far to this watched range is in the log. Waits for no
   // lock.
   [[nodiscard]] virtual bool is_current(Range /*range*/) noexcept { return true; }
+  // Whether every call that replaces watched pages will wait for the tripwires. It may patch code.
+  // The libraries behind the external monitor report an unmap, but cannot be made to wait.
+  [[nodiscard]] virtual bool prepare_for_tripwires() noexcept { return kind_ != MonitorChoice::external; }
   // It has stopped for good, and watches nothing.
   [[nodiscard]] bool stopped() const noexcept { return stopped_.load(std::memory_order_acquire); }
   // For the child of a fork, which never uses or destroys the monitor.

@@ -54,13 +54,15 @@ pinion_syscall_entry:
 4:
   je 2f
 5:
+  cmp $30, %rax
+  je 2f
   cmpb $0, pinion_diverts_all(%rip)
   je 1f
   cmp $440, %rax
   je 2f
   cmp $31, %rax
   ja 1f
-  mov $(1 << 9 | 1 << 11 | 1 << 12 | 1 << 25 | 1 << 28 | 1 << 30), %r11d
+  mov $(1 << 9 | 1 << 11 | 1 << 12 | 1 << 25 | 1 << 28), %r11d
   bt %eax, %r11d
   jc 2f
 1:
@@ -95,7 +97,7 @@ namespace {
 constexpr size_t site_bytes = 5;
 constexpr size_t stub_bytes = 32;
 constexpr uint8_t jump_opcode = 0xe9;
-constexpr std::array<uint32_t, 5> mapping_calls{SYS_mmap, SYS_munmap, SYS_brk, SYS_mremap, SYS_shmat};
+constexpr std::array<uint32_t, 4> mapping_calls{SYS_mmap, SYS_munmap, SYS_brk, SYS_mremap};
 constexpr std::array<uint8_t, 2> syscall_opcode{0x0f, 0x05};
 // mov 8(%rsp), %r9: the last instruction before the call in syscall(), which allocators and other libraries'
 // hooks use.
@@ -129,7 +131,7 @@ Range code_segment_of(uintptr_t address) noexcept {
 bool loads_diverted_number(const uint8_t* site) noexcept {
   uint32_t number = 0;
   std::memcpy(&number, site + 1, sizeof number);
-  return site[0] == 0xb8 && (number == SYS_madvise || number == SYS_process_madvise ||
+  return site[0] == 0xb8 && (number == SYS_madvise || number == SYS_process_madvise || number == SYS_shmat ||
                              (pinion_diverts_all && std::ranges::count(mapping_calls, number) != 0));
 }
 
@@ -294,7 +296,8 @@ Diversion divert_memory_calls(Diverted calls, long (*hook)(const SystemCall& cal
     if (patch.in_place()) result.sites.push_back(patch.site);
   for (const std::string_view name : unmapping_functions) {
     const uint8_t* entry = libc_function(name.data());
-    if (entry == nullptr || (calls != Diverted::all && !name.ends_with("madvise"))) continue;
+    if (entry == nullptr || (calls != Diverted::all && !name.ends_with("madvise") && name != "shmat"))
+      continue;
     if (is_taken_over(entry)) {
       result.taken_over = name.data();
     } else if (name != "sbrk" && !holds_patch(body_of(entry))) {

@@ -21,8 +21,8 @@ struct SystemCall {
 long call_kernel(const SystemCall& call) noexcept;
 
 enum class Diverted : uint8_t {
-  guard_pages,  // madvise and process_madvise, when they install guard pages
-  all           // those always, and mmap, munmap, mremap, brk and shmat
+  without_events,  // of userfaultfd: shmat, and madvise and process_madvise when they install guard pages
+  all              // those always, and mmap, munmap, mremap and brk
 };
 
 struct Diversion {

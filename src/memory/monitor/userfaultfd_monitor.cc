@@ -21,6 +21,7 @@
 #include "memory/monitor/guard_page_hooks.h"
 #include "memory/monitor/monitor.h"
 #include "memory/monitor/self_test.h"
+#include "memory/monitor/syscall_hook.h"
 #include "memory/monitor/syscall_patch.h"
 #include "memory/monitor/tripwire.h"
 #include "memory/monitor/waiting_calls.h"
@@ -71,6 +72,7 @@ class UserfaultfdMonitor final : public Monitor {
   UserfaultfdMonitor();
   ~UserfaultfdMonitor() override;
   bool is_current(Range range) noexcept override;
+  bool prepare_for_tripwires() noexcept override;
   void abandon() noexcept override;
   void hook_guard_pages(bool required);
 
@@ -101,6 +103,7 @@ class UserfaultfdMonitor final : public Monitor {
   std::atomic<int> readers_{0};
   size_t watches_ = 0;
   bool room_for_mappings_ = true;
+  std::optional<bool> shmat_is_hooked_;             // under monitor_setup_mutex
   std::optional<GuardPageHooks> guard_page_hooks_;  // only on kernels that need them
 };
 
@@ -272,6 +275,22 @@ void UserfaultfdMonitor::hook_guard_pages(bool required) try {
     throw Error(error.code(),
                 why + "; set FI_PINION_MONITOR=userfaultfd if the program does not use it on buffers");
   PINION_INFO("{}", why);
+}
+
+// shmat with SHM_REMAP sends no event. A lookup finds it out afterwards, but a peer's adapter makes no
+// lookup.
+bool UserfaultfdMonitor::prepare_for_tripwires() noexcept {
+  const std::lock_guard lock(monitor_setup_mutex);
+  if (shmat_is_hooked_) return *shmat_is_hooked_;
+  try {
+    divert_memory_calls(Diverted::without_events, publish_and_call);
+    shmat_is_hooked_ = true;
+  } catch (const std::exception& error) {
+    PINION_INFO("RMA to regions without FI_MR_ALLOCATED goes as packets, since shmat cannot be hooked: {}",
+                error.what());
+    shmat_is_hooked_ = false;
+  }
+  return *shmat_is_hooked_;
 }
 
 bool UserfaultfdMonitor::guard_page_hooks_work() noexcept try {

@@ -26,9 +26,7 @@ TEST_P(Leases, EndBeforeTheirOwnPagesAreReplaced) {
     const auto bystander = lease(rig, spared);
     ASSERT_EQ(bystander != nullptr, can_wait());
     for (const Replacement& way : replacements()) {
-      // The kernel tells userfaultfd nothing of SHM_REMAP.
-      const bool unseen = rig.monitor == MonitorChoice::memhooks ? way.route == Replacement::raw_call
-                                                                 : contains(way.name, "shmat");
+      const bool unseen = rig.monitor == MonitorChoice::memhooks && way.route == Replacement::raw_call;
       if (!can_wait() || unseen) continue;
       const Span pages = map_apart(8 * page);
       const auto held = lease(rig, pages);
