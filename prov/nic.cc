@@ -102,7 +102,7 @@ std::optional<Address> interface_domain_address(const std::string& name, uint16_
 OpenNic::OpenNic(const fi_info& info, const Settings& settings)
     : nic_(nic_named_in(info, settings)), settings_(settings) {
   if (!settings.trace_path.empty()) start_trace(settings.trace_path);
-  if (nic_.adapter) verbs_ = VerbsDomain::open(*nic_.adapter, settings);
+  if (nic_.adapter) verbs_ = VerbsDomain::open({*nic_.adapter}, settings);
 }
 
 OpenNic::~OpenNic() {

@@ -17,7 +17,7 @@ class LinkUser final : public LinkListener {
  public:
   LinkUser(Process& process, uint16_t port) : name(process.node.ip), process_(process) {
     const RunAs scope(process_);
-    domain_ = VerbsDomain::open({.device = device_name, .addresses = {name}},
+    domain_ = VerbsDomain::open({{.device = device_name, .addresses = {name}}},
                                 {.link = LinkChoice::verbs, .monitor = MonitorChoice::external});
     name.port = port;
     link_ = domain_->open_link(name);

@@ -39,7 +39,7 @@ Rank::Rank(Seat& place, const Settings& chosen, MrMode mode, Arena& arena)
       buffers(arena, process),
       regions_(mode) {
   const Entry entry(*this);
-  domain_ = VerbsDomain::open({.device = device_name, .addresses = {seat.node.ip}}, settings);
+  domain_ = VerbsDomain::open({{.device = device_name, .addresses = {seat.node.ip}}}, settings);
   LinkSet links{.name = seat.address};
   links.links.push_back(domain_->open_link(links.name));
   engine_ = Engine::create(std::move(links), settings, addresses, regions_,

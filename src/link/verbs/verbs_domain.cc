@@ -43,8 +43,8 @@ std::vector<Adapter> list_adapters(const Settings& settings) {
   return adapters;
 }
 
-std::unique_ptr<VerbsDomain> VerbsDomain::open(const Adapter& adapter, const Settings& settings) {
-  return std::make_unique<OpenDomain>(adapter, settings);
+std::unique_ptr<VerbsDomain> VerbsDomain::open(const std::vector<Adapter>& rails, const Settings& settings) {
+  return std::make_unique<OpenDomain>(rails.front(), settings);
 }
 
 }  // namespace pinion

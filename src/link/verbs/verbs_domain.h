@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "base/address.h"
+#include "base/subnet.h"
 #include "config/settings.h"
 #include "link/link.h"
 #include "memory/cache/registration_cache.h"
@@ -18,6 +18,8 @@ struct Adapter {
   std::string device;
   uint8_t port = 1;
   std::vector<Address> addresses;  // routable ones first
+  std::vector<Subnet> subnets;     // what it reaches without a router
+  bool near = true;                // no farther from this thread's memory than any other rail
 };
 
 // The usable ports that `settings` allow, nearest by NUMA first; empty on a machine without any. Throws
@@ -27,8 +29,8 @@ std::vector<Adapter> list_adapters(const Settings& settings);
 // One protection domain with its registration cache. It outlives its links.
 class VerbsDomain {
  public:
-  // Throws Error.
-  static std::unique_ptr<VerbsDomain> open(const Adapter& adapter, const Settings& settings);
+  // `rails` are ports of one network, the home rail first. Throws Error.
+  static std::unique_ptr<VerbsDomain> open(const std::vector<Adapter>& rails, const Settings& settings);
   virtual ~VerbsDomain() = default;
 
   [[nodiscard]] virtual RegistrationCache& cache() noexcept = 0;
