@@ -1,8 +1,7 @@
-// Joins a device and a registration cache, and lists the adapters.
+// Joins a device and a registration cache.
 #include "link/verbs/verbs_domain.h"
 
 #include "device/device.h"
-#include "device/ports.h"
 #include "link/verbs/verbs_link.h"
 
 namespace pinion {
@@ -34,14 +33,6 @@ class OpenDomain final : public VerbsDomain {
 };
 
 }  // namespace
-
-std::vector<Adapter> list_adapters(const Settings& settings) {
-  std::vector<Adapter> adapters;
-  for (Port& port : choose_ports(discover_ports(), settings.device, settings.link == LinkChoice::verbs)) {
-    adapters.push_back({std::move(port.device), port.number, std::move(port.addresses)});
-  }
-  return adapters;
-}
 
 std::unique_ptr<VerbsDomain> VerbsDomain::open(const std::vector<Adapter>& rails, const Settings& settings) {
   return std::make_unique<OpenDomain>(rails.front(), settings);
