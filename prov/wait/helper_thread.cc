@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "base/os/compat.h"
 #include "base/os/fork.h"
 #include "base/os/thread.h"
 #include "engine/engine.h"

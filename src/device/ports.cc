@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/os/compat.h"
 #include "base/os/system.h"
 #include "device/fork_safety.h"
 #include "memory/proc_file.h"

@@ -11,6 +11,8 @@
 #include <cstdio>
 #include <tuple>
 
+#include "base/os/compat.h"
+
 namespace pinion {
 namespace {
 

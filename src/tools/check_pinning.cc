@@ -12,6 +12,7 @@
 #include <cerrno>
 
 #include "base/error.h"
+#include "base/os/compat.h"
 #include "base/os/system.h"
 #include "tools/advice.h"
 #include "tools/doctor_report.h"

@@ -13,6 +13,7 @@
 #include <algorithm>
 
 #include "api/transfers.h"
+#include "base/os/compat.h"
 
 namespace pinion::test {
 namespace {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/os/compat.h"
 #include "base/os/system.h"
 #include "link/local/doorbell.h"
 #include "link/local/exposure_table.h"

@@ -15,6 +15,7 @@
 #include <string_view>
 
 #include "base/os/cancel_state.h"
+#include "base/os/compat.h"
 #include "base/os/system.h"
 #include "link/local/shared_memory.h"
 

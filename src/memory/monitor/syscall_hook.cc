@@ -8,6 +8,7 @@
 
 #include <span>
 
+#include "base/os/compat.h"
 #include "memory/monitor/tripwire.h"
 #include "memory/monitor/unmap_log.h"
 

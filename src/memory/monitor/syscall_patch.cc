@@ -316,6 +316,8 @@ Diversion divert_memory_calls(Diverted calls, long (*hook)(const SystemCall& cal
 
 #include <cerrno>
 
+#include "base/os/compat.h"
+
 namespace pinion {
 
 long call_kernel(const SystemCall& call) noexcept {

@@ -16,6 +16,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/os/compat.h"
 #include "base/os/system.h"
 #include "base/os/thread.h"
 #include "memory/monitor/guard_page_hooks.h"
@@ -43,14 +44,13 @@ constexpr const char* newer_kernel = "it needs Linux 5.15, or a kernel with its 
 // A seccomp profile or a sysctl may deny the system call to a process that has been given the device.
 int create_userfaultfd() {
   constexpr int flags = O_CLOEXEC | O_NONBLOCK;
-  constexpr unsigned long new_userfaultfd = _IO(0xaa, 0);  // USERFAULTFD_IOC_NEW, which older headers lack
   long fd = syscall(SYS_userfaultfd, flags | UFFD_USER_MODE_ONLY);
   if (fd < 0 && errno == EINVAL) fd = syscall(SYS_userfaultfd, flags);
   if (fd >= 0) return static_cast<int>(fd);
   const int error = errno;
   const Uncancellable uncancellable;
   if (const FileDescriptor device{open("/dev/userfaultfd", O_RDWR | O_CLOEXEC)})
-    fd = ioctl(device.get(), new_userfaultfd, flags | UFFD_USER_MODE_ONLY);
+    fd = ioctl(device.get(), USERFAULTFD_IOC_NEW, flags | UFFD_USER_MODE_ONLY);
   if (fd >= 0) return static_cast<int>(fd);
   fail("the userfaultfd system call", error,
        "allow it in the container's seccomp profile or the unit's SystemCallFilter, or give access to "

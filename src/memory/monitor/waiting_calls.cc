@@ -7,6 +7,7 @@
 
 #include <cstdio>
 
+#include "base/os/compat.h"
 #include "memory/monitor/syscall_hook.h"
 #include "memory/monitor/unmap_log.h"
 #include "memory/proc_file.h"

@@ -18,6 +18,7 @@
 
 #include "api/harness/channel.h"
 #include "api/harness/process.h"
+#include "base/os/compat.h"
 
 namespace pinion::test {
 namespace {

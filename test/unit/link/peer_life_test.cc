@@ -6,6 +6,7 @@
 
 #include <csignal>
 
+#include "base/os/compat.h"
 #include "base/os/system.h"
 #include "test/unit/link/link_fixture.h"
 

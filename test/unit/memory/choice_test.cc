@@ -15,6 +15,7 @@
 
 #include "api/memory_privileges.h"
 #include "base/error.h"
+#include "base/os/compat.h"
 #include "memory/monitor/patched_code.h"
 #include "memory/monitor/self_test.h"
 #include "memory/monitor/syscall_patch.h"

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <thread>
 
+#include "base/os/compat.h"
 #include "memory/mappings.h"
 #include "memory/monitor/syscall_patch.h"
 #include "unit/memory/monitors.h"

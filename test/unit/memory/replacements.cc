@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 #include <sys/utsname.h>
 
+#include "base/os/compat.h"
 #include "memory/monitor/patched_code.h"
 #include "memory/monitor/syscall_patch.h"
 

@@ -9,6 +9,7 @@
 #include <semaphore>
 #include <thread>
 
+#include "base/os/compat.h"
 #include "memory/monitor/unmap_log.h"
 #include "unit/memory/monitors.h"
 #include "unit/memory/replacements.h"

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <vector>
 
+#include "base/os/compat.h"
 #include "memory/cache/registration_cache.h"
 #include "unit/memory/registrars.h"
 
