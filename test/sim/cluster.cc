@@ -15,6 +15,7 @@ namespace {
 constexpr uint16_t first_port = 7000;
 constexpr uint64_t longest_step_ns = 100 * millisecond_ns;
 constexpr unsigned polls_per_clock_read = 16;  // of the engine
+constexpr unsigned steady_steps = 8;
 constexpr size_t crowd = 16;
 constexpr size_t most_distinct_warnings = 300;
 
@@ -64,14 +65,14 @@ Cluster::~Cluster() {
   set_log_sink(nullptr);
 }
 
-Seat& Cluster::add_empty(Node& node) {
-  Address address = node.ip;
+Seat& Cluster::add_empty(Node& node, size_t home) {
+  Address address = node.nics.at(home).ip;
   address.port = static_cast<uint16_t>(first_port + seats.size());
-  return seats.emplace_back(Seat{seats.size(), node, address});
+  return seats.emplace_back(Seat{seats.size(), node, address, nullptr, home});
 }
 
-Seat& Cluster::add(Node& node) {
-  Seat& seat = add_empty(node);
+Seat& Cluster::add(Node& node, size_t home) {
+  Seat& seat = add_empty(node, home);
   start(seat);
   return seat;
 }
@@ -139,7 +140,12 @@ void Cluster::check_budget(const Rank& rank) {
 // Steps are microseconds while the ranks are busy, and grow while they wait.
 void Cluster::step() {
   const RunAs simulator(nullptr);
-  const uint64_t longest = std::min(longest_step_ns, (4 * microsecond_ns) << std::min(idle_steps_, 20U));
+  // Where time is measured, they stay short while data is on a wire and for a little after.
+  if (world.now() < world.wires_busy_until_ns) idle_steps_ = 0;
+  const uint64_t shortest = (world.is_steady() ? 2 : 4) * microsecond_ns;
+  const unsigned doublings =
+      world.is_steady() ? std::max(idle_steps_, steady_steps) - steady_steps : idle_steps_;
+  const uint64_t longest = std::min(longest_step_ns, shortest << std::min(doublings, 20U));
   world.advance(world.random.between(longest / 4, longest));
   bool busy = false;
   const bool timers_are_due = world.now() >= next_timers_ns_;

@@ -30,9 +30,12 @@ class Cluster {
   ~Cluster();
 
   // A seat with a running rank, on a new node or beside others.
-  Seat& add(const Profile& profile = mlx5_like) { return add(world.add_node(profile)); }
-  Seat& add(Node& node);
-  Seat& add_empty(Node& node);
+  Seat& add(const Profile& profile = mlx5_like, size_t rails = 1, Wiring wiring = Wiring::shared) {
+    return add(world.add_node(profile, rails, wiring));
+  }
+  // Its address is that of the node's device number `home`.
+  Seat& add(Node& node, size_t home = 0);
+  Seat& add_empty(Node& node, size_t home = 0);
   void start(Seat& seat);
   void close(Seat& seat);
   void kill(Seat& seat);

@@ -5,6 +5,16 @@
 
 namespace pinion::sim {
 
+std::vector<Adapter> rails_of(const Node& node, size_t home) {
+  std::vector<Adapter> rails;
+  for (const Nic& nic : node.nics) {
+    if (nic.removed) continue;
+    rails.insert(&nic == &node.nics[home] ? rails.begin() : rails.end(),
+                 {.device = nic.name, .addresses = {nic.ip}, .subnets = {nic.subnet}});
+  }
+  return rails;
+}
+
 Window::Window(Rank& rank, size_t length, Access access, bool counted, bool pinned)
     : owner(rank), memory(rank.buffers, length) {
   const Rank::Entry entry(owner);
@@ -39,7 +49,7 @@ Rank::Rank(Seat& place, const Settings& chosen, MrMode mode, Arena& arena)
       buffers(arena, process),
       regions_(mode) {
   const Entry entry(*this);
-  domain_ = VerbsDomain::open({{.device = device_name, .addresses = {seat.node.ip}}}, settings);
+  domain_ = VerbsDomain::open(rails_of(seat.node, seat.home), settings);
   LinkSet links{.name = seat.address};
   links.links.push_back(domain_->open_link(links.name));
   engine_ = Engine::create(std::move(links), settings, addresses, regions_,

@@ -21,7 +21,11 @@ struct Seat {
   Node& node;
   Address address;
   Rank* rank = nullptr;
+  size_t home = 0;  // which of the node's devices has the address
 };
+
+// The node's devices that have not been removed, with `home` first.
+std::vector<Adapter> rails_of(const Node& node, size_t home = 0);
 
 // Memory that peers may reach, as after fi_mr_reg.
 class Window {
@@ -55,9 +59,7 @@ class Rank {
   // Closes the endpoint, then its regions and its domain.
   void close();
   [[nodiscard]] bool is_open() const { return engine_ != nullptr; }
-  [[nodiscard]] bool can_run() const {
-    return is_open() && !in_call_ && process.state == Process::State::running;
-  }
+  [[nodiscard]] bool can_run() const { return is_open() && !in_call_ && process.runs(); }
 
   // Runs `action` on the engine as this process.
   template <class Action>

@@ -70,7 +70,7 @@ bool sim::run_control_threads() {
     const auto found = watches().find(fd);
     if (found == watches().end() || found->second.paused) continue;
     const Watch watch = found->second;
-    if (watch.process->state != Process::State::running) continue;
+    if (!watch.process->runs()) continue;
     busy = true;
     if (world().random.chance(0.5)) continue;
     watch.process->stir();

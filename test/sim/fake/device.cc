@@ -18,23 +18,33 @@ constexpr size_t page_bytes = 4096;
 constexpr uint32_t rkey_flip = 0x8000'0000;
 
 Context& context_of(ibv_context* context) { return static_cast<Context&>(*context); }
-Node& node_of(ibv_context* context) { return context_of(context).process->node; }
+
+// Four lanes of the fastest kind that the rate allows.
+uint8_t lane_speed(unsigned gigabits) {
+  constexpr std::pair<unsigned, uint8_t> speeds[] = {{400, 128}, {200, 64}, {100, 32},
+                                                     {56, 16},   {40, 4},   {20, 2}};
+  for (const auto& [rate, code] : speeds) {
+    if ((gigabits == 0 ? 100 : gigabits) >= rate) return code;
+  }
+  return 1;
+}
 
 void unpin(MemoryRegion& region) {
-  Node& node = region.process->node;
+  Nic& nic = *region.nic;
   // An adapter finishes the writes that it has acknowledged before it gives up their key.
   if (region.unplaced_writes != 0) {
     for (const auto& [serial, object] : region.process->objects) {
       if (auto* pair = dynamic_cast<QueuePair*>(object)) pair->place_all();
     }
   }
-  if (region.pinned_bytes != 0) node.regions.erase(region.lkey);
-  node.pinned_bytes -= std::exchange(region.pinned_bytes, 0);
+  if (region.pinned_bytes != 0) nic.regions.erase(region.lkey);
+  nic.pinned_bytes -= std::exchange(region.pinned_bytes, 0);
 }
 
 ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, uint64_t iova, unsigned access) {
   auto& domain = as<ProtectionDomain>(pd);
-  Node& node = domain.process->node;
+  Nic& nic = *domain.nic;
+  if (nic.removed) return null_with(EIO);
   const bool remotely_writable = (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0;
   if (remotely_writable && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
     return null_with(misuse(EINVAL, "ibv_reg_mr: remote write access needs local write access"));
@@ -44,14 +54,13 @@ ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, uint64_t iova,
   const uintptr_t first_page = start - start % page_bytes;
   const size_t bytes = (start + length - first_page + page_bytes - 1) / page_bytes * page_bytes;
   if (msync(reinterpret_cast<void*>(first_page), bytes, MS_ASYNC) != 0) return null_with(EFAULT);
-  if (node.regions.size() >= node.profile.max_keys ||
-      bytes > node.profile.max_pinned_bytes - node.pinned_bytes ||
+  if (nic.regions.size() >= nic.profile.max_keys || bytes > nic.profile.max_pinned_bytes - nic.pinned_bytes ||
       world().random.chance(world().faults.registration_failure)) {
     ++world().totals.failed_registrations;
     return null_with(ENOMEM);
   }
 
-  auto& region = create<MemoryRegion, ibv_mr>(*domain.process);
+  auto& region = create<MemoryRegion, ibv_mr>(*domain.process, &nic);
   region.context = pd->context;
   region.pd = pd;
   region.addr = address;
@@ -61,18 +70,18 @@ ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, uint64_t iova,
   region.pinned_bytes = bytes;
   do {
     region.lkey = static_cast<uint32_t>(world().random.between(1, rkey_flip - 1));
-  } while (!node.regions.try_emplace(region.lkey, &region).second);
+  } while (!nic.regions.try_emplace(region.lkey, &region).second);
   region.rkey = region.lkey ^ rkey_flip;
-  node.pinned_bytes += bytes;
+  nic.pinned_bytes += bytes;
   ++domain.users;
   return &region;
 }
 
 }  // namespace
 
-MemoryRegion* region_by_rkey(Node& node, uint32_t rkey) {
-  const auto found = node.regions.find(rkey ^ rkey_flip);
-  return found == node.regions.end() ? nullptr : found->second;
+MemoryRegion* region_by_rkey(Nic& nic, uint32_t rkey) {
+  const auto found = nic.regions.find(rkey ^ rkey_flip);
+  return found == nic.regions.end() ? nullptr : found->second;
 }
 
 bool MemoryRegion::is_stale(uint64_t address, uint64_t bytes) const {
@@ -82,11 +91,12 @@ bool MemoryRegion::is_stale(uint64_t address, uint64_t bytes) const {
 
 void MemoryRegion::on_process_death() { unpin(*this); }
 
-Context::Context(Process& owner) : ibv_context{} {
+Context::Context(Process& owner, Nic& opened) : ibv_context{} {
+  own_device.nic = nic = &opened;
   process = &owner;
   own_device.node_type = IBV_NODE_CA;
   own_device.transport_type = IBV_TRANSPORT_IB;
-  std::string_view(device_name).copy(own_device.name, sizeof own_device.name - 1);
+  opened.name.copy(own_device.name, sizeof own_device.name - 1);
   std::string_view("/nonexistent").copy(own_device.ibdev_path, sizeof own_device.ibdev_path - 1);
   device = &own_device;
   cmd_fd = -1;
@@ -95,14 +105,26 @@ Context::Context(Process& owner) : ibv_context{} {
   install_queue_operations(ops);
 }
 
-void Context::raise(ibv_event_type type, QueuePair& queue_pair) {
-  events.push_back({.element = {.qp = &queue_pair}, .event_type = type});
+void Context::raise(ibv_event_type type, QueuePair* queue_pair) {
+  if (nic->removed) return;
+  ibv_async_event& event =
+      events.emplace_back(ibv_async_event{.element = {.qp = queue_pair}, .event_type = type});
+  if (queue_pair == nullptr) event.element.port_num = 1;
   readiness.set(true);
 }
 
-Context& cm_context_of(Process& process) {
-  if (!process.cm_context) process.cm_context = std::make_shared<Context>(process);
-  return *process.cm_context;
+bool names_queue_pair(const ibv_async_event& event) {
+  const ibv_event_type type = event.event_type;
+  return type != IBV_EVENT_DEVICE_FATAL && type != IBV_EVENT_PORT_ERR && type != IBV_EVENT_PORT_ACTIVE &&
+         type != IBV_EVENT_GID_CHANGE;
+}
+
+Context& cm_context_of(Process& process, const Nic& nic) {
+  if (process.cm_contexts.empty()) {
+    for (Nic& each : process.node.nics)
+      process.cm_contexts.push_back(std::make_shared<Context>(process, each));
+  }
+  return **std::ranges::find(process.cm_contexts, &nic, [](const auto& context) { return context->nic; });
 }
 
 ibv_gid gid_of(const Address& ip) {
@@ -129,8 +151,14 @@ using namespace pinion::sim;
 
 ibv_device** ibv_get_device_list(int* num_devices) {
   const Call call;
-  if (num_devices != nullptr) *num_devices = 1;
-  return new ibv_device* [2] { cm_context_of(call.process()).device, nullptr };
+  Process& process = call.process();
+  auto** list = new ibv_device*[process.node.nics.size() + 1]();
+  int count = 0;
+  for (const Nic& nic : process.node.nics) {
+    if (!nic.removed) list[count++] = cm_context_of(process, nic).device;
+  }
+  if (num_devices != nullptr) *num_devices = count;
+  return list;
 }
 
 void ibv_free_device_list(ibv_device** list) {
@@ -140,9 +168,11 @@ void ibv_free_device_list(ibv_device** list) {
 
 const char* ibv_get_device_name(ibv_device* device) { return device->name; }
 
-ibv_context* ibv_open_device(ibv_device* /*device*/) {
+ibv_context* ibv_open_device(ibv_device* device) {
   const Call call;
-  const auto context = std::make_shared<Context>(call.process());
+  Nic& nic = *static_cast<ListedDevice*>(device)->nic;
+  if (nic.removed) return null_with(ENODEV);
+  const auto context = std::make_shared<Context>(call.process(), nic);
   world().adopt(static_cast<ibv_context*>(context.get()), context, call.process(), Context::name);
   return context.get();
 }
@@ -155,7 +185,8 @@ int ibv_close_device(ibv_context* context) {
 }
 
 int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
-  const Profile& profile = node_of(context).profile;
+  if (nic_of(context).removed) return EIO;
+  const Profile& profile = nic_of(context).profile;
   ibv_device_attr& out = *device_attr = {};
   out.max_mr_size = UINT64_MAX;
   out.page_size_cap = page_bytes;
@@ -178,21 +209,27 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
 }
 
 int ibv_query_port(ibv_context* context, uint8_t port_num, _compat_ibv_port_attr* port_attr) {
+  const Nic& nic = nic_of(context);
+  if (nic.removed) return EIO;
   if (port_num != 1) return EINVAL;
   auto& out = *reinterpret_cast<ibv_port_attr*>(port_attr);
-  out.state = IBV_PORT_ACTIVE;
+  out.state = nic.port_is_down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
+  out.lid = nic.lid;
+  out.active_width = 2;
+  out.active_speed = lane_speed(nic.profile.gigabits);
   out.max_mtu = IBV_MTU_4096;
   out.active_mtu = IBV_MTU_1024;
   out.gid_tbl_len = gid_table_length;
-  out.max_msg_sz = node_of(context).profile.max_message_bytes;
+  out.max_msg_sz = nic.profile.max_message_bytes;
   out.pkey_tbl_len = 1;
-  out.link_layer = IBV_LINK_LAYER_ETHERNET;
+  out.link_layer = nic.profile.is_infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
   return 0;
 }
 
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
   const Call call;
-  auto& domain = create<ProtectionDomain, ibv_pd>(*context_of(context).process);
+  if (nic_of(context).removed) return null_with(EIO);
+  auto& domain = create<ProtectionDomain, ibv_pd>(*context_of(context).process, &nic_of(context));
   domain.context = context;
   return &domain;
 }
@@ -200,8 +237,7 @@ ibv_pd* ibv_alloc_pd(ibv_context* context) {
 int ibv_dealloc_pd(ibv_pd* pd) {
   const Call call;
   if (as<ProtectionDomain>(pd).users != 0) return misuse(EBUSY, "ibv_dealloc_pd: the domain is in use");
-  world().release(pd);
-  return 0;
+  return release(pd, as<ProtectionDomain>(pd));
 }
 
 ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, size_t length, int access) {
@@ -220,8 +256,7 @@ int ibv_dereg_mr(ibv_mr* mr) {
   const Call call;
   unpin(as<MemoryRegion>(mr));
   --as<ProtectionDomain>(mr->pd).users;
-  world().release(mr);
-  return 0;
+  return release(mr, as<MemoryRegion>(mr));
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
@@ -231,13 +266,13 @@ int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
   *event = self.events.front();
   self.events.pop_front();
   self.readiness.set(!self.events.empty());
-  ++as<QueuePair>(event->element.qp).unacknowledged_events;
+  if (names_queue_pair(*event)) ++as<QueuePair>(event->element.qp).unacknowledged_events;
   return 0;
 }
 
 void ibv_ack_async_event(ibv_async_event* event) {
   const Exclusive exclusive;
-  --as<QueuePair>(event->element.qp).unacknowledged_events;
+  if (names_queue_pair(*event)) --as<QueuePair>(event->element.qp).unacknowledged_events;
 }
 
 ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
@@ -246,6 +281,7 @@ extern "C" int ibv_dontfork_range(void* /*base*/, size_t /*size*/) { return 0; }
 extern "C" int ibv_dofork_range(void* /*base*/, size_t /*size*/) { return 0; }
 
 const char* ibv_event_type_str(ibv_event_type event) {
+  if (event == IBV_EVENT_DEVICE_FATAL) return "local catastrophic error";
   return event == IBV_EVENT_QP_LAST_WQE_REACHED ? "last WQE reached" : "work queue error";
 }
 

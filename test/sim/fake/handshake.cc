@@ -1,5 +1,7 @@
 #include "test/sim/fake/handshake.h"
 
+#include <endian.h>
+
 #include <algorithm>
 
 namespace pinion::sim {
@@ -16,15 +18,17 @@ CmId* find_id(uint64_t serial) {
   return found == world().cm_ids.end() ? nullptr : found->second;
 }
 
-CmId* listener_at(Node& node, uint16_t port) {
-  const auto found = node.ports.find(port);
-  return found != node.ports.end() && found->second->state == CmId::State::listening ? found->second
-                                                                                     : nullptr;
+CmId* listener_at(const Node& node, const Address& name) {
+  for (auto [entry, end] = node.ports.equal_range(name.port); entry != end; ++entry) {
+    CmId& id = *entry->second;
+    if (id.state == CmId::State::listening && (id.local.is_wildcard() || id.local.same_ip(name))) return &id;
+  }
+  return nullptr;
 }
 
 // Before the reply, the passive side is known only by the request that made it.
-CmId* child_of(Node& node, uint16_t port, uint64_t requester) {
-  const CmId* listener = listener_at(node, port);
+CmId* child_of(const Node& node, const Address& name, uint64_t requester) {
+  const CmId* listener = listener_at(node, name);
   if (listener == nullptr) return nullptr;
   const auto child = listener->children.find(requester);
   return child == listener->children.end() ? nullptr : find_id(child->second);
@@ -32,14 +36,15 @@ CmId* child_of(Node& node, uint16_t port, uint64_t requester) {
 
 void deliver(const CmMessage& message);
 
-void post(CmMessage message) {
-  if (!world().node_at(message.source)->reachable) return;
+void post(CmMessage message, uint64_t delay_ns = 0) {
+  const Nic* from = world().nic_at(message.source);
+  if (from == nullptr || !from->carries() || !from->has_route_to(message.destination)) return;
   if (world().random.chance(world().faults.handshake_loss)) {
     ++world().totals.lost_handshakes;
     return;
   }
   // Slower than data, and in no particular order.
-  world().schedule(10 * world().latency(), [message = std::move(message)] { deliver(message); });
+  world().schedule(delay_ns + 10 * world().latency(), [message = std::move(message)] { deliver(message); });
 }
 
 void answer_for_nobody(const CmMessage& message, Type type, int reason) {
@@ -52,10 +57,11 @@ void answer_for_nobody(const CmMessage& message, Type type, int reason) {
 }
 
 void deliver(const CmMessage& message) {
-  Node* node = world().node_at(message.destination);
-  if (node == nullptr || !node->reachable) return;
-  CmId* id = message.to != 0 ? find_id(message.to) : child_of(*node, message.destination.port, message.from);
-  if (id == nullptr && message.type == Type::request) id = listener_at(*node, message.destination.port);
+  const Nic* nic = world().nic_at(message.destination);
+  if (nic == nullptr || !nic->carries() || (message.lid != 0 && message.lid != nic->lid)) return;
+  if (message.type == Type::request && !nic->has_address) return;
+  CmId* id = message.to != 0 ? find_id(message.to) : child_of(nic->node, message.destination, message.from);
+  if (id == nullptr && message.type == Type::request) id = listener_at(nic->node, message.destination);
   if (id != nullptr) {
     id->receive(message);
   } else if (message.type == Type::request) {
@@ -90,8 +96,37 @@ void CmId::set_addresses(const Address& own, const Address& far) {
   route.addr.dst_storage = far.to_sockaddr();
   route.addr.addr.ibaddr = {.sgid = gid_of(own), .dgid = gid_of(far), .pkey = 0xffff};
   if (own.is_wildcard()) return;
-  verbs = &cm_context_of(*process);
+  for (Nic& each : process->node.nics) {
+    if (own.same_ip(each.ip) || own.same_ip(each.link_local())) nic = &each;
+  }
+  verbs = &cm_context_of(*process, *nic);
   port_num = 1;
+}
+
+void CmId::set_path() {
+  const Nic* far = world().nic_at(remote);
+  constexpr uint8_t exactly = 2;
+  path = {.dgid = gid_of(remote),
+          .sgid = gid_of(local),
+          .dlid = htobe16(far != nullptr ? far->lid : 0),
+          .slid = htobe16(nic->lid),
+          .reversible = 1,
+          .numb_path = 1,
+          .pkey = 0xffff,
+          .mtu_selector = exactly,
+          .mtu = IBV_MTU_1024,
+          .rate_selector = exactly,
+          .rate = IBV_RATE_100_GBPS,
+          .packet_life_time_selector = exactly,
+          .packet_life_time = 18};
+  route.path_rec = &path;
+  route.num_paths = 1;
+}
+
+// The kernel destroys its own half, so no call but rdma_destroy_id works any more.
+void CmId::on_device_removal() {
+  abandon();
+  report(RDMA_CM_EVENT_DEVICE_REMOVAL);
 }
 
 void CmId::report(rdma_cm_event_type type, int status, const Offer* offer) {
@@ -114,7 +149,8 @@ void CmId::report(rdma_cm_event_type type, int status, const Offer* offer) {
 
 void CmId::send(Type type, int reason) {
   if (process->dead()) return;
-  post({type, serial, remote_serial, local, remote, own_offer, reason});
+  post({type, serial, remote_serial, local, remote, own_offer, reason, be16toh(path.dlid)},
+       std::max(process->blocked_until_ns, world().now()) - world().now());
 }
 
 void CmId::send_until_answered(Type type, State waiting) {
@@ -141,10 +177,11 @@ void CmId::end_after_timewait() {
 }
 
 void CmId::receive_request(const CmMessage& message) {
-  if (!local.is_wildcard() && !local.same_ip(message.destination)) {
-    return answer_for_nobody(message, Type::reject, reject_no_listener);
+  // ucma fails the event, and the kernel then destroys the new identifier, which rejects without data.
+  if (free_backlog == 0) {
+    ++world().totals.backlog_rejections;
+    return answer_for_nobody(message, Type::reject, reject_by_consumer);
   }
-  if (free_backlog == 0) return;  // dropped, so that its sender tries again
   --free_backlog;
   CmId& child = create_cm_id(as<EventChannel>(channel), context);
   children[message.from] = child.serial;
@@ -154,6 +191,7 @@ void CmId::receive_request(const CmMessage& message) {
   child.remote_serial = message.from;
   child.remote_offer = message.offer;
   child.set_addresses(message.destination, message.source);
+  child.set_path();
   child.report(RDMA_CM_EVENT_CONNECT_REQUEST, 0, &message.offer);
 }
 
@@ -205,8 +243,8 @@ void CmId::establish() {
 }
 
 void CmId::mark_queue_pair(bool awaiting_established) {
-  const auto found = process->node.queue_pairs.find(own_offer.parameters.qp_num);
-  if (found != process->node.queue_pairs.end()) found->second->awaiting_established = awaiting_established;
+  const auto found = nic->queue_pairs.find(own_offer.parameters.qp_num);
+  if (found != nic->queue_pairs.end()) found->second->awaiting_established = awaiting_established;
 }
 
 void CmId::abandon() {
@@ -230,7 +268,11 @@ void CmId::abandon() {
       break;
   }
   state = State::ended;
-  if (std::exchange(holds_port, false)) process->node.ports.erase(local.port);
+  if (std::exchange(holds_port, false)) {
+    auto entry = process->node.ports.lower_bound(local.port);
+    while (entry->second != this) ++entry;
+    process->node.ports.erase(entry);
+  }
   leave_listener();
   world().cm_ids.erase(serial);
 }

@@ -22,6 +22,7 @@ struct CmMessage {
   Address source, destination;
   Offer offer;
   int reason = 0;
+  uint16_t lid = 0;  // of the destination, as the sender has it; 0 if it answers
 };
 
 struct CmEvent : Object, rdma_cm_event {
@@ -56,12 +57,15 @@ struct CmId : Object, rdma_cm_id {
   };
 
   void on_process_death() override { abandon(); }
+  void on_device_removal();
   // Tells the peer whatever the state calls for, and gives up the port.
   void abandon();
   void destroy();
   void leave_listener();
   void attach(EventChannel& events);
   void set_addresses(const Address& own, const Address& far);
+  // Fills in route.path_rec, as the subnet manager would now.
+  void set_path();
   void report(rdma_cm_event_type type, int status = 0, const Offer* offer = nullptr);
   void send(CmMessage::Type type, int reason = 0);
   // Enters `waiting`, and repeats the message for as long as that lasts or until the retries run out.
@@ -73,6 +77,7 @@ struct CmId : Object, rdma_cm_id {
 
   State state = State::idle;
   Address local, remote;
+  ibv_sa_path_rec path{};
   bool holds_port = false, is_passive = false;
   uint64_t remote_serial = 0;
   Offer own_offer, remote_offer;

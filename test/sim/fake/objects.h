@@ -37,15 +37,22 @@ class Call {
   RunAs scope_;
 };
 
+struct ListedDevice : ibv_device {
+  Nic* nic;
+};
+
 struct Context : Object, ibv_context {
   static constexpr const char* name = "device context";
-  explicit Context(Process& owner);
-  void raise(ibv_event_type type, QueuePair& queue_pair);
+  Context(Process& owner, Nic& opened);
+  // Without a queue pair, it is about the port or the device.
+  void raise(ibv_event_type type, QueuePair* queue_pair = nullptr);
 
-  ibv_device own_device{};
+  ListedDevice own_device{};
   Readiness readiness;
   Queue<ibv_async_event> events;
 };
+
+bool names_queue_pair(const ibv_async_event& event);
 
 struct ProtectionDomain : Object, ibv_pd {
   static constexpr const char* name = "protection domain";
@@ -119,8 +126,16 @@ struct Send {
   uint64_t length = 0;
   uint64_t number = 0;
   ibv_wc_status status = IBV_WC_SUCCESS;
-  bool answered = false;  // a read whose data has arrived
+  bool answered = false;    // a read whose data has arrived
+  uint64_t arrival_ns = 0;  // of its data, once that has been given time on the wire
 
+  [[nodiscard]] bool is_write() const {
+    return request.opcode == IBV_WR_RDMA_WRITE || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  }
+  [[nodiscard]] bool has_immediate() const {
+    return request.opcode == IBV_WR_SEND_WITH_IMM || request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  }
+  [[nodiscard]] bool takes_receive() const { return request.opcode == IBV_WR_SEND || has_immediate(); }
   [[nodiscard]] bool is_read() const { return request.opcode == IBV_WR_RDMA_READ; }
   [[nodiscard]] bool is_inline() const { return (request.send_flags & IBV_SEND_INLINE) != 0; }
 };
@@ -128,6 +143,7 @@ struct Send {
 // What a responder has acknowledged but not yet written to memory.
 struct Placement {
   Bytes data;
+  uint64_t number = 0;             // of its request
   MemoryRegion* region = nullptr;  // of a write
   uint64_t address = 0;
   std::optional<Receive> receive;
@@ -151,6 +167,7 @@ struct QueuePair : Object, ibv_qp {
   void flush_soon();
   void place_all();
   void fail_oldest(ibv_wc_status status);
+  void on_device_removal();
 
   // `ibv_qp::state` is only what the library last saw; the adapter's state is here.
   ibv_qp_attr attributes{};
@@ -162,6 +179,7 @@ struct QueuePair : Object, ibv_qp {
   bool awaiting_established = false, first_packet_reported = false;
 
  private:
+  [[nodiscard]] QueuePair* counterpart();
   [[nodiscard]] QueuePair* responder();
   [[nodiscard]] bool path_is_up();
   void transmit();
@@ -181,11 +199,17 @@ struct QueuePair : Object, ibv_qp {
   [[nodiscard]] uint64_t ack_timeout_ns();
   [[nodiscard]] MemoryRegion* remote_region(const Send& send, unsigned access);
   [[nodiscard]] bool check_pieces(const Pieces& pieces, unsigned access, const char* use);
+  [[nodiscard]] bool hangs();
+  void leave_requests_in_fabric();
+  void receive_late(const std::vector<Send>& requests);
+  void note_acknowledged(const Send& send);
 
+  Nic* far_ = nullptr;
+  uint64_t received_through_ = 0, acknowledged_through_ = 0;  // the numbers of the peer's requests
   Queue<Placement> placements_;
   bool transmitting_ = false, acknowledging_ = false, placing_ = false;
   bool flushing_sends_ = false, flushing_receives_ = false;
-  bool halted_ = false, last_receive_reported_ = false;
+  bool halted_ = false, hung_ = false, last_receive_reported_ = false;
   unsigned timeouts_ = 0, ack_timeouts_ = 0, not_ready_count_ = 0, reads_in_flight_ = 0;
 };
 
@@ -196,17 +220,27 @@ inline constexpr int link_local_gid_index = 0, routable_gid_index = 1, gid_table
 ibv_gid gid_of(const Address& ip);
 Address ip_of(const ibv_gid& gid);
 
-MemoryRegion* region_by_rkey(Node& node, uint32_t rkey);
+MemoryRegion* region_by_rkey(Nic& nic, uint32_t rkey);
 Bytes gather(const Pieces& pieces);
-Context& cm_context_of(Process& process);
+Context& cm_context_of(Process& process, const Nic& nic);
 void install_queue_operations(ibv_context_ops& operations);
 
 template <class T, class Handle>
-T& create(Process& process) {
+T& create(Process& process, Nic* nic = nullptr) {
   auto object = std::make_shared<T>();
   static_cast<Handle&>(*object) = {};
+  object->nic = nic;
   world().adopt(static_cast<Handle*>(object.get()), object, process, T::name);
   return *object;
+}
+
+inline Nic& nic_of(ibv_context* context) { return *static_cast<Context*>(context)->nic; }
+
+// The kernel has destroyed the objects of a removed device, and libibverbs reports that as a failure.
+inline int release(const void* handle, const Object& object) {
+  const bool is_gone = object.nic->removed.has_value();
+  world().release(handle);
+  return is_gone ? EIO : 0;
 }
 
 template <class T, class Handle>

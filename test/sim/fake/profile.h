@@ -6,7 +6,7 @@
 
 namespace pinion::sim {
 
-inline constexpr const char* device_name = "sim0";
+inline constexpr const char* device_name = "sim0";  // of a node's first device; then sim1 and so on
 
 // The defaults resemble a ConnectX adapter under the mlx5 driver.
 struct Profile {
@@ -24,9 +24,15 @@ struct Profile {
   // The adapter reports neither of these, as with a translation table that runs out.
   size_t max_keys = SIZE_MAX;
   size_t max_pinned_bytes = SIZE_MAX;
+  unsigned gigabits = 0;                // a second, each way; with 0, transfers take no time
+  uint64_t queue_pair_creation_ns = 0;  // the firmware makes one at a time, and the caller waits
+  int max_backlog = 1024;               // the kernel's
+  bool is_infiniband = false;           // RoCE asks no subnet manager
 };
 
 inline constexpr Profile mlx5_like{};
+
+inline constexpr Profile infiniband{.name = "infiniband", .is_infiniband = true};
 
 // Resembles an Intel E810.
 inline constexpr Profile no_srq{.name = "no_srq",

@@ -60,6 +60,7 @@ const char* fault_in(const ibv_qp_attr& wanted, int mask, const Profile& profile
 }
 
 void free_slots(const CompletionQueue::Entry& entry) {
+  if (entry.queue_pair == nullptr) return;
   if (entry.is_receive) {
     --entry.queue_pair->receives().used_slots;
   } else {
@@ -92,7 +93,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** bad) {
   const Call call;
   auto& pair = as<QueuePair>(qp);
   for (; request != nullptr; request = request->next) {
-    if (const int error = pair.post(*request)) {
+    if (const int error = pair.nic->refuses_posts ? EIO : pair.post(*request)) {
       *bad = request;
       return error;
     }
@@ -118,22 +119,30 @@ int post_srq_recv(ibv_srq* srq, ibv_recv_wr* request, ibv_recv_wr** bad) {
 }
 
 void leave_adapter(QueuePair& pair) {
-  Node& node = pair.process->node;
-  const auto found = node.queue_pairs.find(pair.qp_num);
-  if (found == node.queue_pairs.end() || found->second != &pair) return;
-  node.queue_pairs.erase(found);
-  node.free_queue_pair_numbers.push_back(pair.qp_num);
+  Nic& nic = *pair.nic;
+  const auto found = nic.queue_pairs.find(pair.qp_num);
+  if (found == nic.queue_pairs.end() || found->second != &pair) return;
+  nic.queue_pairs.erase(found);
+  nic.free_queue_pair_numbers.push_back(pair.qp_num);
 }
 
 // Numbers are used again at once.
 void join_adapter(QueuePair& pair) {
-  Node& node = pair.process->node;
-  pair.qp_num = first_queue_pair_number + static_cast<uint32_t>(node.queue_pairs.size());
-  if (!node.free_queue_pair_numbers.empty()) {
-    pair.qp_num = node.free_queue_pair_numbers.back();
-    node.free_queue_pair_numbers.pop_back();
+  Nic& nic = *pair.nic;
+  pair.qp_num = first_queue_pair_number + static_cast<uint32_t>(nic.queue_pairs.size());
+  if (!nic.free_queue_pair_numbers.empty()) {
+    pair.qp_num = nic.free_queue_pair_numbers.back();
+    nic.free_queue_pair_numbers.pop_back();
   }
-  node.queue_pairs[pair.qp_num] = &pair;
+  nic.queue_pairs[pair.qp_num] = &pair;
+  nic.most_queue_pairs = std::max(nic.most_queue_pairs, nic.queue_pairs.size());
+}
+
+void wait_for_firmware(Process& process, Nic& nic) {
+  if (nic.profile.queue_pair_creation_ns == 0) return;
+  process.blocked_until_ns = nic.firmware_free_ns =
+      std::max({world().now(), process.blocked_until_ns, nic.firmware_free_ns}) +
+      nic.profile.queue_pair_creation_ns;
 }
 
 }  // namespace
@@ -194,6 +203,7 @@ void QueuePair::on_process_death() {
 
 int QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
   const ibv_qp_state to = (mask & IBV_QP_STATE) != 0 ? wanted.qp_state : attributes.qp_state;
+  if (nic->removed) return EIO;
   if (to == IBV_QPS_ERR) {
     enter_error();
     state = to;
@@ -205,8 +215,12 @@ int QueuePair::modify(const ibv_qp_attr& wanted, int mask) {
     return misuse(EINVAL, "ibv_modify_qp: illegal step from state " + std::to_string(attributes.qp_state) +
                               " to " + std::to_string(to) + " with mask " + std::to_string(mask));
   }
-  if (const char* fault = fault_in(wanted, mask, process->node.profile)) {
+  if (const char* fault = fault_in(wanted, mask, nic->profile)) {
     return misuse(EINVAL, std::string("ibv_modify_qp: ") + fault);
+  }
+  if ((mask & IBV_QP_AV) != 0) {
+    if (!nic->has_address && !nic->profile.is_infiniband) return ENODATA;
+    far_ = world().nic_at(ip_of(wanted.ah_attr.grh.dgid));
   }
   const auto take = [&](int bit, auto field) {
     if ((mask & bit) != 0) attributes.*field = wanted.*field;
@@ -238,7 +252,7 @@ int QueuePair::post(const ibv_send_wr& request) {
     return misuse(ENOMEM, "ibv_post_send: the send queue is full");
   }
   if (request.opcode > IBV_WR_RDMA_READ) return misuse(EINVAL, "ibv_post_send: unsupported opcode");
-  const Profile& profile = process->node.profile;
+  const Profile& profile = nic->profile;
   Send send{.request = request, .pieces = Pieces(request.sg_list, request.sg_list + request.num_sge)};
   if (send.pieces.size() > attributes.cap.max_send_sge ||
       (send.is_read() && request.num_sge > profile.max_sge_rd)) {
@@ -272,7 +286,8 @@ using namespace pinion::sim;
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
   const Call call;
-  auto& channel = create<CompletionChannel, ibv_comp_channel>(call.process());
+  if (nic_of(context).removed) return null_with(EIO);
+  auto& channel = create<CompletionChannel, ibv_comp_channel>(call.process(), &nic_of(context));
   channel.context = context;
   channel.fd = channel.readiness.fd();
   return &channel;
@@ -288,10 +303,14 @@ int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
 ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel,
                       int comp_vector) {
   const Call call;
-  if (cqe < 1 || cqe > call.process().node.profile.max_cqe || comp_vector != 0) {
+  if (cqe < 1 || cqe > nic_of(context).profile.max_cqe || comp_vector != 0) {
     return null_with(misuse(EINVAL, "ibv_create_cq: beyond the limits that the device reports"));
   }
-  auto& queue = create<CompletionQueue, ibv_cq>(call.process());
+  if (channel != nullptr && channel->context != context) {
+    return null_with(misuse(EINVAL, "ibv_create_cq: the channel is another context's"));
+  }
+  if (nic_of(context).removed) return null_with(EIO);
+  auto& queue = create<CompletionQueue, ibv_cq>(call.process(), &nic_of(context));
   queue.context = context;
   queue.channel = channel;
   queue.cq_context = cq_context;
@@ -311,8 +330,7 @@ int ibv_destroy_cq(ibv_cq* cq) {
     channel.readiness.set(!channel.events.empty());
     --channel.refcnt;
   }
-  world().release(cq);
-  return 0;
+  return release(cq, queue);
 }
 
 int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
@@ -336,14 +354,15 @@ void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
 ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
   const Call call;
   auto& domain = as<ProtectionDomain>(pd);
-  const Profile& profile = domain.process->node.profile;
+  const Profile& profile = domain.nic->profile;
   const ibv_srq_attr& wanted = srq_init_attr->attr;
+  if (domain.nic->removed) return null_with(EIO);
   if (!profile.has_srq) return null_with(EOPNOTSUPP);
   if (wanted.max_wr == 0 || wanted.max_wr >= static_cast<uint32_t>(profile.max_queue_depth) ||
       wanted.max_sge > static_cast<uint32_t>(profile.max_sge)) {
     return null_with(misuse(EINVAL, "ibv_create_srq: beyond the limits that the device reports"));
   }
-  auto& shared = create<SharedReceiveQueue, ibv_srq>(*domain.process);
+  auto& shared = create<SharedReceiveQueue, ibv_srq>(*domain.process, domain.nic);
   shared.context = pd->context;
   shared.srq_context = srq_init_attr->srq_context;
   shared.pd = pd;
@@ -357,26 +376,35 @@ int ibv_destroy_srq(ibv_srq* srq) {
   const Call call;
   if (as<SharedReceiveQueue>(srq).users != 0) return misuse(EBUSY, "ibv_destroy_srq: in use");
   --as<ProtectionDomain>(srq->pd).users;
-  world().release(srq);
-  return 0;
+  return release(srq, as<SharedReceiveQueue>(srq));
 }
 
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   const Call call;
   auto& domain = as<ProtectionDomain>(pd);
-  const Node& node = domain.process->node;
+  Nic& nic = *domain.nic;
+  const ibv_context* context = pd->context;
+  if (qp_init_attr->send_cq->context != context || qp_init_attr->recv_cq->context != context ||
+      (qp_init_attr->srq != nullptr && qp_init_attr->srq->context != context)) {
+    return null_with(misuse(EINVAL, "ibv_create_qp: a queue is another context's"));
+  }
+  if (nic.removed) return null_with(EIO);
   const ibv_qp_cap& cap = qp_init_attr->cap;
-  const auto max_depth = static_cast<uint32_t>(node.profile.max_queue_depth);
-  const auto max_pieces = static_cast<uint32_t>(node.profile.max_sge);
+  const auto max_depth = static_cast<uint32_t>(nic.profile.max_queue_depth);
+  const auto max_pieces = static_cast<uint32_t>(nic.profile.max_sge);
   if (qp_init_attr->qp_type != IBV_QPT_RC || cap.max_send_wr > max_depth || cap.max_send_sge > max_pieces ||
       (qp_init_attr->srq == nullptr && (cap.max_recv_wr > max_depth || cap.max_recv_sge > max_pieces))) {
     return null_with(misuse(EINVAL, "ibv_create_qp: beyond the limits that the device reports"));
   }
   // The inline size can be found only by trial.
-  if (cap.max_inline_data > node.profile.max_inline_bytes) return null_with(EINVAL);
-  if (node.queue_pairs.size() >= static_cast<size_t>(node.profile.max_queue_pairs)) return null_with(ENOMEM);
+  if (cap.max_inline_data > nic.profile.max_inline_bytes) return null_with(EINVAL);
+  if (nic.queue_pairs.size() >= static_cast<size_t>(nic.profile.max_queue_pairs)) {
+    ++world().totals.refused_queue_pairs;
+    return null_with(ENOMEM);
+  }
+  wait_for_firmware(*domain.process, nic);
 
-  auto& pair = create<QueuePair, ibv_qp>(*domain.process);
+  auto& pair = create<QueuePair, ibv_qp>(*domain.process, &nic);
   pair.context = pd->context;
   pair.qp_context = qp_init_attr->qp_context;
   pair.pd = pd;
@@ -406,21 +434,26 @@ int ibv_destroy_qp(ibv_qp* qp) {
   auto& pair = as<QueuePair>(qp);
   if (pair.unacknowledged_events != 0) world().violation("ibv_destroy_qp would wait for an event's ack");
   pair.place_all();
-  // As mlx5 does: completions that nobody polled vanish, with the receive buffers that they name.
+  // As mlx5 does: completions that nobody polled vanish, with the receive buffers that they name. Its
+  // library does not get that far once the device has been removed.
   for (ibv_cq* cq : {pair.send_cq, pair.recv_cq}) {
     auto& queue = as<CompletionQueue>(cq);
-    queue.entries.remove_if([&](const CompletionQueue::Entry& entry) {
-      if (entry.queue_pair == &pair) free_slots(entry);
-      return entry.queue_pair == &pair;
-    });
+    for (auto entry = queue.entries.begin(); entry != queue.entries.end();) {
+      const bool is_own = entry->queue_pair == &pair;
+      if (is_own) {
+        free_slots(*entry);
+        entry->queue_pair = nullptr;
+      }
+      entry = is_own && !pair.nic->removed ? queue.entries.erase(entry) : std::next(entry);
+    }
     --queue.users;
   }
   auto& context = static_cast<Context&>(*pair.context);
-  context.events.remove_if([&](const ibv_async_event& event) { return event.element.qp == &pair; });
+  context.events.remove_if(
+      [&](const ibv_async_event& event) { return names_queue_pair(event) && event.element.qp == &pair; });
   context.readiness.set(!context.events.empty());
   if (pair.srq != nullptr) --as<SharedReceiveQueue>(pair.srq).users;
   --as<ProtectionDomain>(pair.pd).users;
   leave_adapter(pair);
-  world().release(qp);
-  return 0;
+  return release(qp, pair);
 }

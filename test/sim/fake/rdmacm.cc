@@ -1,4 +1,6 @@
 // The fake librdmacm, for callers that move their queue pairs through their states themselves.
+#include <endian.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -11,7 +13,6 @@ using State = CmId::State;
 using Type = CmMessage::Type;
 
 constexpr uint16_t first_ephemeral_port = 32768, last_ephemeral_port = 60999;
-constexpr int max_backlog = 1024;
 
 Address address_in(const sockaddr* address) {
   return Address::from_sockaddr(address, sizeof(sockaddr_in6)).value_or(Address{});
@@ -19,20 +20,37 @@ Address address_in(const sockaddr* address) {
 
 int result_of(int error) { return error == 0 ? 0 : minus_one_with(error); }
 
+bool is_usable(const Nic& nic) { return nic.has_address && !nic.removed; }
+
+// Calls on such an identifier fail, and their caller could not have known.
+bool is_orphan(const CmId& id) { return id.nic != nullptr && id.nic->removed; }
+
+Address source_for(const Node& node, const Address& far) {
+  for (const Nic& nic : node.nics) {
+    if (is_usable(nic) && nic.subnet.contains(far)) return nic.ip;
+  }
+  return node.ip;
+}
+
 int bind_to(CmId& id, Address address) {
   Node& node = id.process->node;
   if (id.holds_port || id.state != State::idle) return misuse(EINVAL, "rdma_bind_addr: bound already");
   if (address.family == AF_UNSPEC) return EAFNOSUPPORT;
-  if (!address.is_wildcard() && !address.same_ip(node.ip) && !address.same_ip(node.link_local())) {
-    return EADDRNOTAVAIL;
-  }
+  const auto has_it = [&](const Nic& nic) {
+    return is_usable(nic) && (address.same_ip(nic.ip) || address.same_ip(nic.link_local()));
+  };
+  if (!address.is_wildcard() && std::ranges::none_of(node.nics, has_it)) return EADDRNOTAVAIL;
   if (address.port == 0) {
     if (node.ports.size() > last_ephemeral_port - first_ephemeral_port) return EADDRNOTAVAIL;
     do {
       address.port = static_cast<uint16_t>(world().random.between(first_ephemeral_port, last_ephemeral_port));
     } while (node.ports.contains(address.port));
   }
-  if (!node.ports.try_emplace(address.port, &id).second) return EADDRINUSE;
+  for (auto [entry, end] = node.ports.equal_range(address.port); entry != end; ++entry) {
+    const Address& taken = entry->second->local;
+    if (address.is_wildcard() || taken.is_wildcard() || taken.same_ip(address)) return EADDRINUSE;
+  }
+  node.ports.emplace(address.port, &id);
   id.holds_port = true;
   id.set_addresses(address, {});
   return 0;
@@ -44,6 +62,7 @@ int attributes_for(const CmId& id, ibv_qp_attr& attributes, int& mask) {
   const rdma_conn_param& own = id.own_offer.parameters;
   const rdma_conn_param& far = id.remote_offer.parameters;
   const uint8_t responder_depth = id.is_passive ? own.responder_resources : far.initiator_depth;
+  if (is_orphan(id)) return EINVAL;
   attributes = {.qp_state = wanted};
   if (wanted == IBV_QPS_INIT) {
     attributes.port_num = 1;
@@ -86,7 +105,7 @@ int set_data(Offer& offer, const void* data, size_t length, size_t room) {
 }
 
 int make_offer(CmId& id, const rdma_conn_param& wanted, size_t room) {
-  const auto max_depth = static_cast<uint8_t>(id.process->node.profile.read_depth);
+  const auto max_depth = static_cast<uint8_t>(id.nic->profile.read_depth);
   const rdma_conn_param& far = id.remote_offer.parameters;
   rdma_conn_param& own = id.own_offer.parameters = wanted;
   if (own.initiator_depth == RDMA_MAX_INIT_DEPTH) {
@@ -108,6 +127,27 @@ void finish_resolving(CmId& id, uint64_t delay_ns, State next, rdma_cm_event_typ
     id.state = next;
     id.report(type, status);
   });
+}
+
+// As ucma does, it takes the record on trust, and reports the route as resolved.
+int take_path(CmId& id, std::span<const ibv_path_data> paths) {
+  constexpr uint32_t wanted = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+  const auto found = std::ranges::find(paths, wanted, &ibv_path_data::flags);
+  if (found == paths.end() || id.state != State::address_resolved) {
+    return misuse(EINVAL, "rdma_set_option: no primary path, or no address for it");
+  }
+  const ibv_path_record& record = found->path;
+  id.set_path();
+  const ibv_sa_path_rec& known = id.path;
+  if (!ip_of(record.dgid).same_ip(id.remote) || !ip_of(record.sgid).same_ip(id.local) ||
+      record.pkey != known.pkey || (record.mtu & 0x3f) != known.mtu || (record.rate & 0x3f) != known.rate ||
+      (record.packetlifetime & 0x3f) != known.packet_life_time || (record.reversible_numpath & 0x80) == 0) {
+    return misuse(EINVAL, "rdma_set_option: the subnet manager never gave that path for these two ports");
+  }
+  id.path.dlid = record.dlid;
+  id.state = State::route_resolved;
+  id.report(RDMA_CM_EVENT_ROUTE_RESOLVED);
+  return 0;
 }
 
 }  // namespace
@@ -156,9 +196,11 @@ int rdma_bind_addr(rdma_cm_id* id, sockaddr* addr) {
 int rdma_listen(rdma_cm_id* id, int backlog) {
   const Call call;
   auto& self = as<CmId>(id);
+  if (is_orphan(self)) return minus_one_with(EINVAL);
   if (!self.holds_port || self.state != State::idle)
     return result_of(misuse(EINVAL, "rdma_listen: not bound"));
   self.state = State::listening;
+  const int max_backlog = self.process->node.nics.front().profile.max_backlog;
   self.free_backlog = backlog > 0 ? std::min(backlog, max_backlog) : max_backlog;
   return 0;
 }
@@ -166,41 +208,66 @@ int rdma_listen(rdma_cm_id* id, int backlog) {
 int rdma_resolve_addr(rdma_cm_id* id, sockaddr* src_addr, sockaddr* dst_addr, int timeout_ms) {
   const Call call;
   auto& self = as<CmId>(id);
+  if (is_orphan(self)) return minus_one_with(EINVAL);
   if (self.state != State::idle) {
     return result_of(misuse(EINVAL, "rdma_resolve_addr: resolved already"));
   }
   const Address far = address_in(dst_addr);
+  const Address routed = source_for(self.process->node, far);
   if (!self.holds_port) {
-    if (const int error = bind_to(self, src_addr != nullptr ? address_in(src_addr) : self.process->node.ip)) {
+    if (const int error = bind_to(self, src_addr != nullptr ? address_in(src_addr) : routed)) {
       return minus_one_with(error);
     }
   }
   if (far.family != self.local.family) return minus_one_with(EINVAL);
-  Address own = self.local.is_wildcard() ? self.process->node.ip : self.local;
+  Address own = self.local.is_wildcard() ? routed : self.local;
   own.port = self.local.port;
   self.set_addresses(own, far);
   // A node that has just gone may still be in the neighbour table.
-  const Node* node = own.is_link_local() ? nullptr : world().node_at(far);
-  if (node != nullptr && (node->reachable || world().random.chance(0.5))) {
+  const Nic* target = own.is_link_local() || !self.nic->has_route_to(far) ? nullptr : world().nic_at(far);
+  if (target != nullptr &&
+      ((self.nic->reaches(*target) && target->has_address) || world().random.chance(0.5))) {
     finish_resolving(self, world().latency(), State::address_resolved, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
+  } else if (!own.is_link_local() && !self.nic->has_route_to(far) && world().random.chance(0.5)) {
+    // Some kernels say so, and others ask on the link in vain.
+    finish_resolving(self, world().latency(), State::idle, RDMA_CM_EVENT_ADDR_ERROR, -ENETUNREACH);
   } else {
     finish_resolving(self, timeout_ms * millisecond_ns, State::idle, RDMA_CM_EVENT_ADDR_ERROR, -ETIMEDOUT);
   }
   return 0;
 }
 
-int rdma_resolve_route(rdma_cm_id* id, int /*timeout_ms*/) {
+int rdma_resolve_route(rdma_cm_id* id, int timeout_ms) {
   const Call call;
   auto& self = as<CmId>(id);
+  if (is_orphan(self)) return minus_one_with(EINVAL);
   if (self.state != State::address_resolved)
     return result_of(misuse(EINVAL, "rdma_resolve_route: no address"));
-  finish_resolving(self, world().latency(), State::route_resolved, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+  World& all = world();
+  const bool asks = self.nic->profile.is_infiniband;
+  const uint64_t answer_ns = (asks ? 20 : 1) * all.latency();
+  if (asks) ++all.totals.path_queries;
+  const bool is_silent =
+      asks && (!self.nic->carries() || all.random.chance(all.faults.silent_subnet_manager));
+  if (is_silent || (asks && all.random.chance(all.faults.busy_subnet_manager))) {
+    ++all.totals.route_errors;
+    finish_resolving(self, is_silent ? timeout_ms * millisecond_ns : answer_ns, State::address_resolved,
+                     RDMA_CM_EVENT_ROUTE_ERROR, is_silent ? -ETIMEDOUT : -EINVAL);
+    return 0;
+  }
+  self.set_path();
+  finish_resolving(self, answer_ns, State::route_resolved, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
   return 0;
 }
 
 int rdma_set_option(rdma_cm_id* id, int level, int optname, void* optval, size_t optlen) {
   const Call call;
   auto& self = as<CmId>(id);
+  if (is_orphan(self)) return minus_one_with(EINVAL);
+  if (level == RDMA_OPTION_IB && optname == RDMA_OPTION_IB_PATH && optlen % sizeof(ibv_path_data) == 0) {
+    return result_of(
+        take_path(self, {static_cast<const ibv_path_data*>(optval), optlen / sizeof(ibv_path_data)}));
+  }
   const bool one_byte = optname == RDMA_OPTION_ID_TOS || optname == RDMA_OPTION_ID_ACK_TIMEOUT;
   if (level != RDMA_OPTION_ID || optlen != (one_byte ? 1 : sizeof(int))) {
     return result_of(misuse(EINVAL, "rdma_set_option: wrong level or size"));
@@ -217,6 +284,7 @@ int rdma_init_qp_attr(rdma_cm_id* id, ibv_qp_attr* qp_attr, int* qp_attr_mask) {
 int rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
   const Call call;
   auto& self = as<CmId>(id);
+  if (is_orphan(self)) return minus_one_with(EINVAL);
   if (self.state != State::route_resolved) return result_of(misuse(EINVAL, "rdma_connect: no route"));
   if (const int error = make_offer(self, *conn_param, request_data_bytes)) return minus_one_with(error);
   ++world().totals.connection_requests;
@@ -283,7 +351,10 @@ int rdma_disconnect(rdma_cm_id* id) {
 int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   const Call call;
   auto& self = as<EventChannel>(channel);
-  if (self.events.empty()) return self.readiness.nothing_to_read("rdma_get_cm_event");
+  // A process in a slow call has not yet come to its next event.
+  if (self.events.empty() || self.process->blocked_until_ns > world().now()) {
+    return self.readiness.nothing_to_read("rdma_get_cm_event");
+  }
   const std::shared_ptr<CmEvent> next = std::move(self.events.front());
   self.events.pop_front();
   self.readiness.set(!self.events.empty());
@@ -305,6 +376,10 @@ const char* rdma_event_str(rdma_cm_event_type event) {
   switch (event) {
     case RDMA_CM_EVENT_ADDR_ERROR:
       return "RDMA_CM_EVENT_ADDR_ERROR";
+    case RDMA_CM_EVENT_ROUTE_ERROR:
+      return "RDMA_CM_EVENT_ROUTE_ERROR";
+    case RDMA_CM_EVENT_DEVICE_REMOVAL:
+      return "RDMA_CM_EVENT_DEVICE_REMOVAL";
     case RDMA_CM_EVENT_UNREACHABLE:
       return "RDMA_CM_EVENT_UNREACHABLE";
     case RDMA_CM_EVENT_REJECTED:

@@ -45,7 +45,18 @@ int Readiness::real_fd() {
   return real_fd_.get();
 }
 
+void Readiness::hang_up() {
+  hung_up_ = true;
+  set(true);
+}
+
+void Readiness::replace() {
+  replaced_ = true;
+  set(false);
+}
+
 void Readiness::set(bool readable) {
+  readable = (readable || hung_up_) && !replaced_;
   if (std::exchange(readable_, readable) == readable) return;
   eventfd_t value = 1;
   if (readable) {
@@ -58,6 +69,10 @@ void Readiness::set(bool readable) {
 }
 
 int Readiness::nothing_to_read(const char* call) const {
+  if (hung_up_ && !replaced_) {
+    errno = EIO;
+    return -1;
+  }
   if ((status_flags & O_NONBLOCK) == 0) world().violation(std::string(call) + " would block");
   errno = EAGAIN;
   return -1;
@@ -72,6 +87,16 @@ extern "C" {
 
 int __real_fcntl(int fd, int command, ...);
 int __real_epoll_ctl(int epoll, int operation, int fd, epoll_event* event);
+int __real_dup3(int from, int to, int flags);
+
+int __wrap_dup3(int from, int to, int flags) {
+  const pinion::sim::Exclusive exclusive;
+  const pinion::sim::RunAs simulator(nullptr);
+  Readiness* fake = Readiness::find(to);
+  if (fake == nullptr) return __real_dup3(from, to, flags);
+  fake->replace();
+  return to;
+}
 
 int __wrap_fcntl(int fd, int command, ...) {
   va_list arguments;

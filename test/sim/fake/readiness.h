@@ -22,6 +22,10 @@ class Readiness {
   [[nodiscard]] int fd() const { return fd_; }
   int real_fd();
   void set(bool readable);
+  // Its device has gone: it is readable from now on, and reads that find nothing give EIO.
+  void hang_up();
+  // Another file has taken its number.
+  void replace();
   // For a read that finds nothing: sets errno and returns -1.
   [[nodiscard]] int nothing_to_read(const char* call) const;
 
@@ -30,7 +34,7 @@ class Readiness {
  private:
   int fd_;
   FileDescriptor real_fd_;
-  bool readable_ = false;
+  bool readable_ = false, hung_up_ = false, replaced_ = false;
 };
 
 }  // namespace pinion::sim

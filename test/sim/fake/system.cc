@@ -39,7 +39,8 @@ uint64_t precise_now_ns() noexcept {
   if (!sim::world_exists()) return 0;
   const sim::Exclusive exclusive;
   const sim::Process* process = sim::RunAs::current();
-  return sim::world().now() + (process != nullptr ? process->afterlife_ns : 0);
+  if (process == nullptr) return sim::world().now();
+  return std::max(sim::world().now(), process->blocked_until_ns) + process->afterlife_ns;
 }
 
 uint64_t now_ns() noexcept {

@@ -42,16 +42,6 @@ uint64_t rnr_timer_ns(uint8_t code) {
   return (uint64_t{code % 2 == 0 ? 10U : 15U} << (code / 2)) * microsecond_ns;
 }
 
-bool is_write(const Send& send) {
-  return send.request.opcode == IBV_WR_RDMA_WRITE || send.request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-}
-
-bool has_immediate(const Send& send) {
-  return send.request.opcode == IBV_WR_SEND_WITH_IMM || send.request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-}
-
-bool takes_receive(const Send& send) { return send.request.opcode == IBV_WR_SEND || has_immediate(send); }
-
 }  // namespace
 
 Bytes gather(const Pieces& pieces) {
@@ -64,7 +54,7 @@ Bytes gather(const Pieces& pieces) {
 }
 
 bool QueuePair::check_pieces(const Pieces& pieces, unsigned access, const char* use) {
-  const auto& regions = process->node.regions;
+  const auto& regions = nic->regions;
   return std::ranges::all_of(pieces, [&](const ibv_sge& piece) {
     const auto found = regions.find(piece.lkey);
     const char* fault = nullptr;
@@ -81,7 +71,7 @@ bool QueuePair::check_pieces(const Pieces& pieces, unsigned access, const char* 
 }
 
 MemoryRegion* QueuePair::remote_region(const Send& send, unsigned access) {
-  MemoryRegion* region = region_by_rkey(process->node, send.request.wr.rdma.rkey);
+  MemoryRegion* region = region_by_rkey(*nic, send.request.wr.rdma.rkey);
   if (region == nullptr || region->pd != pd || (attributes.qp_access_flags & access) == 0 ||
       !covers(*region, region->locate(send.request.wr.rdma.remote_addr), send.length, access)) {
     return nullptr;
@@ -90,34 +80,31 @@ MemoryRegion* QueuePair::remote_region(const Send& send, unsigned access) {
 }
 
 bool QueuePair::path_is_up() {
-  const Node* far = world().node_at(ip_of(attributes.ah_attr.grh.dgid));
-  return far != nullptr && far->reachable && process->node.reachable &&
-         attributes.ah_attr.grh.sgid_index == routable_gid_index;
+  return far_ != nullptr && nic->reaches(*far_) && attributes.ah_attr.grh.sgid_index == routable_gid_index;
 }
 
+QueuePair* QueuePair::responder() { return path_is_up() ? counterpart() : nullptr; }
+
 // Packets that reach nobody who expects them are dropped in silence.
-QueuePair* QueuePair::responder() {
-  if (!path_is_up()) return nullptr;
-  const Node& far = *world().node_at(ip_of(attributes.ah_attr.grh.dgid));
-  const auto found = far.queue_pairs.find(attributes.dest_qp_num);
-  if (found == far.queue_pairs.end()) return nullptr;
+QueuePair* QueuePair::counterpart() {
+  if (far_ == nullptr) return nullptr;
+  const auto found = far_->queue_pairs.find(attributes.dest_qp_num);
+  if (found == far_->queue_pairs.end()) return nullptr;
   const ibv_qp_attr& theirs = found->second->attributes;
   const bool expects_us = (theirs.qp_state == IBV_QPS_RTR || theirs.qp_state == IBV_QPS_RTS) &&
                           theirs.dest_qp_num == qp_num && theirs.rq_psn == attributes.sq_psn &&
-                          theirs.path_mtu == attributes.path_mtu &&
-                          ip_of(theirs.ah_attr.grh.dgid).same_ip(process->node.ip);
+                          theirs.path_mtu == attributes.path_mtu && found->second->far_ == nic;
   return expects_us ? found->second : nullptr;
 }
 
 uint64_t QueuePair::ack_timeout_ns() {
   if (attributes.timeout == 0) return 1'000'000 * second_ns;
-  const uint64_t least = uint64_t{4096}
-                         << std::max(attributes.timeout, process->node.profile.min_ack_timeout);
+  const uint64_t least = uint64_t{4096} << std::max(attributes.timeout, nic->profile.min_ack_timeout);
   return world().random.between(least, 2 * least);
 }
 
 void QueuePair::start_transmitting(uint64_t delay_ns) {
-  if (transmitting_ || halted_ || unsent.empty()) return;
+  if (transmitting_ || halted_ || hung_ || unsent.empty()) return;
   transmitting_ = true;
   world().schedule(delay_ns, *this, [this] {
     transmitting_ = false;
@@ -127,7 +114,7 @@ void QueuePair::start_transmitting(uint64_t delay_ns) {
 
 void QueuePair::transmit() {
   for (uint64_t burst = world().random.between(1, largest_burst); burst != 0; --burst) {
-    if (unsent.empty() || halted_ || failed()) return;
+    if (unsent.empty() || halted_ || hung_ || failed()) return;
     Send& send = unsent.front();
     if (send.is_read() && attributes.max_rd_atomic == 0) {
       world().violation("a read on a queue pair whose read depth is 0");
@@ -139,9 +126,14 @@ void QueuePair::transmit() {
     if (timeouts_ > attributes.retry_cnt) {
       send.status = IBV_WC_RETRY_EXC_ERR;
     } else if (target == nullptr) {
-      ++timeouts_;
+      if (timeouts_++ == 0) {
+        leave_requests_in_fabric();
+        if (hangs()) return;
+      }
       return start_transmitting(ack_timeout_ns());
-    } else if (takes_receive(send) && target->receives().posted.empty()) {
+    } else if (send.number <= target->received_through_) {
+      // A late copy got there first, so this one is only acknowledged.
+    } else if (send.takes_receive() && target->receives().posted.empty()) {
       ++world().totals.receiver_not_ready;
       timeouts_ = 0;
       if (++not_ready_count_ <= attributes.rnr_retry || attributes.rnr_retry == endless_rnr_retry) {
@@ -151,6 +143,14 @@ void QueuePair::transmit() {
       }
       send.status = IBV_WC_RNR_RETRY_EXC_ERR;
     } else {
+      if (send.arrival_ns == 0) {
+        send.arrival_ns =
+            send.is_read() ? far_->send_to(*nic, send.length) : nic->send_to(*far_, send.length);
+      }
+      if (!send.is_read() && send.arrival_ns > world().now()) {
+        return start_transmitting(send.arrival_ns - world().now());
+      }
+      target->received_through_ = send.number;
       send.status = execute(send, *target);
     }
     timeouts_ = not_ready_count_ = 0;
@@ -165,11 +165,11 @@ void QueuePair::transmit() {
 ibv_wc_status QueuePair::execute(const Send& send, QueuePair& target) {
   if (target.awaiting_established) ++world().totals.data_before_established;
   if (target.attributes.qp_state == IBV_QPS_RTR && !std::exchange(target.first_packet_reported, true)) {
-    static_cast<Context*>(target.context)->raise(IBV_EVENT_COMM_EST, target);
+    static_cast<Context*>(target.context)->raise(IBV_EVENT_COMM_EST, &target);
   }
   if (!send.is_read()) {
     if (!check_pieces(send.pieces, 0, "send or write")) return IBV_WC_LOC_PROT_ERR;
-    if (is_write(send) && send.length != 0 &&
+    if (send.is_write() && send.length != 0 &&
         target.remote_region(send, IBV_ACCESS_REMOTE_WRITE) == nullptr) {
       return refused_by(target);
     }
@@ -196,16 +196,16 @@ ibv_wc_status QueuePair::refused_by(QueuePair& target) {
 }
 
 ibv_wc_status QueuePair::accept(const Send& send, Bytes data) {
-  Placement placement{.data = std::move(data)};
-  if (is_write(send) && send.length != 0) {
+  Placement placement{.data = std::move(data), .number = send.number};
+  if (send.is_write() && send.length != 0) {
     placement.region = remote_region(send, IBV_ACCESS_REMOTE_WRITE);
     placement.address = placement.region->locate(send.request.wr.rdma.remote_addr);
     ++placement.region->unplaced_writes;
   }
-  if (takes_receive(send)) {
+  if (send.takes_receive()) {
     placement.receive = std::move(receives().posted.front());
     receives().posted.pop_front();
-    if (!is_write(send) && send.length > total_length(placement.receive->pieces)) {
+    if (!send.is_write() && send.length > total_length(placement.receive->pieces)) {
       world().violation("a send is longer than the receive buffer that it met");
       place_all();
       fail_receive(*placement.receive, IBV_WC_LOC_LEN_ERR);
@@ -213,9 +213,9 @@ ibv_wc_status QueuePair::accept(const Send& send, Bytes data) {
       return IBV_WC_REM_INV_REQ_ERR;
     }
     placement.completion = {.wr_id = placement.receive->wr_id,
-                            .opcode = is_write(send) ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV,
+                            .opcode = send.is_write() ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV,
                             .byte_len = static_cast<uint32_t>(send.length)};
-    if (has_immediate(send)) {
+    if (send.has_immediate()) {
       placement.completion.imm_data = send.request.imm_data;
       placement.completion.wc_flags = IBV_WC_WITH_IMM;
     }
@@ -228,14 +228,16 @@ ibv_wc_status QueuePair::accept(const Send& send, Bytes data) {
 
 void QueuePair::refuse(ibv_event_type event) {
   if (failed()) return;
-  static_cast<Context*>(context)->raise(event, *this);
+  static_cast<Context*>(context)->raise(event, this);
   enter_error();
 }
 
 void QueuePair::place_soon() {
   if (placing_ || placements_.empty()) return;
   placing_ = true;
-  world().schedule(world().latency() + world().latency(), *this, [this] {
+  // A device that is to lose what it acknowledges holds it for longer than any acknowledgement takes.
+  const uint64_t held_ns = nic->doom ? 2 * millisecond_ns : 0;
+  world().schedule(held_ns + world().latency() + world().latency(), *this, [this] {
     placing_ = false;
     for (uint64_t n = world().random.between(1, 2 * largest_burst); n != 0 && !placements_.empty(); --n) {
       place_one();
@@ -268,11 +270,11 @@ void QueuePair::place_one() {
 }
 
 void QueuePair::acknowledge_soon(uint64_t delay_ns) {
-  if (acknowledging_ || unacknowledged.empty()) return;
+  if (acknowledging_ || hung_ || unacknowledged.empty()) return;
   acknowledging_ = true;
   world().schedule(delay_ns, *this, [this] {
     acknowledging_ = false;
-    if (!failed()) acknowledge();
+    if (!failed() && !hung_) acknowledge();
   });
 }
 
@@ -282,12 +284,13 @@ void QueuePair::acknowledge() {
     Send& send = unacknowledged.front();
     if (send.status != IBV_WC_SUCCESS) return fail_oldest(send.status);
     if (ack_timeouts_ > attributes.retry_cnt) return fail_oldest(IBV_WC_RETRY_EXC_ERR);
+    if (send.arrival_ns > world().now()) return acknowledge_soon(send.arrival_ns - world().now());
     // An acknowledgement on its way outlives its sender. A read, or a request sent again, needs an answer.
     const bool unanswered_read = send.is_read() && !send.answered;
     QueuePair* target = responder();
     const bool answers = (unanswered_read || ack_timeouts_ != 0) ? target != nullptr : path_is_up();
     if (!answers || world().random.chance(world().faults.packet_loss)) {
-      ++ack_timeouts_;
+      if (ack_timeouts_++ == 0 && hangs()) return;
       return acknowledge_soon(ack_timeout_ns());
     }
     ack_timeouts_ = 0;
@@ -297,9 +300,15 @@ void QueuePair::acknowledge() {
       send.status = IBV_WC_LOC_PROT_ERR;  // it might have had to be sent again
     }
     if (send.status != IBV_WC_SUCCESS) return fail_oldest(send.status);
-    if (send.is_read()) --reads_in_flight_;
+    if (send.is_read()) {
+      --reads_in_flight_;
+      start_transmitting(world().latency());
+    }
     complete_send(send, IBV_WC_SUCCESS);
+    const Send done = std::move(send);
     unacknowledged.pop_front();
+    if (target != nullptr) target->note_acknowledged(done);
+    if (failed()) return;
   }
   acknowledge_soon(world().latency());
   start_transmitting(world().latency());
@@ -328,7 +337,7 @@ ibv_wc_status QueuePair::finish_read(Send& send, QueuePair& target) {
 void QueuePair::complete_send(const Send& send, ibv_wc_status status) {
   if (status == IBV_WC_SUCCESS && !signal_all && (send.request.send_flags & IBV_SEND_SIGNALED) == 0) return;
   ibv_wc completion{.wr_id = send.request.wr_id, .status = status, .opcode = IBV_WC_SEND};
-  if (is_write(send)) completion.opcode = IBV_WC_RDMA_WRITE;
+  if (send.is_write()) completion.opcode = IBV_WC_RDMA_WRITE;
   if (send.is_read()) {
     completion.opcode = IBV_WC_RDMA_READ;
     completion.byte_len = static_cast<uint32_t>(send.length);
@@ -354,7 +363,7 @@ void QueuePair::enter_error() {
   // A message that was half received has taken a buffer, which comes back only by draining this queue pair.
   if (srq != nullptr && attributes.qp_state == IBV_QPS_RTS && !receives().posted.empty()) {
     const QueuePair* sender = responder();
-    if (sender != nullptr && !sender->unsent.empty() && takes_receive(sender->unsent.front())) {
+    if (sender != nullptr && !sender->unsent.empty() && sender->unsent.front().takes_receive()) {
       own_receives.posted.push_back(std::move(receives().posted.front()));
       receives().posted.pop_front();
     }
@@ -364,6 +373,7 @@ void QueuePair::enter_error() {
 }
 
 void QueuePair::flush_soon() {
+  if (nic->removed && !nic->removed->flushes) return;
   if (process->dead()) return flush();
   // The two queues drain independently of each other.
   if (!std::exchange(flushing_sends_, true)) {
@@ -375,6 +385,7 @@ void QueuePair::flush_soon() {
 }
 
 void QueuePair::flush() {
+  if (nic->removed && !nic->removed->flushes) return;
   flush_sends();
   flush_receives();
 }
@@ -392,7 +403,7 @@ void QueuePair::flush_receives() {
   for (const Receive& receive : own_receives.posted) fail_receive(receive, IBV_WC_WR_FLUSH_ERR);
   own_receives.posted.clear();
   if (srq != nullptr && !std::exchange(last_receive_reported_, true)) {
-    static_cast<Context*>(context)->raise(IBV_EVENT_QP_LAST_WQE_REACHED, *this);
+    static_cast<Context*>(context)->raise(IBV_EVENT_QP_LAST_WQE_REACHED, this);
   }
 }
 

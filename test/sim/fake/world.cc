@@ -11,6 +11,9 @@ namespace pinion::sim {
 namespace {
 
 constexpr size_t max_recorded_violations = 8;
+// An address is 198.18, three bits for the rail, and thirteen for the node.
+constexpr size_t max_rails = 8, max_nodes = 8190;
+constexpr uint8_t shared_prefix_bits = 15, rail_prefix_bits = 19;
 
 World* live_world = nullptr;
 thread_local Process* running_process = nullptr;
@@ -48,10 +51,7 @@ Process& Call::process() const {
   return *scope_.previous();
 }
 
-Address Node::link_local() const {
-  return {.ip = {0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, ip.ip[0], ip.ip[1], ip.ip[2], ip.ip[3]},
-          .family = AF_INET6};
-}
+bool Process::runs() const { return state == State::running && blocked_until_ns <= world().now(); }
 
 void Process::stir() {
   const RunAs simulator(nullptr);
@@ -79,29 +79,56 @@ World::World(uint64_t seed) : random(seed) {
 
 World::~World() { live_world = nullptr; }
 
+Node& World::add_node(const Profile& profile, size_t rails, Wiring wiring) {
+  return add_node(std::vector(rails, profile), wiring);
+}
+
 // Addresses are from the range set aside for benchmarks, and never reach a socket.
-Node& World::add_node(const Profile& profile) {
+Node& World::add_node(const std::vector<Profile>& rails, Wiring wiring) {
   const size_t number = nodes_.size() + 1;
+  if (number > max_nodes || rails.empty() || rails.size() > max_rails)
+    give_up("no addresses for such a node");
   return add_node_at(
-      profile,
+      rails, wiring,
       {.ip = {198, 18, static_cast<uint8_t>(number >> 8), static_cast<uint8_t>(number)}, .family = AF_INET});
 }
 
 Address World::home_ip() { return {.ip = {198, 19, 0, 1}, .family = AF_INET}; }
 
-Node& World::add_home_node(const Profile& profile) { return add_node_at(profile, home_ip()); }
+Node& World::add_home_node(const Profile& profile) {
+  return add_node_at({profile}, Wiring::shared, home_ip());
+}
 
-Node& World::add_node_at(const Profile& profile, const Address& ip) {
-  Node& node = nodes_.emplace_back(Node{.profile = profile, .ip = ip});
-  nodes_by_ip_[ip] = &node;
+Node& World::add_node_at(const std::vector<Profile>& rails, Wiring wiring, const Address& ip) {
+  Node& node = nodes_.emplace_back(Node{.ip = ip});
+  for (const Profile& profile : rails) {
+    Address own = ip;
+    own.ip[2] |= static_cast<uint8_t>(node.nics.size() << 5);
+    nics_by_ip_[own] = &node.nics.emplace_back(
+        Nic{.node = node,
+            .profile = profile,
+            .name = "sim" + std::to_string(node.nics.size()),
+            .ip = own,
+            .subnet = {own, wiring == Wiring::shared ? shared_prefix_bits : rail_prefix_bits},
+            .has_router = wiring == Wiring::routed,
+            .lid = profile.is_infiniband ? ++last_lid_ : uint16_t{0}});
+    is_steady_ |= profile.gigabits != 0;
+  }
   return node;
 }
 
-Process& World::spawn(Node& node) { return processes_.emplace_back(Process{.node = node}); }
+Process& World::spawn(Node& node) {
+  return *node.processes.emplace_back(&processes_.emplace_back(Process{.node = node}));
+}
+
+Nic* World::nic_at(const Address& ip) {
+  const auto found = nics_by_ip_.find({.ip = ip.ip, .family = ip.family});
+  return found == nics_by_ip_.end() ? nullptr : found->second;
+}
 
 Node* World::node_at(const Address& ip) {
-  const auto found = nodes_by_ip_.find({.ip = ip.ip, .family = ip.family});
-  return found == nodes_by_ip_.end() ? nullptr : found->second;
+  Nic* nic = nic_at(ip);
+  return nic == nullptr ? nullptr : &nic->node;
 }
 
 void World::kill(Process& process) {
@@ -119,9 +146,7 @@ void World::kill(Process& process) {
 
 void World::lose(Node& node) {
   node.reachable = false;
-  for (Process& process : processes_) {
-    if (&process.node == &node) kill(process);
-  }
+  for (Process* process : node.processes) kill(*process);
 }
 
 Node* World::exhaust_retries(Process& process) {
@@ -140,10 +165,12 @@ Node* World::exhaust_retries(Process& process) {
 
 void World::replace_pages(Process& process, const void* address, size_t length) {
   const auto start = reinterpret_cast<uintptr_t>(address);
-  for (const auto& [key, region] : process.node.regions) {
-    const auto region_start = reinterpret_cast<uintptr_t>(region->addr);
-    if (region_start < start + length && start < region_start + region->length) {
-      region->replaced.emplace_back(start, start + length);
+  for (const Nic& nic : process.node.nics) {
+    for (const auto& [key, region] : nic.regions) {
+      const auto region_start = reinterpret_cast<uintptr_t>(region->addr);
+      if (region_start < start + length && start < region_start + region->length) {
+        region->replaced.emplace_back(start, start + length);
+      }
     }
   }
 }
@@ -182,6 +209,7 @@ void World::push(Event event) {
 }
 
 uint64_t World::latency() {
+  if (is_steady_) return random.between(microsecond_ns / 2, microsecond_ns);
   return random.between(microsecond_ns / 2, (random.chance(0.03) ? 500 : 5) * microsecond_ns);
 }
 

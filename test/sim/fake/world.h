@@ -1,4 +1,4 @@
-// A cluster in one thread: nodes with one adapter each, their processes, a virtual clock and seeded chance.
+// A cluster in one thread: nodes, their devices and processes, a virtual clock and seeded chance.
 // The fake libibverbs and librdmacm, and the replacements of the system seams, act on the one live World.
 #pragma once
 
@@ -15,7 +15,7 @@
 #include "base/address.h"
 #include "base/os/system.h"
 #include "test/sim/fake/exclusive.h"
-#include "test/sim/fake/profile.h"
+#include "test/sim/fake/nic.h"
 
 namespace pinion::sim {
 
@@ -58,34 +58,38 @@ struct Faults {
   double packet_loss = 0;           // of each request and acknowledgement
   double registration_failure = 0;  // of each ibv_reg_mr
   double preemption = 0;            // that adapters and control threads run in the middle of a verbs call
+  // That a queue pair whose path goes down with requests outstanding never completes them, nor sends again,
+  // as on Soft-RoCE. It still responds, and moving it to error still flushes it.
+  double hang = 0;
+  // That the sends and writes which meet a path that is down stay in the fabric for between half and all of
+  // `lateness_ns`. Then they land, if the responder's queue pair lives and still expects them.
+  double late_request = 0;
+  uint64_t lateness_ns = 5 * second_ns;
+  double busy_subnet_manager = 0;    // of each path query: ROUTE_ERROR with EINVAL
+  double silent_subnet_manager = 0;  // likewise, with ETIMEDOUT
 };
 
 // The verbs calls and events of a whole world.
 struct Totals {
   uint64_t failed_registrations = 0, receiver_not_ready = 0, retries_exceeded = 0;
   uint64_t connection_requests = 0, lost_handshakes = 0, data_before_established = 0;
+  uint64_t hung_queue_pairs = 0, late_requests = 0, lost_acknowledged = 0;
+  uint64_t path_queries = 0, route_errors = 0, backlog_rejections = 0, refused_queue_pairs = 0;
 };
 
 struct CmId;
 struct Context;
-struct MemoryRegion;
 struct Object;
-struct QueuePair;
+struct Process;
 
 struct Node {
-  Profile profile;
-  Address ip;
+  Address ip;  // of the first device
   bool reachable = true;
+  std::deque<Nic> nics;
+  std::vector<Process*> processes;
+  std::multimap<uint16_t, CmId*> ports;
 
-  // What the kernel and the adapter keep.
-  std::map<uint16_t, CmId*> ports;
-  std::unordered_map<uint32_t, QueuePair*> queue_pairs;
-  std::vector<uint32_t> free_queue_pair_numbers;
-  std::unordered_map<uint32_t, MemoryRegion*> regions;  // by lkey
-  size_t pinned_bytes = 0;
-
-  // GID 0, which no other node can reach.
-  [[nodiscard]] Address link_local() const;
+  [[nodiscard]] Address link_local() const { return link_local_of(ip); }
 };
 
 struct Process {
@@ -99,11 +103,13 @@ struct Process {
   uint64_t alarm_ns = UINT64_MAX;       // when its timerfd expires
   uint64_t afterlife_ns = 0;            // a dead process waits out its destructors on a clock of its own
   std::map<uint64_t, Object*> objects;  // by age
-  std::shared_ptr<Context> cm_context;
+  uint64_t blocked_until_ns = 0;        // in a slow call, whose end its own clock shows already
+  std::vector<std::shared_ptr<Context>> cm_contexts;  // librdmacm's own, one for each device
 
   // Something has happened that may give it work.
   void stir();
   [[nodiscard]] bool dead() const { return state == State::dead; }
+  [[nodiscard]] bool runs() const;
   [[nodiscard]] size_t count(std::string_view kind) const;
   // How many buffers its shared receive queues hold less than they once did.
   [[nodiscard]] size_t missing_receives() const;
@@ -116,6 +122,7 @@ struct Object : std::enable_shared_from_this<Object> {
   virtual void on_process_death() {}
 
   Process* process = nullptr;
+  Nic* nic = nullptr;  // unless it belongs to no device
   const char* kind = nullptr;
   uint64_t serial = 0;
 };
@@ -127,11 +134,14 @@ class World {
   World& operator=(const World&) = delete;
   ~World();
 
-  Node& add_node(const Profile& profile);
+  Node& add_node(const Profile& profile, size_t rails = 1, Wiring wiring = Wiring::shared);
+  // With a device for each profile, eight at most.
+  Node& add_node(const std::vector<Profile>& rails, Wiring wiring);
   // The one node whose addresses getifaddrs reports.
   Node& add_home_node(const Profile& profile);
   static Address home_ip();
   Process& spawn(Node& node);
+  [[nodiscard]] Nic* nic_at(const Address& ip);
   [[nodiscard]] Node* node_at(const Address& ip);
 
   // The kernel ends the process's connections. Its objects must still be destroyed, which sends nothing.
@@ -150,8 +160,10 @@ class World {
   // `action` is dropped if `owner` has been destroyed by then.
   void schedule(uint64_t delay_ns, Object& owner, std::function<void()> action);
   void schedule(uint64_t delay_ns, std::function<void()> action);
-  // Mostly microseconds, and now and then a hundred times more.
+  // Mostly microseconds, and now and then a hundred times more, unless time is steady.
   uint64_t latency();
+  // Whether some device has a rate, so that a test may measure time.
+  [[nodiscard]] bool is_steady() const { return is_steady_; }
 
   // Records something that an adapter would punish, or that would hang in the real libraries.
   void violation(const std::string& what);
@@ -170,6 +182,7 @@ class World {
   Faults faults;
   size_t memory_bytes = size_t{64} << 30;  // of every node, which has one core
   Totals totals;
+  uint64_t wires_busy_until_ns = 0;
   // What the other processes do while one waits in pause_briefly.
   std::function<void()> while_paused;
   // Set, before any thread starts, by a test with real threads. They all run as this process.
@@ -189,14 +202,16 @@ class World {
     }
   };
 
-  Node& add_node_at(const Profile& profile, const Address& ip);
+  Node& add_node_at(const std::vector<Profile>& rails, Wiring wiring, const Address& ip);
   void push(Event event);
 
   uint64_t now_ = 1000 * second_ns;
   uint64_t serials_ = 0, digest_ = 0;
+  bool is_steady_ = false;
+  uint16_t last_lid_ = 0;
   std::vector<Event> events_;  // a heap
   std::deque<Node> nodes_;
-  std::unordered_map<Address, Node*, AddressHash> nodes_by_ip_;
+  std::unordered_map<Address, Nic*, AddressHash> nics_by_ip_;
   std::deque<Process> processes_;
   std::unordered_map<const void*, std::shared_ptr<Object>> objects_;
   std::vector<std::string> violations_;
