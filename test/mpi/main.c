@@ -110,6 +110,7 @@ int main(int argc, char** argv) {
     }
   }
   MPI_Finalize();
-  if (rank == 0) puts("all cases passed");
+  // MPICH leaves stdout unbuffered, and puts would write the newline apart, after another rank's output.
+  if (rank == 0) fputs("all cases passed\n", stdout);
   return 0;
 }
