@@ -6,6 +6,7 @@
 
 #include "config/alias.h"
 #include "config/settings.h"
+#include "observe/run_report.h"
 #include "prov/getinfo.h"
 #include "prov/objects/fabric.h"
 #include "prov/offer.h"
@@ -95,5 +96,6 @@ extern "C" [[gnu::visibility("default")]] fi_provider* fi_prov_ini() {
   // unknown capabilities are refused, so every API of the loaded library can be served.
   pinion::provider.fi_version = fi_version();
   pinion::set_log_sink(&pinion::libfabric_log);
+  pinion::report_to_run(pinion::RunEvent::loaded);
   return pinion::provider_or_alias();
 }

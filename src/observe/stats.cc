@@ -15,6 +15,7 @@
 #include "base/os/kept_file.h"
 #include "base/os/system.h"
 #include "observe/log.h"
+#include "observe/run_report.h"
 #include "observe/stats_fields.h"
 #include "observe/stats_segment.h"
 
@@ -174,12 +175,29 @@ bool retire(StatsSegment& current, const T* stats) noexcept {
   return true;
 }
 
+bool has_endpoints(const StatsSegment& current) noexcept {
+  return current.endpoints.listed.get() + current.endpoints.unlisted.get() > 0;
+}
+
+void report_closing(const StatsSegment& current) noexcept {
+  const EndpointStats& closed = current.endpoints.retired;
+  const auto carried = [](const TrafficStats& link) {
+    return link.messages.get() + link.reads.get() + link.writes.get() + link.atomics.get() > 0;
+  };
+  if (closed.received_messages.get() > 0 || std::ranges::any_of(closed.traffic, carried)) {
+    report_to_run(RunEvent::used);
+  } else if (!has_endpoints(current)) {
+    report_to_run(RunEvent::unused);
+  }
+}
+
 }  // namespace
 
 template <class T>
 StatsSlot<T>::StatsSlot() {
   StatsSegment* current = open_segment();
   if (current == nullptr) throw std::bad_alloc();
+  if (std::is_same_v<T, EndpointStats> && !has_endpoints(*current)) report_to_run(RunEvent::opened);
   stats_ = take_slot<T>(*current);
   if (stats_ != nullptr) return;
   stats_ = new T;
@@ -189,7 +207,9 @@ StatsSlot<T>::StatsSlot() {
 
 template <class T>
 StatsSlot<T>::~StatsSlot() {
-  if (!retire(*segment.load(std::memory_order_acquire), stats_)) delete stats_;
+  StatsSegment& current = *segment.load(std::memory_order_acquire);
+  if (!retire(current, stats_)) delete stats_;
+  if (std::is_same_v<T, EndpointStats>) report_closing(current);
 }
 
 template class StatsSlot<CacheStats>;

@@ -11,13 +11,12 @@
 #include "tools/doctor_report.h"
 #include "tools/files.h"
 #include "tools/probe.h"
+#include "tools/run/installation.h"
 #include "tools/text.h"
 #include "tools/trial_domain.h"
 
 namespace pinion {
 namespace {
-
-constexpr const char* plugin_name = "/libpinion-fi.so";
 
 std::vector<std::string> settings_in_force() {
   std::vector<std::string> found;
@@ -70,16 +69,6 @@ std::string loaded_plugin() {
       },
       &path);
   return path;
-}
-
-// Where the provider lies relative to this command, installed or in its build tree.
-std::string provider_directory() {
-  const std::string bin = directory_of(read_link("/proc/self/exe"));
-  for (const std::string& directory :
-       {bin + "/.libs", directory_of(bin) + "/lib/libfabric", std::string(PINION_PROVIDER_DIR)}) {
-    if (exists(directory + plugin_name)) return directory;
-  }
-  return {};
 }
 
 // libfabric says nothing about a provider that it could not load. Empty if none is there to load.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace pinion {
 
@@ -31,6 +32,24 @@ struct TraceOptions {
   bool json = false;
 };
 
+// Intel MPI counts as MPICH.
+enum class Mpi : uint8_t { any, open_mpi, mpich, none };
+
+struct RunOptions {
+  std::optional<Mpi> mpi;
+  std::vector<std::string> command;
+};
+
+enum class EnvFormat : uint8_t { sh, csh, tcl, lua };
+
+struct EnvOptions {
+  Mpi mpi = Mpi::any;
+  EnvFormat format = EnvFormat::sh;
+};
+
+// Returns the command's own status, whatever that is.
+ExitCode run_job(const RunOptions& options);
+ExitCode run_env(const EnvOptions& options);
 ExitCode run_doctor(const DoctorOptions& options);
 ExitCode run_stat(const StatOptions& options);
 ExitCode run_trace(const TraceOptions& options);

@@ -41,6 +41,7 @@ void examine(DoctorReport& report) {
   };
   Settings settings;
   const bool offered = check_settings(settings, report) && check_provider(report);
+  check_mpi(report);
   bool sound = passes([&] {
     check_devices(node, settings, report);
     check_memlock(report);

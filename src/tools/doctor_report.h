@@ -43,6 +43,7 @@ struct Node {
 bool check_settings(Settings& settings, DoctorReport& report);
 // Whether libfabric offers the provider.
 bool check_provider(DoctorReport& report);
+void check_mpi(DoctorReport& report);
 // Fills in `ports`.
 void check_devices(const Node& node, const Settings& settings, DoctorReport& report);
 void check_translation_table(const Node& node, DoctorReport& report);

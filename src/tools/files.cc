@@ -34,6 +34,16 @@ std::string read_text(int fd) {
   return text;
 }
 
+std::string read_long_text(const std::string& path) {
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::array<char, 16384> buffer{};
+  std::string text;
+  for (ssize_t length = 0;
+       text.size() < (4U << 20) && (length = read(file.get(), buffer.data(), buffer.size())) > 0;)
+    text.append(buffer.data(), static_cast<size_t>(length));
+  return text;
+}
+
 std::optional<uint64_t> first_number(std::string_view text, int base) {
   uint64_t value = 0;
   const auto result = std::from_chars(text.data(), text.data() + text.size(), value, base);

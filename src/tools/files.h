@@ -16,6 +16,8 @@ std::string variable(const char* name);
 // Without the final newline.
 std::string read_text(const std::string& path);
 std::string read_text(int fd);
+// The first 4 MiB, for files such as a process's maps.
+std::string read_long_text(const std::string& path);
 std::optional<uint64_t> first_number(std::string_view text, int base = 10);
 // The value in a file of "Name:  value" lines.
 std::string field_of(std::string_view text, std::string_view name);

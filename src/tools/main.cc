@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "tools/commands.h"
+#include "tools/run/mpi_installation.h"
 #include "tools/text.h"
 
 namespace pinion {
@@ -24,6 +25,49 @@ pid_t parse_pid(const std::string& text) {
 std::string check_interval(const std::string& text) {
   const double seconds = std::strtod(text.c_str(), nullptr);
   return seconds >= 0.01 && seconds <= 86400 ? "" : "give a number of seconds from 0.01 to 86400";
+}
+
+// An option whose value is one of `words`, which are in the order of the enumeration.
+template <class Enum>
+void add_choice(CLI::App& command, const char* name, const std::vector<std::string>& words, auto& result,
+                const char* help) {
+  const auto read = [name, words, &result](const std::string& text) {
+    const auto found = std::ranges::find(words, CLI::detail::to_lower(text));
+    if (found == words.end()) throw CLI::ValidationError(name, "give one of " + joined(words));
+    result = static_cast<Enum>(found - words.begin());
+  };
+  command.add_option_function<std::string>(name, read, help)->type_name(joined(words, "|"));
+}
+
+void add_mpi(CLI::App& command, auto& result) {
+  add_choice<Mpi>(command, "--mpi", {"any", "openmpi", "mpich", "none"}, result,
+                  "The MPI to set variables for; Intel MPI counts as mpich");
+}
+
+CLI::App* add_run(CLI::App& app, RunOptions& options) {
+  CLI::App* command = app.add_subcommand("run", "Run a launch line so that its MPI uses Pinion");
+  add_mpi(*command, options.mpi);
+  command->footer("The launch line follows, as in: pinion run -- mpirun -n 4 ./program");
+  return command;
+}
+
+CLI::App* add_env(CLI::App& app, EnvOptions& options) {
+  CLI::App* command = app.add_subcommand("env", "Print the environment that `run` sets");
+  add_mpi(*command, options.mpi);
+  add_choice<EnvFormat>(*command, "--format", {"sh", "csh", "tcl", "lua"}, options.format,
+                        "For a shell (default sh), or a module file");
+  command->footer("In a shell: eval \"$(pinion env)\"");
+  return command;
+}
+
+// Moves the launch line of `run` out of `words`, so that none of it is read as our own options.
+std::vector<std::string> take_launch_line(std::vector<std::string>& words) {
+  if (words.size() < 2 || words[1] != "run") return {};
+  auto end = words.begin() + 2;
+  while (end != words.end() && *end != "--" && (end->starts_with('-') || end[-1] == "--mpi")) ++end;
+  std::vector<std::string> line(end != words.end() && *end == "--" ? end + 1 : end, words.end());
+  words.erase(end, words.end());
+  return line;
 }
 
 CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
@@ -65,9 +109,14 @@ ExitCode run(int argc, char** argv) {
   CLI::App app("Shows what the Pinion libfabric provider sees and does.", "pinion");
   app.set_version_flag("-V,--version", "pinion " PACKAGE_VERSION);
   app.require_subcommand(0, 1);
+  std::vector<std::string> words(argv, argv + argc);
+  RunOptions job{.command = take_launch_line(words)};
+  EnvOptions env;
   DoctorOptions doctor;
   StatOptions stat;
   TraceOptions trace;
+  const CLI::App* run_command = add_run(app, job);
+  const CLI::App* env_command = add_env(app, env);
   const CLI::App* doctor_command = add_doctor(app, doctor);
   const CLI::App* stat_command = add_stat(app, stat);
   add_trace(app, trace);
@@ -82,8 +131,11 @@ ExitCode run(int argc, char** argv) {
       "Exit status: 0 success, 1 a problem was found, 2 wrong usage, 3 unreadable process or file.\n"
       "See pinion(1), and fi_pinion(7) for the settings.");
   try {
-    app.parse(argc, argv);
-    if (app.get_subcommands().empty()) throw CLI::ValidationError("name a command: doctor, stat or trace");
+    app.parse(static_cast<int>(words.size()), argv);
+    if (app.get_subcommands().empty())
+      throw CLI::ValidationError("name a command: run, env, doctor, stat or trace");
+    if (run_command->parsed() && job.command.empty())
+      throw CLI::ValidationError("give a launch line, as in `pinion run -- mpirun -n 4 ./program`");
   } catch (const CLI::Success&) {
     const bool version = app.get_version_ptr()->count() > 0;
     print_out(version ? app.version() + "\n" : app.help());
@@ -92,7 +144,12 @@ ExitCode run(int argc, char** argv) {
     print_error(std::string(error.what()) + " (see pinion --help)");
     return ExitCode::usage;
   }
-  if (doctor_command->parsed()) return run_doctor(doctor);
+  if (run_command->parsed()) return run_job(job);
+  if (env_command->parsed()) return run_env(env);
+  if (doctor_command->parsed()) {
+    use_libraries_of_mpi(words);
+    return run_doctor(doctor);
+  }
   return stat_command->parsed() ? run_stat(stat) : run_trace(trace);
 }
 
