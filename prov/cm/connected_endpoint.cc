@@ -30,6 +30,10 @@ ConnectedEndpoint::ConnectedEndpoint(Domain& domain, const fi_info& info, void* 
   use_port(own);
   try {
     request_->claim(name_);
+    // Already, since a listener that closes sends the client here before the application accepts.
+    const Guard guard(port().lock());
+    token_ = request_->token;
+    port().add(request_->client, *this);
   } catch (...) {
     Endpoint::release();
     throw;
@@ -78,18 +82,23 @@ int ConnectedEndpoint::control(int command, void* argument) {
 }
 
 void ConnectedEndpoint::on_stop() noexcept {
-  if (state_ != State::idle) port().remove(peer_name_);
+  if (state_ != State::idle && !request_) port().remove(peer_name_);
 }
 
 void ConnectedEndpoint::release() {
   if (attached_) events_->detach(port().source());
-  if (request_) request_->reject("");
+  if (request_) {
+    request_->reject("");
+    const Guard guard(port().lock());
+    port().remove(request_->client);
+    if (state_ == State::idle) port().engine().hang_up(request_->client);
+  }
   Endpoint::release();
   if (events_) events_->forget(fid);
 }
 
 void ConnectedEndpoint::begin(State state, const Address& peer) {
-  port().add(peer, *this);
+  if (!request_) port().add(peer, *this);
   peer_name_ = peer;
   state_ = state;
   turn_to(peer);
@@ -134,7 +143,6 @@ int ConnectedEndpoint::accept(const void* data, size_t length) {
     const Guard guard(lock_);
     require(state_ == State::idle, FI_EOPBADSTATE, "an endpoint accepts only once");
     // Now, since the client may answer, and another thread poll, as soon as the listener has handed over.
-    token_ = request_->token;
     accept_data_ = std::move(reply);
     begin(State::accepting, request_->client);
   }
@@ -142,6 +150,7 @@ int ConnectedEndpoint::accept(const void* data, size_t length) {
   const Guard guard(lock_);
   if (!handed_over) end();
   require(handed_over, FI_EOPBADSTATE, "the connection request has been rejected");
+  if (early_notice_) handle(request_->client, *early_notice_);
   if (state_ == State::accepting) send(Notice::Type::hello);
   guard.wake_sleepers();
   return 0;
@@ -166,13 +175,16 @@ int ConnectedEndpoint::get_peer(void* address, size_t* length) {
 }
 
 bool ConnectedEndpoint::is_peer(const Address& address) const noexcept {
-  return state_ != State::ended && member().peer->identity->address.identity() == address.identity();
+  return state_ != State::idle && state_ != State::ended &&
+         member().peer->identity->address.identity() == address.identity();
 }
 
 bool ConnectedEndpoint::handle(const Address& from, const Notice& notice) {
   using Type = Notice::Type;
   if (state_ == State::ended || notice.token != token_) return is_peer(from);
-  if (notice.type == Type::reject && state_ == State::requesting) {
+  if (state_ == State::idle) {
+    early_notice_ = notice;
+  } else if (notice.type == Type::reject && state_ == State::requesting) {
     fail(FI_ECONNREFUSED, rejected_by_peer, notice.data);
   } else if ((notice.type == Type::handover || notice.type == Type::hello) && state_ == State::requesting) {
     // Either may come first.
@@ -193,6 +205,7 @@ bool ConnectedEndpoint::handle(const Address& from, const Notice& notice) {
 }
 
 void ConnectedEndpoint::handle_loss(const Address& peer, int error, const std::string& reason) {
+  if (state_ == State::idle) early_notice_.reset();
   if (!is_peer(peer)) return;
   if (state_ == State::connected) {
     end();

@@ -49,6 +49,7 @@ class ConnectedEndpoint final : public Endpoint, private ConnectionPort::Client 
   uint64_t token_ = 0;
   Address peer_name_;  // as fi_getpeer gives it, and with the connection's number
   std::string accept_data_;
+  std::optional<Notice> early_notice_;  // from the client, before fi_accept
   bool attached_ = false;
   std::shared_ptr<ConnectionRequest> request_;
 };

@@ -195,7 +195,11 @@ TEST(Connected, TheListenerMayCloseBeforeTheServerAccepts) {
     Side side(process);
     if (process.rank == 1) return side.connect().send("hello");
     const Connection server = side.open(side.expect(FI_CONNREQ).info.get());
+    must(fi_enable(server.ep.get()));
     side.pep.reset();
+    // The client arrives meanwhile, and the port is polled.
+    uint32_t event = 0;
+    EXPECT_EQ(fi_eq_sread(side.eq.get(), &event, nullptr, 0, scaled(100, 1000), 0), -FI_EAGAIN);
     must(fi_accept(server.ep.get(), nullptr, 0));
     side.expect(FI_CONNECTED);
     EXPECT_EQ(server.receive(), "hello");

@@ -181,6 +181,7 @@ TEST(Peers, WhatADeadOneSentStillArrivesUnlessItWasOnlyOffered) {
   run_ranks(with_a_death(2), [](Rank& r) {
     Bytes small = pattern(100, r.rank);
     Bytes large(rendezvous_bytes);
+    r.connect_all();
     if (r.rank == victim) {
       r.send(0, small, 1);
       r.start_send(0, large, 2);

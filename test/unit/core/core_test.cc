@@ -107,10 +107,11 @@ TEST(AddressTable, FollowsAModel) {
   }
 }
 
-TEST(AddressTable, KnowsThisNodeByAnyOfItsAddresses) {
+TEST(AddressTable, KnowsThisNodeByAnyOfItsDefaultAddresses) {
   AddressTable table;
   table.insert({.ip = {127, 0, 0, 1}, .port = 7, .family = AF_INET});
-  EXPECT_EQ(table.find({.ip = {127, 0, 0, 2}, .port = 7, .family = AF_INET}), 0);
+  EXPECT_EQ(table.find({.ip = {127, 0, 1, 1}, .port = 7, .family = AF_INET}), 0);
+  EXPECT_EQ(table.find({.ip = {127, 0, 0, 2}, .port = 7, .family = AF_INET}), FI_ADDR_NOTAVAIL);
   EXPECT_EQ(table.find({.ip = {127, 0, 0, 1}, .port = 8, .family = AF_INET}), FI_ADDR_NOTAVAIL);
 }
 
