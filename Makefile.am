@@ -69,6 +69,7 @@ include test/unit/core/Makefile.include
 include test/tools/Makefile.include
 include test/api/Makefile.include
 include test/sim/Makefile.include
+include test/model/Makefile.include
 include test/fuzz/Makefile.include
 include test/cmocka/Makefile.include
 include test/vm/Makefile.include

@@ -82,6 +82,16 @@ bool read_tos(std::string_view text, Settings& settings) {
   return true;
 }
 
+bool read_rails(std::string_view text, Settings& settings) {
+  const std::string word = usual_word(text);
+  std::optional<uint64_t> count = parse_count(text);
+  if (!count && (word == "default" || word == "yes")) return true;
+  if (!count && (word == "all" || word == "unlimited")) count = SIZE_MAX;
+  if (!count && word == "no") count = 1;
+  if (count.value_or(0) != 0) settings.rails = *count;
+  return count.value_or(0) != 0;
+}
+
 // Some programs take 0 for "at once" and others for "never", so it is refused.
 bool read_peer_timeout(std::string_view text, Settings& settings) {
   std::optional<uint64_t> value = parse_duration_ns(text);
@@ -171,9 +181,17 @@ constexpr std::array knobs{
     Knob{{"unexpected_strict", "yes or no", "no",
           "Never exceed the budget for unexpected messages, even to end a deadlock"},
          read_word<&Settings::unexpected_strict, switch_words>},
-    Knob{{"peer_timeout", "inf, or a time of 1ms or more, such as 500ms, 5s or 2min", "5s",
+    Knob{{"peer_timeout", "inf, or a time of 1ms or more, such as 500ms, 5s or 2min", "60s",
           "How long a peer's node may be unreachable before operations that name the peer fail"},
          read_peer_timeout},
+    Knob{{"rails", "auto, or a whole number from 1 up", "auto",
+          "The most rails that share one large message, up to 4. auto takes those nearest by NUMA. The other "
+          "rails of the network stand by, whatever the number"},
+         read_rails},
+    Knob{{"repeat_writes", "yes or no", "no",
+          "Repeat an RMA write of up to 64 bytes that a broken connection may or may not have delivered, "
+          "instead of failing it. Safe unless targets poll for such writes, as OpenSHMEM programs do"},
+         read_word<&Settings::repeat_writes, switch_words>},
     Knob{{"progress", "auto, manual or thread", "auto",
           "When a helper thread makes progress for a process that is computing: when a peer waits, never, or "
           "at every packet"},

@@ -31,7 +31,9 @@ struct Settings {
   MrKeys mr_keys = MrKeys::provider;
   size_t unexpected_max_bytes = size_t{64} << 20;
   bool unexpected_strict = false;
-  uint64_t peer_timeout_ns = 5'000'000'000;
+  uint64_t peer_timeout_ns = 60'000'000'000;
+  std::optional<size_t> rails;  // the most that carry one transfer; empty means those nearest by NUMA
+  bool repeat_writes = false;
   ProgressChoice progress = ProgressChoice::automatic;
   bool stats = false;
   std::string trace_path;  // empty means no trace

@@ -78,8 +78,13 @@ std::optional<CmEvent> CmChannel::next_event() noexcept {
   rdma_cm_event* event = nullptr;
   if (rdma_get_cm_event(channel_.get(), &event) != 0) return std::nullopt;
   const rdma_conn_param& sent = event->param.conn;
-  CmEvent copy{
-      event->event, event->status, event->id, {sent.initiator_depth, sent.responder_resources}, {}, 0};
+  CmEvent copy{event->event,
+               event->status,
+               event->id,
+               event->listen_id,
+               {sent.initiator_depth, sent.responder_resources},
+               {},
+               0};
   if (sent.private_data != nullptr) {
     copy.data_bytes = std::min<size_t>(sent.private_data_len, copy.data.size());
     std::memcpy(copy.data.data(), sent.private_data, copy.data_bytes);
@@ -122,6 +127,12 @@ int resolve_route(rdma_cm_id& id) noexcept { return errno_of(rdma_resolve_route(
 
 int send_request(rdma_cm_id& id, ibv_qp& qp, ReadDepths reads, std::span<const std::byte> data) noexcept {
   rdma_conn_param request = parameters(qp, reads, data);
+  return errno_of(rdma_connect(&id, &request));
+}
+
+// The peer's kernel would end a connection whose queue pair had the same number. No connected one has this.
+int send_knock(rdma_cm_id& id) noexcept {
+  rdma_conn_param request{.qp_num = 1};
   return errno_of(rdma_connect(&id, &request));
 }
 

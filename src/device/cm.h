@@ -29,6 +29,7 @@ struct CmEvent {
   rdma_cm_event_type type;
   int status;
   rdma_cm_id* id;
+  const rdma_cm_id* listener;  // of a request
   ReadDepths offered;
   std::array<std::byte, private_data_bytes> data;
   size_t data_bytes;
@@ -68,6 +69,8 @@ class CmChannel {
 [[nodiscard]] int resolve_route(rdma_cm_id& id) noexcept;
 [[nodiscard]] int send_request(rdma_cm_id& id, ibv_qp& qp, ReadDepths reads,
                                std::span<const std::byte> data) noexcept;
+// A request without a queue pair, for a port where nobody can listen.
+[[nodiscard]] int send_knock(rdma_cm_id& id) noexcept;
 // Both make the queue pair ready to send before the peer hears of it.
 [[nodiscard]] int send_acceptance(rdma_cm_id& id, ibv_qp& qp, const PathSettings& path,
                                   std::span<const std::byte> data) noexcept;

@@ -59,10 +59,16 @@ void KeptFromChildren::leave_parent() noexcept {
 }
 
 WaitSet::WaitSet(int other_fd) : epoll_(epoll_create1(EPOLL_CLOEXEC)) {
-  if (!epoll_ || !add_to(fd(), bell_.fd()) || !add_to(fd(), other_fd)) {
-    const int error = errno;
-    throw Error(error, std::string("cannot make a descriptor to wait on: ") + error_text(error));
-  }
+  add(bell_.fd());
+  add(other_fd);
 }
+
+void WaitSet::add(int other_fd) const {
+  if (epoll_ && add_to(fd(), other_fd)) return;
+  const int error = errno;
+  throw Error(error, std::string("cannot make a descriptor to wait on: ") + error_text(error));
+}
+
+void WaitSet::remove(int other_fd) const noexcept { epoll_ctl(fd(), EPOLL_CTL_DEL, other_fd, nullptr); }
 
 }  // namespace pinion

@@ -29,11 +29,15 @@ class KeptFromChildren {
   static All& all() noexcept;
 };
 
-// Readable when another descriptor is, or while its bell rings.
+// Readable when one of some other descriptors is, or while its bell rings.
 class WaitSet {
  public:
   // Throws Error.
   explicit WaitSet(int other_fd);
+
+  // Throws Error.
+  void add(int other_fd) const;
+  void remove(int other_fd) const noexcept;
 
   [[nodiscard]] int fd() const noexcept { return epoll_.get(); }
   [[nodiscard]] const Bell& bell() const noexcept { return bell_; }

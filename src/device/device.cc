@@ -81,6 +81,7 @@ uint64_t unused_base(Range range) noexcept {
 }  // namespace
 
 void log_close_failure(int error) noexcept {
+  if (error == EIO) return;  // the device has been removed, and has taken it along
   PINION_WARN("an RDMA resource could not be released: {}", error_text(error));
 }
 
@@ -222,7 +223,8 @@ void Device::read_events() noexcept {
     const char* what = ibv_event_type_str(event.event_type);
     // Before any lock: destroying a queue waits for this, and may do so under the observer's lock.
     ibv_ack_async_event(&event);
-    if (report.kind == port_down) PINION_WARN("{}:{} went down; its peers will time out", name_, port_);
+    if (report.kind == port_down)
+      PINION_WARN("{}:{} went down; its connections will move to another rail, or wait for it", name_, port_);
     const std::lock_guard lock(observers_mutex_);
     for (DeviceObserver* observer : observers_) {
       if (report.observer != nullptr && report.observer != observer) continue;

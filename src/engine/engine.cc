@@ -28,7 +28,7 @@ Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addr
       sinks_(pools_.sinks, regions, scheduler_, outbox_),
       transmits_(pools_.transmits, heap_, scheduler_, outbox_, member().completions, summons_),
       sender_(scheduler_, flow_, transmits_, sources_),
-      initiator_(regions, scheduler_, outbox_, transmits_, sources_, sinks_),
+      initiator_(regions, scheduler_, outbox_, transmits_, sources_, sinks_, settings.repeat_writes),
       target_(regions, outbox_, sources_, sinks_),
       receiver_(heap_, scheduler_, outbox_, flow_, sinks_),
       // Transfers come first, since the end of each ends its owner too.
@@ -38,7 +38,10 @@ Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addr
       census_(pools_, *stats_, scheduler_) {
   stats_->address = links.name;
   stats_->polled_ns.set(scheduler_.clock_ns());
-  for (const auto& link : links_) link->start(*this, stats_->traffic[static_cast<size_t>(link->kind())]);
+  for (const auto& link : links_) {
+    link->count_rails_in(stats_->rail);
+    link->start(*this, stats_->traffic[static_cast<size_t>(link->kind())]);
+  }
 }
 
 Engine::~Engine() {

@@ -5,6 +5,7 @@
 
 #include <sys/uio.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -46,16 +47,23 @@ struct CommitOptions {
   bool confirm = false;  // count it in on_confirmed once it has reached the peer's node
 };
 
+// The most rails that share one transfer.
+inline constexpr size_t max_stripes = 4;
+// More of an exposure's key, for a link with several rails.
+using RailKeys = std::array<uint32_t, max_stripes>;
+
 // A prefix of a buffer that the peer may read.
 struct Exposure {
   size_t length = 0;
   uint64_t key = 0;
   uint64_t handle = 0;  // the link's own
+  RailKeys rail_keys{};
 };
 
 struct RemoteBuffer {
   uint64_t address;
   uint64_t key;
+  RailKeys rail_keys{};
 };
 
 // One connection. The link owns it, and frees it when on_closed returns.
@@ -93,6 +101,7 @@ class Channel {
   // the link's own buffers if they cannot be pinned. Returns the bytes taken, for which on_transfer follows
   // once they are visible at their destination; -FI_EAGAIN; or an error. Transfers execute in order. A bad
   // key gives FI_EACCES, those behind it FI_ECANCELED, and no new one starts until all have been reported.
+  // -FI_ENETDOWN says that the adapter has no way to the region for now, and packets do.
   // With `whole`, a write that cannot be one work request gives -FI_EMSGSIZE. A write of up to 1024 bytes
   // is copied before the call returns.
   [[nodiscard]] virtual ssize_t rma_write(std::span<const iovec> /*from*/, RemoteBuffer /*to*/,
@@ -122,7 +131,8 @@ class Channel {
   Address peer_address;       // as dialled, or the peer's own name if it dialled us
   uint16_t peer_context = 0;  // what the peer gave to set_context; valid from on_opened on
   ChannelLimits limits;
-  void* owner = nullptr;  // the listener's own
+  bool ends_in_farewell = false;  // set by the listener: closing need not wait long for its last packet
+  void* owner = nullptr;          // the listener's own
 
  protected:
   Channel(LinkKind link_kind, const Address& peer) noexcept : kind(link_kind), peer_address(peer) {}
@@ -140,7 +150,9 @@ class LinkListener {
   // `packet` is valid during the call only, and the peer may be able to change it meanwhile.
   virtual void on_packet(Channel& channel, const std::byte* packet, size_t bytes) noexcept = 0;
   virtual void on_confirmed(Channel& channel, uint32_t packets) noexcept = 0;
-  // `error` is 0 or a positive FI_E code.
+  // `error` is 0 or a positive FI_E code. FI_ENETDOWN says that the transfer was lost with a connection that
+  // the channel has outlived. It may have happened in part or in whole, but lands no later than what is sent
+  // next.
   virtual void on_transfer(Channel& channel, uint64_t token, int error) noexcept = 0;
   // The last call for every channel, after all packets that arrived. No application memory is touched any
   // more, and transfers not yet reported never will be. `error` is 0 after our own close(), FI_ECONNREFUSED
@@ -170,6 +182,8 @@ class Link {
   // Before start: says which context of a scalable endpoint this link serves. An ordinary endpoint is context
   // 0.
   virtual void set_context(uint16_t /*context*/) noexcept {}
+  // Before start: where a link with rails counts for each. They outlive it.
+  virtual void count_rails_in(std::span<RailStats, max_rails> /*stats*/) noexcept {}
   // Begins to accept connections. Both arguments outlive the link. Throws Error.
   virtual void start(LinkListener& listener, TrafficStats& stats) = 0;
   // Null if this link cannot reach the address at all. Otherwise on_opened or on_closed follows. Never

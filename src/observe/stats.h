@@ -1,6 +1,7 @@
 // The counters of a process. They live in shared memory, where `pinion stat` reads them from outside.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -29,7 +30,8 @@ enum class PinFailure : uint8_t {
   mappings,      // vm.max_map_count
   budget,        // FI_PINION_CACHE_MAX_SIZE
   bad_range,     // the buffer is not mapped, or not with the access that is needed
-  ram            // the node or the cgroup is out of memory
+  ram,           // the node or the cgroup is out of memory
+  device         // the adapter has failed or been removed
 };
 
 // One for each registration cache.
@@ -101,6 +103,20 @@ struct PeerStats {
   Stat starved;                                  // 1 while the peer waits for credit from us
 };
 
+inline constexpr size_t max_rails = 16;
+
+// `broken`: a connection has broken on it, at either end, and none has been made there since.
+enum class RailState : uint8_t { absent, working, broken, removed };
+
+// One port that an endpoint's verbs link uses.
+struct RailStats {
+  std::array<char, 72> name{};  // "mlx5_0:1"
+  Stat state;                   // a RailState
+  Stat bytes;                   // that this endpoint has sent, written or read through it
+  Stat breaks;                  // connections that broke on it, other than by a peer's death or close
+  Stat resumptions;             // times that a session went on here, on a new connection
+};
+
 struct EndpointStats {
   Address address;
   TrafficStats traffic[link_kind_count];  // by LinkKind
@@ -120,6 +136,7 @@ struct EndpointStats {
   Stat polled_ns;                          // when the endpoint last ran its timers
   Stat listed_peers;                       // how many of `peer` are filled in
   PeerStats peer[8];
+  RailStats rail[max_rails];  // the home rail first
 };
 
 // Zeroed counters in the process's shared segment, or on the heap once that is full. Throws bad_alloc.

@@ -50,7 +50,8 @@ const char* name_of(MissReason reason) noexcept {
 }
 
 const char* name_of(PinFailure failure) noexcept {
-  return enum_name(failure, {"none", "memlock", "adapter_keys", "mappings", "budget", "bad_range", "ram"});
+  return enum_name(failure,
+                   {"none", "memlock", "adapter_keys", "mappings", "budget", "bad_range", "ram", "device"});
 }
 
 const char* name_of(LinkKind kind) noexcept { return enum_name(kind, {"self", "local", "verbs"}); }

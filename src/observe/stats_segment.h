@@ -13,7 +13,7 @@ namespace pinion {
 inline constexpr const char* stats_segment_name = "pinion-stats";
 inline constexpr uint64_t stats_magic = 0x5354'4154'534e'4950;  // "PINSTATS"
 // Raise it with any change to the structures here or in stats.h.
-inline constexpr uint32_t stats_version = 2;
+inline constexpr uint32_t stats_version = 3;
 
 // `inherited`: held by an object that came through fork. Its counts are the parent's.
 enum class SlotState : uint8_t { free, live, inherited };

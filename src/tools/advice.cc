@@ -59,6 +59,8 @@ Advice advice_for(PinFailure failure) noexcept {
     case PinFailure::ram:
       return {"the untouched pages of a region would have taken more than half of the available RAM",
               "Register less, or write to the memory before registering it."};
+    case PinFailure::device:
+      return {"the adapter had failed or been removed", "Look in the kernel's log for the adapter's name."};
     case PinFailure::none:
       break;
   }

@@ -6,6 +6,7 @@
 #include "link/local/handshake.h"
 #include "link/local/layout.h"
 #include "link/verbs/connect/handshake.h"
+#include "link/verbs/session/report.h"
 #include "test/fuzz/check.h"
 
 namespace pinion::fuzz {
@@ -32,6 +33,16 @@ void try_as_verbs_handshake(Bytes bytes) {
   }
 }
 
+void try_as_report(Bytes bytes) {
+  const std::optional<verbs::Report> report = verbs::decode_report(bytes);
+  if (!report) return;
+  std::array<std::byte, verbs::Report::max_bytes> again{};
+  check(std::ranges::equal(std::span(again).first(verbs::encode(*report, again)), bytes),
+        "a report has one encoding");
+  check(!report->rails.empty() && std::ranges::all_of(report->rails, is_usable),
+        "an accepted report is usable");
+}
+
 void try_as_local_handshake(Bytes bytes) {
   try {
     const local::Handshake handshake = local::parse_handshake(bytes);
@@ -50,6 +61,7 @@ void try_as_local_handshake(Bytes bytes) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto bytes = std::as_bytes(std::span(data, size));
   pinion::fuzz::try_as_verbs_handshake(bytes);
+  pinion::fuzz::try_as_report(bytes);
   pinion::fuzz::try_as_local_handshake(bytes);
   return 0;
 }

@@ -44,7 +44,7 @@ bool reads_later_bytes(const std::function<void(Pair&)>& end) {
   end(pair);
   pair.out->withdraw(exposure);
   std::ranges::fill(pair.own, reused);
-  const RemoteBuffer from{reinterpret_cast<uintptr_t>(pair.own.data()), exposure.key};
+  const RemoteBuffer from{reinterpret_cast<uintptr_t>(pair.own.data()), exposure.key, exposure.rail_keys};
   EXPECT_GT(pair.in->read(pair.far.data(), exposure.length, from, nullptr, 1), 0);
   world().advance(10 * millisecond_ns);
   pair.await_closing();
@@ -62,10 +62,11 @@ SCENARIO(Abort, TransfersInFlightTouchNothingAfterwards) {
     Pair pair(round % 2 == 0 ? mlx5_like : no_srq);
     const RemoteBuffer own = pair.first.add_region(pair.own);
     const RemoteBuffer far = pair.second.add_region(pair.far);
+    const RemoteBuffer exposed{far.address, 1, {static_cast<uint32_t>(far.key)}};  // on rail 0
     const iovec own_piece{pair.own.data(), memory_bytes};
     const iovec far_piece{pair.far.data(), memory_bytes};
     const std::function<ssize_t()> starts[] = {
-        [&] { return pair.out->read(pair.own.data(), memory_bytes, far, nullptr, 1); },
+        [&] { return pair.out->read(pair.own.data(), memory_bytes, exposed, nullptr, 1); },
         [&] {
           return pair.out->rma_read({&own_piece, 1}, far, nullptr, 1);
         },

@@ -147,6 +147,7 @@ void Cluster::step() {
       world.is_steady() ? std::max(idle_steps_, steady_steps) - steady_steps : idle_steps_;
   const uint64_t longest = std::min(longest_step_ns, shortest << std::min(doublings, 20U));
   world.advance(world.random.between(longest / 4, longest));
+  if (after_world_runs) after_world_runs();
   bool busy = false;
   const bool timers_are_due = world.now() >= next_timers_ns_;
   if (timers_are_due) next_timers_ns_ = world.now() + longest_step_ns;

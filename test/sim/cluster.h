@@ -58,7 +58,8 @@ class Cluster {
   Settings settings = simulated_settings();  // of the ranks that start from now on
   MrMode mr_mode;                            // likewise
   double unmap_chance = 0;
-  double sleep_chance = 0;  // that a rank with nothing to do blocks
+  double sleep_chance = 0;                 // that a rank with nothing to do blocks
+  std::function<void()> after_world_runs;  // in each step, before the ranks poll
   Warnings warnings;
   std::deque<Seat> seats;
 

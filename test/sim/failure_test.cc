@@ -62,27 +62,24 @@ void expect_death_noticed(Cluster& cluster, bool whole_node, uint64_t limit_ns) 
   }
 }
 
-SCENARIO(DeadPeer, ALostNodeFailsItsOperationsWithinTenSeconds) {
-  expect_death_noticed(cluster, true, 10 * second_ns);
+SCENARIO(DeadPeer, ALostNodeFailsItsOperationsAtTheTimeout) {
+  cluster.settings.peer_timeout_ns = 5 * second_ns;
+  expect_death_noticed(cluster, true, 6 * second_ns);
 }
 
 SCENARIO(DeadPeer, AKilledProcessFailsItsOperationsWithinASecond) {
   expect_death_noticed(cluster, false, second_ns);
 }
 
-SCENARIO(DeadPeer, ExceededRetriesFailOnePeerOnly) {
+SCENARIO(DeadPeer, ExceededRetriesFailNothing) {
   Seat& sender = cluster.add();
   Seat& unlucky = cluster.add();
-  Seat& other = cluster.add();
   exchange(cluster, sender, unlucky);
   cluster.ledger.send(*sender.rank, unlucky, {.flags = delivered});
   ASSERT_EQ(cluster.world.exhaust_retries(sender.rank->process), &unlucky.node);
-  cluster.ledger.excuse(sender, unlucky);
-  exchange(cluster, sender, other, large);
-  EXPECT_EQ(cluster.ledger.tally().failed, 1U);
-  EXPECT_TRUE(cluster.warnings.mention(unlucky.address.text() + ": its adapter stopped answering"));
   ASSERT_TRUE(cluster.drain());
-  exchange(cluster, sender, unlucky);
+  EXPECT_EQ(cluster.ledger.tally().received, 2U);
+  EXPECT_TRUE(cluster.warnings.mention(unlucky.address.text() + " broke on sim0:1"));
 }
 
 // On error, unsignalled requests complete too, and all at once.

@@ -11,8 +11,10 @@ namespace pinion {
 namespace {
 
 bool say_goodbye(Peer& peer) noexcept {
-  return Outbox::serve(peer) &&
-         Outbox::try_send(peer, wire::Amount{{wire::Kind::goodbye}, peer.flow->confirming_received});
+  const wire::Amount goodbye{{wire::Kind::goodbye}, peer.flow->confirming_received};
+  if (!Outbox::serve(peer) || !Outbox::try_send(peer, goodbye)) return false;
+  peer.outbox->channel->ends_in_farewell = true;
+  return true;
 }
 
 // Its connection is made once, by its handshake.

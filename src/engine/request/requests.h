@@ -144,10 +144,10 @@ struct Rma : Transmit {
   uint64_t address;
   uint64_t key;
   RemoteBuffer direct;             // the same place, as the adapter knows it
-  uint64_t sequence = UINT64_MAX;  // the order in which it first went to the adapter, under a remembered key
+  uint64_t sequence = UINT64_MAX;  // the order in which it first went to the adapter
   uint8_t refusals = 0;            // of a remembered key
   bool has_asked = false;          // about its key, since the last refusal
-  bool must_repeat = false;        // the adapter has dropped it for a dead key, its own or an earlier one's
+  bool must_repeat = false;        // the adapter has dropped it, for a dead key or with a connection
   bool by_packets = false;         // found unfit for the adapter
   bool in_statistics = false;
   bool counted;         // its region wants a notice
@@ -206,13 +206,15 @@ struct Source : Transfer {
 struct Sink : Transfer {
   struct Chunk {
     size_t offset = 0;
-    wire::Window window{};  // empty while unused
+    wire::Exposed window{};  // empty while unused
     size_t started_bytes = 0;
     size_t in_flight = 0;  // reads
+    bool has_gap = false;  // one was lost, so it starts again once the others have ended
   };
   std::array<Chunk, max_chunks> chunks;
   uint64_t data = 0;  // the CQ data and the flags of a peer's write
   uint8_t wire_flags = 0;
+  uint8_t losses = 0;  // times that its reads were lost with a connection
 };
 
 // A message that came before its receive. Its payload, or an Announcement, follows it in memory.

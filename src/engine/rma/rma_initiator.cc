@@ -12,6 +12,9 @@ namespace {
 // An answer that was of no use is trusted for this long: the key may since name a better region.
 constexpr uint64_t ask_again_ns = 100 * millisecond_ns;
 
+// Programs poll for writes of up to this size, and may have changed their bytes again before a repeat.
+constexpr size_t short_write_bytes = 64;
+
 // What the target must know of the operation beside its range.
 uint8_t wire_flags(const Transmit& transmit) noexcept {
   const bool has_data = (transmit.flags & FI_REMOTE_CQ_DATA) != 0 && transmit.kind != RequestKind::read;
@@ -94,9 +97,9 @@ RmaInitiator::Route RmaInitiator::choose_route(Rma& rma) noexcept {
   // The notice would follow at a later poll, which an inject may never get. One packet is quicker too.
   const bool is_inject = (rma.flags & FI_INJECT) != 0;
   if (has_data(rma) || (is_inject && needs_notice(rma))) return Route::packets;
-  // A remembered key may have died, and the bytes are then needed again.
-  return !is_inject || regions_.mode().is_basic() || transmits_.keep_copy(rma) ? Route::adapter
-                                                                               : Route::packets;
+  // A remembered key may have died, or the connection may break, and the bytes are then needed again.
+  const bool needs_copy = is_inject && (!regions_.mode().is_basic() || may_land_twice(rma));
+  return !needs_copy || transmits_.keep_copy(rma) ? Route::adapter : Route::packets;
 }
 
 // Only the target refuses an access: whatever a remembered key does not cover goes to it as packets.
@@ -169,15 +172,17 @@ bool RmaInitiator::start_direct(Rma& rma) noexcept {
       rma.started_bytes += static_cast<size_t>(taken);
     }
     if (taken == -FI_EAGAIN) return false;
+    if (taken == -FI_ENETDOWN && first) return rma.by_packets = true;
     if (taken <= 0) {
       rma.error = taken < 0 ? static_cast<int>(-taken) : FI_EIO;
+      rma.must_repeat = taken == -FI_ENETDOWN;
       break;
     }
     ++rma.in_flight;
     ++state.pieces;
     state.refused = false;
     if (!first) continue;
-    if (is_remembered && rma.sequence == UINT64_MAX) rma.sequence = next_sequence_++;
+    if (rma.sequence == UINT64_MAX) rma.sequence = next_sequence_++;
     step(rma, RequestState::sending);
   }
   rma.peer->outbox->traffic->zero_copy_bytes.add(rma.started_bytes);
@@ -193,7 +198,7 @@ void RmaInitiator::on_direct_end(uint64_t token, int error) noexcept {
   auto* rma = static_cast<Rma*>(transmits_.find(token));
   if (rma == nullptr) return;
   Peer& peer = *rma->peer;
-  if (error != 0 && !regions_.mode().is_basic()) [[unlikely]]
+  if (error == FI_ENETDOWN || (error != 0 && !regions_.mode().is_basic())) [[unlikely]]
     note_dropped(*rma, error);
   if (rma->error == 0) rma->error = error;
   --peer.initiator.edit().pieces;
@@ -202,8 +207,12 @@ void RmaInitiator::on_direct_end(uint64_t token, int error) noexcept {
     note_progress(peer);
 }
 
-// Nothing behind a refused key has been executed. After any other failure a write may have been, and must not
-// land twice.
+// libfabric gives a target no right to look at a write before it has completed.
+bool RmaInitiator::may_land_twice(const Rma& rma) const noexcept {
+  return rma.kind == RequestKind::read || rma.length > short_write_bytes || repeats_short_writes_;
+}
+
+// Nothing behind a refused key has been executed. After any other failure a write may have been.
 void RmaInitiator::note_dropped(Rma& rma, int error) noexcept {
   InitiatorState& state = rma.peer->initiator.edit();
   if (error == FI_EACCES) {
@@ -212,8 +221,9 @@ void RmaInitiator::note_dropped(Rma& rma, int error) noexcept {
     rma.has_asked = false;
     ++rma.refusals;
   }
-  const bool is_safe =
-      error == FI_EACCES || (error == FI_ECANCELED && (state.refused || rma.kind == RequestKind::read));
+  const bool is_safe = error == FI_EACCES ||
+                       (error == FI_ECANCELED && (state.refused || rma.kind == RequestKind::read)) ||
+                       (error == FI_ENETDOWN && may_land_twice(rma));
   rma.must_repeat = is_safe && (rma.error == 0 || rma.must_repeat);
 }
 
@@ -237,6 +247,13 @@ void RmaInitiator::finish_direct(Rma& rma) noexcept {
   Failure failure{rma.error, "the adapter could not complete the RMA operation"};
   if (rma.error == FI_EACCES) failure = failure_of(wire::Outcome::denied);
   if (rma.error == FI_ECANCELED) failure.reason = "an earlier RMA operation to it failed";
+  if (rma.error == FI_ENETDOWN && rma.cancel == Transmit::Cancel::no) [[unlikely]] {
+    Peer& peer = *rma.peer;
+    transmits_.finish(rma, {FI_ENETDOWN,
+                            "the connection broke, and this short write may or may not have landed "
+                            "(see FI_PINION_REPEAT_WRITES)"});
+    return transmits_.fail_waiting(peer, {FI_ECANCELED, "it is fenced behind a write whose fate is unknown"});
+  }
   if (rma.error == 0 && needs_notice(rma)) {
     outbox_.send_control(*rma.peer, wire::Accessed{{wire::Kind::accessed, wire_flags(rma)},
                                                    rma.data,

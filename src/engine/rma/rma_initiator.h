@@ -12,13 +12,14 @@ namespace pinion {
 class RmaInitiator final : public RequestHolder, private TransferClient {
  public:
   RmaInitiator(const RegionTable& regions, Scheduler& scheduler, Outbox& outbox, Transmits& transmits,
-               Sources& sources, Sinks& sinks) noexcept
+               Sources& sources, Sinks& sinks, bool repeats_short_writes = false) noexcept
       : regions_(regions),
         scheduler_(scheduler),
         outbox_(outbox),
         transmits_(transmits),
         sources_(sources),
-        sinks_(sinks) {}
+        sinks_(sinks),
+        repeats_short_writes_(repeats_short_writes) {}
 
   static void enqueue(Transmit& transmit) noexcept {
     transmit.peer->initiator.edit().queue.push_back(transmit);
@@ -59,6 +60,7 @@ class RmaInitiator final : public RequestHolder, private TransferClient {
   [[nodiscard]] bool start_by_packets(Rma& rma) noexcept;
   [[nodiscard]] static bool start_atomic(Atomic& atomic) noexcept;
   void finish_direct(Rma& rma) noexcept;
+  [[nodiscard]] bool may_land_twice(const Rma& rma) const noexcept;
   void note_dropped(Rma& rma, int error) noexcept;
   static void repeat(Rma& rma) noexcept;
   void take_answer(Peer& peer) noexcept;
@@ -71,6 +73,7 @@ class RmaInitiator final : public RequestHolder, private TransferClient {
   Transmits& transmits_;
   Sources& sources_;
   Sinks& sinks_;
+  const bool repeats_short_writes_;
   RemoteKeys keys_;
   uint64_t next_sequence_ = 0;
 };

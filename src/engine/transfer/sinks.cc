@@ -7,6 +7,9 @@
 namespace pinion {
 namespace {
 
+// A network that keeps losing a sink's reads may yet carry packets, and if not, the connection will fail.
+constexpr uint8_t max_losses = 4;
+
 bool is_unused(const Sink::Chunk& chunk) noexcept { return chunk.window.length == 0; }
 
 bool is_read(const Sink::Chunk& chunk) noexcept {
@@ -17,7 +20,8 @@ bool is_read(const Sink::Chunk& chunk) noexcept {
 Sink::Chunk* next_to_read(Sink& sink) noexcept {
   Sink::Chunk* next = nullptr;
   for (Sink::Chunk& chunk : sink.chunks) {
-    if (chunk.started_bytes < chunk.window.length && (next == nullptr || chunk.offset < next->offset))
+    if (chunk.started_bytes < chunk.window.length && !chunk.has_gap &&
+        (next == nullptr || chunk.offset < next->offset))
       next = &chunk;
   }
   return next;
@@ -27,7 +31,7 @@ void abandon_unread(Sink& sink) noexcept {
   for (Sink::Chunk& chunk : sink.chunks) chunk.window.length = chunk.started_bytes;
 }
 
-void accept(Sink& sink, Sink::Chunk& chunk, wire::Window window) noexcept {
+void accept(Sink& sink, Sink::Chunk& chunk, wire::Exposed window) noexcept {
   window.length = std::min(window.length, sink.end - sink.cursor);
   chunk = {sink.cursor, window};
   sink.cursor += window.length;
@@ -71,9 +75,13 @@ bool Sinks::start_reads(Sink& sink) noexcept {
   while (Sink::Chunk* chunk = next_to_read(sink)) {
     const size_t offset = chunk->offset + chunk->started_bytes;
     const iovec run = sink.buffers.run_at(offset, chunk->window.length - chunk->started_bytes);
-    const ssize_t taken = peer.outbox->channel->read(
-        run.iov_base, run.iov_len, {chunk->window.address + chunk->started_bytes, chunk->window.key},
-        pin_of(regions_, sink.owner), token_of(sink, static_cast<unsigned>(chunk - sink.chunks.data())));
+    const RemoteBuffer from{chunk->window.address + chunk->started_bytes, chunk->window.key,
+                            chunk->window.rail_keys};
+    const uint64_t token = token_of(sink, static_cast<unsigned>(chunk - sink.chunks.data()));
+    const ssize_t taken = sink.losses >= max_losses
+                              ? -FI_ENETDOWN
+                              : peer.outbox->channel->read(run.iov_base, run.iov_len, from,
+                                                           pin_of(regions_, sink.owner), token);
     if (taken == -FI_EAGAIN) return false;
     if (taken <= 0) {
       // Our own reads will free their pins; with none in flight there is nothing to wait for.
@@ -133,14 +141,21 @@ bool Sinks::serve(Peer& peer) noexcept {
 void Sinks::on_read_end(uint64_t token, int error) noexcept {
   Sink* sink = pool_.find(token_id(token));
   if (sink == nullptr) return;
-  --sink->chunks[token_chunk(token)].in_flight;
-  if (sink->error == 0 && error != 0) {
+  Sink::Chunk& chunk = sink->chunks[token_chunk(token)];
+  --chunk.in_flight;
+  if (error == FI_ENETDOWN) {
+    chunk.has_gap = true;
+  } else if (sink->error == 0 && error != 0) {
     // The link cannot tell a closed region from a closed endpoint; we know which was being read.
     const bool of_region = sink->owner != nullptr && sink->owner->kind == RequestKind::read;
     sink->error = error == FI_EACCES && !of_region ? FI_ECONNRESET : error;
     // Nor can it tell whose address was bad.
     const bool may_lack_pages = of_region ? regions_.mode().unallocated : may_fault(sink->region);
     if (may_lack_pages && (error == FI_EIO || error == FI_EACCES)) sink->error = FI_EACCES;
+  }
+  if (chunk.has_gap && chunk.in_flight == 0) {
+    chunk = {chunk.offset, chunk.window};
+    sink->losses = std::min<uint8_t>(sink->losses + 1, max_losses);
   }
   advance(*sink);
 }

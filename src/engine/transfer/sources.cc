@@ -31,7 +31,7 @@ void Sources::answer(Source& source, uint64_t sink, bool copy) noexcept {
 }
 
 bool Sources::expose_next(Source& source, Source::Chunk& chunk, bool speculative,
-                          wire::Window& window) noexcept {
+                          wire::Exposed& window) noexcept {
   const iovec run = source.buffers.run_at(source.cursor, source.end - source.cursor);
   Exposure exposure;
   if (!source.peer->outbox->channel->expose(run.iov_base, run.iov_len, speculative,
@@ -39,7 +39,7 @@ bool Sources::expose_next(Source& source, Source::Chunk& chunk, bool speculative
     return false;
   }
   chunk = {source.cursor, exposure};
-  window = {reinterpret_cast<uintptr_t>(run.iov_base), exposure.key, exposure.length};
+  window = {reinterpret_cast<uintptr_t>(run.iov_base), exposure.key, exposure.length, exposure.rail_keys};
   source.cursor += exposure.length;
   return true;
 }

@@ -44,7 +44,7 @@ class Sources final : public Transfers<Source, RequestKind::source> {
 
  private:
   Source* open_stream(Transmit& owner, TransferClient& client, bool with_key, wire::Stream& stream) noexcept;
-  bool expose_next(Source& source, Source::Chunk& chunk, bool speculative, wire::Window& window) noexcept;
+  bool expose_next(Source& source, Source::Chunk& chunk, bool speculative, wire::Exposed& window) noexcept;
   void offer_chunks(Source& source) noexcept;
   void start_copying(Source& source) noexcept;
   [[nodiscard]] bool copy(Transfer& source) noexcept;

@@ -1,6 +1,7 @@
 // The packets of docs/protocol.md. A change to any of them is a new wire_version.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -78,18 +79,26 @@ struct FirstSegment {
   uint64_t length;
 };
 
-// Memory that the recipient may read.
+// A range of a region.
 struct Window {
   uint64_t address;
   uint64_t key;
   uint64_t length;
 };
 
+// Memory that the recipient may read. The keys are its link's own.
+struct Exposed {
+  uint64_t address;
+  uint64_t key;
+  uint64_t length;
+  std::array<uint32_t, 4> rail_keys{};
+};
+
 // Bytes that wait at a source. `first` is empty, or holds their start.
 struct Stream {
   uint64_t source;
   uint64_t length;
-  Window first;
+  Exposed first;
 };
 
 struct Announce {
@@ -112,7 +121,7 @@ struct Offer {
   uint64_t sink;
   uint64_t source;
   uint64_t offset;
-  Window window;
+  Exposed window;
 };
 
 struct Release {
@@ -197,9 +206,9 @@ struct Amount {
 };
 
 static_assert(sizeof(Prefix) == 8 && sizeof(Envelope) == 24 && sizeof(FirstSegment) == 32);
-static_assert(sizeof(Announce) == 64 && sizeof(Pull) == 40 && sizeof(Offer) == 56 && sizeof(Release) == 24);
+static_assert(sizeof(Announce) == 80 && sizeof(Pull) == 40 && sizeof(Offer) == 72 && sizeof(Release) == 24);
 static_assert(sizeof(Data) == 32 && sizeof(Status) == 24 && sizeof(Write) == 40 &&
-              sizeof(WriteAnnounce) == 72);
+              sizeof(WriteAnnounce) == 88);
 static_assert(sizeof(Access) == 40 && sizeof(Accessed) == 40 && sizeof(Atomic) == 56 && sizeof(Amount) == 16);
 static_assert(sizeof(KeyAnswer) == 48);
 

@@ -3,39 +3,43 @@
 
 #include "device/device.h"
 #include "link/verbs/verbs_link.h"
+#include "observe/log.h"
 
 namespace pinion {
 namespace {
 
 class OpenDomain final : public VerbsDomain {
  public:
-  OpenDomain(const Adapter& adapter, const Settings& settings)
-      : adapter_(adapter),
-        settings_(settings),
-        device_(adapter.device, adapter.port),
-        cache_(device_, settings) {}
+  OpenDomain(const std::vector<Adapter>& rails, const Settings& settings) : settings_(settings) {
+    ports_.emplace_back(rails.front(), settings);
+    for (size_t i = 1; i < std::min(rails.size(), max_rails); ++i) {
+      try {
+        ports_.emplace_back(rails[i], settings);
+      } catch (const Error& error) {
+        PINION_WARN("a domain goes without the rail {}:{}: {}", rails[i].device, rails[i].port, error.what());
+      }
+    }
+  }
 
-  RegistrationCache& cache() noexcept override { return cache_; }
+  RegistrationCache& cache() noexcept override { return ports_.front().cache; }
   std::unique_ptr<Link> open_link(Address& name) override {
-    auto link = std::make_unique<verbs::VerbsLink>(device_, cache_, adapter_, name, settings_);
+    auto link = std::make_unique<verbs::VerbsLink>(ports_, name, settings_);
     link->allocate();
     return link;
   }
   std::unique_ptr<Link> open_idle_link(Address& name) override {
-    return std::make_unique<verbs::VerbsLink>(device_, cache_, adapter_, name, settings_);
+    return std::make_unique<verbs::VerbsLink>(ports_, name, settings_);
   }
 
  private:
-  Adapter adapter_;
   Settings settings_;
-  Device device_;
-  RegistrationCache cache_;
+  std::deque<verbs::RailDevice> ports_;
 };
 
 }  // namespace
 
 std::unique_ptr<VerbsDomain> VerbsDomain::open(const std::vector<Adapter>& rails, const Settings& settings) {
-  return std::make_unique<OpenDomain>(rails.front(), settings);
+  return std::make_unique<OpenDomain>(rails, settings);
 }
 
 }  // namespace pinion

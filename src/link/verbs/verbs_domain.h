@@ -26,13 +26,14 @@ struct Adapter {
 // Error if FI_PINION_DEVICE names one that is missing or unusable.
 std::vector<Adapter> list_adapters(const Settings& settings);
 
-// One protection domain with its registration cache. It outlives its links.
+// A protection domain and a registration cache for each rail. It outlives its links.
 class VerbsDomain {
  public:
   // `rails` are ports of one network, the home rail first. Throws Error.
   static std::unique_ptr<VerbsDomain> open(const std::vector<Adapter>& rails, const Settings& settings);
   virtual ~VerbsDomain() = default;
 
+  // The home rail's, where the application's regions are registered.
   [[nodiscard]] virtual RegistrationCache& cache() noexcept = 0;
   // Holds the port of `name`, whose IP is one of the adapter's; port 0 is replaced by a free one. Throws
   // Error, with FI_EADDRINUSE if the port is taken.

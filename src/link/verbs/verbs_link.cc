@@ -12,20 +12,26 @@ namespace pinion::verbs {
 namespace {
 
 constexpr uint64_t closing_tick_ns = 10 * millisecond_ns;
+// With less memlock than this for each, rails would leave none for transfers.
+constexpr size_t least_rail_bytes = size_t{256} << 10;
+// A spare rail seldom carries packets, and a node may have a dozen.
+constexpr size_t most_spare_rail_bytes = size_t{2} << 20;
 
 // The allowance is an estimate: drivers, and other libraries in the process, pin memory of their own.
-std::unique_ptr<LinkContext> make_context(Device& device, RegistrationCache& cache, Connector& connector,
-                                          const Settings& settings) {
-  const size_t least_bytes = plan_sizes(device.capacity(), 0).pinned_bytes();
-  for (size_t allowance = cache.queue_allowance();;) {
-    const Sizing sizing = plan_sizes(device.capacity(), allowance);
+void add_home_rail(LinkContext& context, RailDevice& port, const Address& name, size_t allowance,
+                   uint32_t most_packet_bytes) {
+  const size_t least_bytes = plan_sizes(port.device.capacity(), 0).pinned_bytes();
+  for (;;) {
+    Sizing sizing = plan_sizes(port.device.capacity(), allowance);
+    sizing.packet_bytes = std::min(sizing.packet_bytes, most_packet_bytes);
     try {
-      return std::make_unique<LinkContext>(device, cache, connector, sizing, settings.peer_timeout_ns);
+      context.rails.emplace_back(port, 0, name, sizing, context.connector);
+      return;
     } catch (const Error& error) {
       if (error.code() != FI_ENOMEM && error.code() != EPERM) throw;
       if (sizing.pinned_bytes() > least_bytes) {
         allowance = sizing.pinned_bytes() / 2;
-      } else if (dynamic_cast<const PinRefused*>(&error) != nullptr || !cache.make_room(least_bytes)) {
+      } else if (dynamic_cast<const PinRefused*>(&error) != nullptr || !port.cache.make_room(least_bytes)) {
         throw;
       }
     }
@@ -34,126 +40,147 @@ std::unique_ptr<LinkContext> make_context(Device& device, RegistrationCache& cac
 
 }  // namespace
 
-VerbsLink::VerbsLink(Device& device, RegistrationCache& cache, const Adapter& adapter, Address& name,
-                     const Settings& settings)
-    : connector_(device, cache, adapter.addresses, name, settings),
-      device_(device),
-      cache_(cache),
-      adapter_(adapter),
-      settings_(settings),
-      name_(name) {}
+VerbsLink::VerbsLink(std::deque<RailDevice>& ports, Address& name, const Settings& settings)
+    : connector_(name, settings), context_{connector_, settings}, ports_(ports), name_(name) {}
 
+// A packet may be sent again on any rail, so all have the same size of packet.
 void VerbsLink::allocate() {
-  if (context_) return;
-  context_ = make_context(device_, cache_, connector_, settings_);
-  const Sizing& sizing = context_->sizing;
-  PINION_INFO("listening on {} through {}:{}, with {} receive buffers ({}) and {} send buffers of {} bytes",
-              name_.text(), adapter_.device, adapter_.port, sizing.receive_buffers,
-              sizing.shared_receives ? "shared" : "dealt out to peers", sizing.send_buffers,
-              sizing.packet_bytes);
+  if (home_ != nullptr) return;
+  const size_t allowance = ports_.front().cache.queue_allowance();
+  const size_t count = std::clamp(allowance / least_rail_bytes, size_t{1}, ports_.size());
+  uint32_t packet_bytes = UINT32_MAX;
+  for (size_t i = 0; i < count; ++i)
+    packet_bytes =
+        std::min(packet_bytes, plan_sizes(ports_[i].device.capacity(), allowance / count).packet_bytes);
+  if (context_.rails.empty()) add_home_rail(context_, ports_.front(), name_, allowance / count, packet_bytes);
+  connector_.add_rail(context_.rails.front());
+  home_ = &context_.rails.front();
+  for (size_t i = 1; i < count; ++i)
+    add_spare_rail(ports_[i], std::min(allowance / count, most_spare_rail_bytes));
+  if (count < ports_.size()) {
+    PINION_WARN(
+        "the memlock limit leaves room for {} of {} rails, so the others cannot stand in: raise ulimit -l",
+        count, ports_.size());
+  }
+  for (const Rail& rail : context_.rails) {
+    const Sizing& sizing = rail.sizing;
+    PINION_INFO("listening on {} through {}, with {} receive buffers ({}) and {} send buffers of {} bytes",
+                rail.name.text(), rail.port.label, sizing.receive_buffers,
+                sizing.shared_receives ? "shared" : "dealt out to peers", sizing.send_buffers,
+                sizing.packet_bytes);
+  }
+}
+
+void VerbsLink::add_spare_rail(RailDevice& port, size_t allowance_bytes) {
+  const size_t index = context_.rails.size();
+  const std::optional<Address> address = address_like(port.adapter, name_);
+  if (!address) return;
+  Sizing sizing = plan_sizes(port.device.capacity(), allowance_bytes);
+  sizing.packet_bytes = home_->sizing.packet_bytes;
+  try {
+    connector_.add_rail(context_.rails.emplace_back(port, index, *address, sizing, connector_));
+  } catch (const Error& error) {
+    if (context_.rails.size() > index) context_.rails.pop_back();
+    PINION_WARN("{} goes without the rail {}: {}", name_.text(), port.label, error.what());
+  }
 }
 
 VerbsLink::~VerbsLink() {
-  cq_events_.reset();
-  connector_.stop_listening();
-  if (context_ && std::exchange(context_->listener, nullptr) != nullptr) close_gracefully();
-  sessions_.clear();
+  for (Rail& rail : context_.rails) rail.cq_events.reset();
+  connector_.refuse_new_sessions();
+  if (std::exchange(context_.listener, nullptr) != nullptr) close_gracefully();
+  remotes_.clear();
   connector_.shut_down();
 }
 
+// Each channel gives up on its packets after the peer timeout, and each step of draining has a limit.
 void VerbsLink::close_gracefully() noexcept {
-  for (auto& [identity, session] : sessions_) context_->tasks.schedule(session);
+  for (auto& [identity, remote] : remotes_) context_.tasks.schedule(remote);
   run_tasks();
-  const uint64_t deadline_ns = now_ns() + context_->peer_timeout_ns;
-  for (uint64_t tick_ns = 0; (!sessions_.empty() || connector_.has_events()) && now_ns() < deadline_ns;) {
+  for (uint64_t tick_ns = 0; !remotes_.empty() || connector_.has_events();) {
     if (now_ns() >= tick_ns) {
       tick(now_ns());
       tick_ns = now_ns() + closing_tick_ns;
     }
     if (!poll()) pause_briefly();
   }
-  const auto stalled =
-      std::ranges::count_if(sessions_, [](const auto& entry) { return entry.second.has_unsent(); });
-  if (stalled != 0) {
-    PINION_WARN("an endpoint closed with packets that {} peer(s) did not take within FI_PINION_PEER_TIMEOUT",
-                stalled);
-  }
 }
 
 void VerbsLink::start(LinkListener& listener, TrafficStats& stats) {
   allocate();
-  LinkContext& context = *context_;
-  context.listener = &listener;
-  context.sends.set_stats(stats);
-  context.receives.refill_spares();
-  cq_events_.emplace(context.cq, [this, &listener] {
-    connector_.request_poll();
-    listener.on_wake_request();
-  });
-  const PinnedBlock& scratch = context.sends.scratch();
-  connector_.start({.cq = context.cq.handle(),
-                    .srq = context.receives.shared_queue(),
-                    .sends = context.sizing.send_depth,
-                    .receives = max_peer_receives,
-                    .inline_data = true},
-                   {.context = endpoint_context_,
-                    .scratch_address = reinterpret_cast<uintptr_t>(scratch.data()),
-                    .scratch_key = scratch.keys().rkey,
-                    .packet_bytes = static_cast<uint16_t>(context.sizing.packet_bytes),
-                    .features = features_},
-                   context.receives);
+  if (rail_stats_.empty()) rail_stats_ = own_rail_stats_ = std::vector<RailStats>(context_.rails.size());
+  for (Rail& rail : context_.rails) {
+    rail.count_in(stats, rail_stats_[rail.index]);
+    rail.receives.refill_spares();
+    rail.cq_events.emplace(rail.cq, [this, &listener] {
+      connector_.request_poll();
+      listener.on_wake_request();
+    });
+  }
+  context_.listener = &listener;
+  connector_.start(endpoint_context_, features_, [&listener] { listener.on_wake_request(); });
 }
 
-Session& VerbsLink::session_with(const Address& address) {
+Remote& VerbsLink::remote_at(const Address& address) {
   const Address identity = address.identity();
-  return sessions_.try_emplace(identity, *context_, identity).first->second;
+  return remotes_.try_emplace(identity, context_, identity).first->second;
 }
 
 Channel* VerbsLink::connect(const Address& address) {
-  if (!connector_.can_reach(address)) return nullptr;
-  Session& session = session_with(address);
+  if (!connector_.routes().reach(address)) return nullptr;
+  Remote& remote = remote_at(address);
   // A channel that the listener has closed and forgotten stays until its queue pair has drained.
-  return session.has_channel() ? nullptr : &session.connect(address);
+  return remote.has_channel() ? nullptr : &remote.connect(address);
 }
 
-inline void VerbsLink::on_completion(LinkContext& context, const ibv_wc& completion) noexcept {
-  ConnectedQp* qp = context.qps.find(completion.qp_num);
-  // The opcode is defined only on success.
-  if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV || qp == nullptr ||
-      !qp->is_reported()) {
-    return on_other_completion(completion, qp);
+inline void VerbsLink::on_completion(Rail& rail, const ibv_wc& completion) noexcept {
+  ConnectedQp* qp = rail.qps.find(completion.qp_num);
+  // The opcode and the flags are defined only on success.
+  if (completion.status != IBV_WC_SUCCESS || completion.opcode != IBV_WC_RECV ||
+      (completion.wc_flags & IBV_WC_WITH_IMM) != 0 || qp == nullptr || !qp->is_reported()) {
+    return on_other_completion(rail, completion, qp);
   }
-  qp->deliver(context, static_cast<uint32_t>(completion.wr_id), completion.byte_len);
+  qp->deliver(*context_.listener, rail, static_cast<uint32_t>(completion.wr_id), completion.byte_len);
 }
 
-void VerbsLink::on_other_completion(const ibv_wc& completion, ConnectedQp* qp) noexcept {
+void VerbsLink::on_other_completion(Rail& rail, const ibv_wc& completion, ConnectedQp* qp) noexcept {
   if (qp == nullptr) {
     // The connector announces a queue pair under the same lock as it makes it ready.
     take_events();
-    qp = context_->qps.find(completion.qp_num);
+    qp = rail.qps.find(completion.qp_num);
   }
   const auto id = std::bit_cast<RequestId>(completion.wr_id);
   if ((id.flags & RequestId::is_send) != 0) {
     if (qp != nullptr) qp->on_send_completion(id, completion.status);
   } else if (qp != nullptr) {
     qp->on_other_receive(completion);
-  } else if (context_->sizing.shared_receives) {
-    context_->receives.recycle(static_cast<uint32_t>(completion.wr_id));
+  } else if (rail.sizing.shared_receives) {
+    rail.receives.recycle(static_cast<uint32_t>(completion.wr_id));
   }
 }
 
-bool VerbsLink::poll() noexcept {
-  LinkContext& context = *context_;
-  if (context.sends.has_batch()) context.sends.submit_batch();
-  CqPoller& cq = context.cq;
+[[gnu::always_inline]] inline bool VerbsLink::poll(Rail& rail) noexcept {
+  if (rail.sends.has_batch()) rail.sends.submit_batch();
+  CqPoller& cq = rail.cq;
   cq.next_batch();
-  if (cq.batch_size() == 0) context.receives.repost_pending();
-  for (int i = 0; i < cq.batch_size(); ++i) on_completion(context, cq[i]);
-  if (!connector_.has_events() && !context.tasks.has_due()) [[likely]]
-    return cq.batch_size() != 0;
+  if (cq.batch_size() == 0) rail.receives.repost_pending();
+  for (int i = 0; i < cq.batch_size(); ++i) on_completion(rail, cq[i]);
+  return cq.batch_size() != 0;
+}
+
+bool VerbsLink::poll() noexcept {
+  bool moved = poll(*home_);
+  for (uint32_t rails = rails_in_use_; rails != 0; rails &= rails - 1)
+    [[unlikely]] moved |= poll(context_.rails[std::countr_zero(rails)]);
+  if (!connector_.has_events() && !context_.tasks.has_due()) [[likely]]
+    return moved;
   take_events();
   run_tasks();
   return true;
+}
+
+void VerbsLink::flush() noexcept {
+  for (Rail& rail : context_.rails) rail.sends.submit_batch();
 }
 
 void VerbsLink::take_events() noexcept {
@@ -161,63 +188,77 @@ void VerbsLink::take_events() noexcept {
     if (ConnectedQp* qp = qp_for(*event)) qp->on_event(*event);
   }
   // Emptying the mailbox has also used up any request from the control thread for this.
-  if (cq_events_) cq_events_->rearm();
+  for (Rail& rail : context_.rails) {
+    if (rail.cq_events) rail.cq_events->rearm();
+  }
 }
 
-// A connection's first event hands it to its session. Null if it has no queue pair, and is released here.
+// A connection's first event hands it to its remote. Null if it has no queue pair, and is released here.
 ConnectedQp* VerbsLink::qp_for(const ConnectionEvent& event) noexcept {
   Connection& connection = *event.connection;
+  Rail* rail = connection.rail;
   Failure failure = event.failure;
   if (const ibv_qp* handle = connection.qp.handle.get()) {
     try {
-      if (context_->qps.find(handle->qp_num) == nullptr) session_with(connection.peer).adopt(connection);
-      return context_->qps.find(handle->qp_num);
+      if (rail->qps.find(handle->qp_num) == nullptr) remote_at(connection.peer).adopt(connection);
+      return rail->qps.find(handle->qp_num);
     } catch (const std::bad_alloc&) {
       failure = {FI_ENOMEM, "there was no memory for the connection"};
     }
   }
-  if (const auto found = sessions_.find(connection.peer.identity()); found != sessions_.end()) {
-    if (VerbsChannel* dialler = found->second.dialler_of(connection)) dialler->on_dial_failed(failure);
-  }
+  if (const auto found = remotes_.find(connection.peer.identity()); found != remotes_.end())
+    found->second.on_dial_failed(connection, failure);
   ReceiveSlots slots = connection.receives;
   connector_.release(connection);
-  context_->receives.take_back(slots);
+  if (!slots.empty()) rail->receives.take_back(slots);
   return nullptr;
 }
 
 void VerbsLink::run_tasks() noexcept {
-  context_->tasks.run_due([this, now = now_ns()](Task& task) {
-    auto& session = static_cast<Session&>(task);
-    session.advance(now);
-    if (session.is_empty()) sessions_.erase(Address{session.identity()});
+  context_.tasks.run_due([this, now = now_ns()](Task& task) {
+    auto& remote = static_cast<Remote&>(task);
+    remote.advance(now);
+    if (remote.is_empty()) remotes_.erase(Address{remote.identity()});
   });
+  rails_in_use_ = 0;
+  for (const Rail& rail : context_.rails) {
+    if (&rail != home_ && !rail.qps.empty()) rails_in_use_ |= 1U << rail.index;
+  }
 }
 
 void VerbsLink::tick(uint64_t now) noexcept {
-  LinkContext& context = *context_;
   connector_.tick(now);
-  context.cache.collect();
-  context.receives.repost_pending();
-  if (context.sends.tick()) connector_.request_poll();
-  context.tasks.tick();
+  for (Rail& rail : context_.rails) {
+    rail.port.cache.collect();
+    rail.receives.repost_pending();
+    if (rail.sends.tick(now)) connector_.request_poll();
+    if (rail.failure() != nullptr) rail.set_state(RailState::removed);
+  }
+  context_.tasks.tick();
   end_sleep();
 }
 
 void VerbsLink::end_sleep() noexcept {
-  if (cq_events_ && cq_events_->give_to_control_thread()) context_->tasks.wake_sleeper();
+  for (Rail& rail : context_.rails) {
+    if (rail.cq_events && rail.cq_events->give_to_control_thread()) context_.tasks.wake_sleeper();
+  }
 }
 
 bool VerbsLink::has_unsent() const noexcept {
-  return std::ranges::any_of(sessions_, [](const auto& entry) { return entry.second.has_unsent(); });
+  return std::ranges::any_of(remotes_, [](const auto& entry) { return entry.second.has_unsent(); });
 }
 
 bool VerbsLink::needs_tick() const noexcept {
-  return context_->tasks.needs_tick() || context_->sends.needs_tick() || connector_.needs_tick();
+  return context_.tasks.needs_tick() || connector_.needs_tick() ||
+         std::ranges::any_of(context_.rails, [](const Rail& rail) { return rail.sends.needs_tick(); });
 }
 
 int VerbsLink::wait_fd() {
   if (wait_fd_ < 0) {
-    const WaitSet& wait_set = context_->tasks.make_wait_set(context_->cq.event_fd());
+    const WaitSet& wait_set = context_.tasks.make_wait_set(home_->cq.event_fd());
+    for (const Rail& rail : context_.rails) {
+      if (&rail != home_) wait_set.add(rail.cq.event_fd());
+    }
     connector_.wake_through(wait_set.bell().fd());
     wait_fd_ = wait_set.fd();
   }
@@ -225,15 +266,23 @@ int VerbsLink::wait_fd() {
 }
 
 bool VerbsLink::prepare_sleep() noexcept {
-  LinkContext& context = *context_;
-  context.sends.submit_batch();
-  context.receives.repost_pending();
-  context.tasks.begin_sleep();
-  if (cq_events_) cq_events_->give_to_sleepers();
-  // Arming tells only of later completions.
-  const bool idle = !context.cq.has_waiting() && !context.tasks.has_due() && !connector_.has_events();
+  context_.tasks.begin_sleep();
+  bool idle = true;
+  for (Rail& rail : context_.rails) {
+    // The descriptor of a removed device stays readable. Ticks see to what is left on it.
+    if (rail.failure() != nullptr) {
+      context_.tasks.stop_waiting_on(rail.cq.event_fd());
+    } else if (&rail == home_ || !rail.qps.empty()) {
+      rail.sends.submit_batch();
+      rail.receives.repost_pending();
+      if (rail.cq_events) rail.cq_events->give_to_sleepers();
+      // Arming tells only of later completions.
+      idle &= !rail.cq.has_waiting();
+    }
+  }
+  idle &= !context_.tasks.has_due() && !connector_.has_events();
   // The wake-ups that were just drained may have been meant for another thread that still sleeps.
-  if (!idle) context.tasks.wake_sleeper();
+  if (!idle) context_.tasks.wake_sleeper();
   return idle;
 }
 

@@ -1,21 +1,18 @@
-// The verbs link of one endpoint: polls its completion queue and hands out what it finds.
+// The verbs link of one endpoint: polls the completion queue of each rail, and hands out what it finds.
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <unordered_map>
 
-#include "link/verbs/queue/cq_events.h"
-#include "link/verbs/session/session.h"
-#include "link/verbs/verbs_domain.h"
+#include "link/verbs/session/remote.h"
 
 namespace pinion::verbs {
 
 class VerbsLink final : public Link {
  public:
-  // Holds the port of `name`; port 0 is replaced by a free one. The rest outlives the link. Throws Error.
-  VerbsLink(Device& device, RegistrationCache& cache, const Adapter& adapter, Address& name,
-            const Settings& settings);
+  // Holds the port of `name`; port 0 is replaced by a free one. `ports` begins with the home rail's. Both it
+  // and `settings` outlive the link. Throws Error.
+  VerbsLink(std::deque<RailDevice>& ports, Address& name, const Settings& settings);
   ~VerbsLink() override;
   VerbsLink(const VerbsLink&) = delete;
   VerbsLink& operator=(const VerbsLink&) = delete;
@@ -25,9 +22,10 @@ class VerbsLink final : public Link {
 
   [[nodiscard]] LinkKind kind() const noexcept override { return LinkKind::verbs; }
   [[nodiscard]] bool reaches_other_nodes() const noexcept override { return true; }
-  void flush() noexcept override { context_->sends.submit_batch(); }
+  void flush() noexcept override;
   void request_rma_notices() noexcept override { features_ |= counts_rma; }
   void set_context(uint16_t context) noexcept override { endpoint_context_ = context; }
+  void count_rails_in(std::span<RailStats, max_rails> stats) noexcept override { rail_stats_ = stats; }
   void start(LinkListener& listener, TrafficStats& stats) override;
   [[nodiscard]] Channel* connect(const Address& address) override;
   bool poll() noexcept override;
@@ -39,25 +37,27 @@ class VerbsLink final : public Link {
   [[nodiscard]] bool has_unsent() const noexcept override;
 
  private:
-  Session& session_with(const Address& address);
-  void on_completion(LinkContext& context, const ibv_wc& completion) noexcept;
-  void on_other_completion(const ibv_wc& completion, ConnectedQp* qp) noexcept;
+  void add_spare_rail(RailDevice& port, size_t allowance_bytes);
+  Remote& remote_at(const Address& address);
+  void on_completion(Rail& rail, const ibv_wc& completion) noexcept;
+  void on_other_completion(Rail& rail, const ibv_wc& completion, ConnectedQp* qp) noexcept;
+  bool poll(Rail& rail) noexcept;
   void take_events() noexcept;
   ConnectedQp* qp_for(const ConnectionEvent& event) noexcept;
   void run_tasks() noexcept;
   void close_gracefully() noexcept;
 
   Connector connector_;
-  std::unique_ptr<LinkContext> context_;
-  std::unordered_map<Address, Session, AddressHash> sessions_;
-  std::optional<CqEvents> cq_events_;  // from start() until the link closes
-  uint16_t features_ = offered_features;
+  LinkContext context_;
+  uint32_t rails_in_use_ = 0;  // a bit for each spare rail that has queue pairs; the others are not polled
+  Rail* home_ = nullptr;
+  std::unordered_map<Address, Remote, AddressHash> remotes_;
+  uint8_t features_ = offered_features;
   uint16_t endpoint_context_ = 0;
   int wait_fd_ = -1;
-  Device& device_;
-  RegistrationCache& cache_;
-  const Adapter& adapter_;
-  const Settings& settings_;
+  std::span<RailStats> rail_stats_;
+  std::vector<RailStats> own_rail_stats_;  // unless the listener has given some
+  std::deque<RailDevice>& ports_;
   const Address name_;
 };
 

@@ -116,6 +116,10 @@ void warn_about(const FailedPin& failure, const RegistrarLimits& limits) noexcep
           "or write to the memory before registering it",
           host, available_ram, pinned, failure.length);
       break;
+    case PinFailure::device:
+      PINION_WARN("an adapter on {} registers nothing any more ({}): it has failed or been removed", host,
+                  error);
+      break;
     default:
       PINION_WARN(
           "cannot register {} bytes at {} on {} ({}): the range must be mapped memory, and writable if it is "

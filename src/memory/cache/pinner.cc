@@ -30,7 +30,7 @@ PinnedRegion* Pinner::pin(Range range, Access access, Purpose purpose, FailedPin
     const int error = member_.store().create(range, access, purpose, region);
     if (error == 0) return region;
     failure = classify(range, error);
-    if (failure.cause == PinFailure::bad_range) break;
+    if (!is_exhaustion(failure.error)) break;
     member_.budget().back_off();
     if (!member_.reclaim(to_free)) break;
   }
@@ -64,6 +64,7 @@ FailedPin Pinner::classify(Range range, int error) noexcept {
   // rdma-core's fork protection turns unmapped memory into ENOMEM.
   if (is_exhaustion(error) && !is_mapped(range.whole_pages())) error = EFAULT;
   FailedPin failure{range.address(), range.size(), error, PinFailure::bad_range};
+  if (error == EIO || error == ENODEV) failure.cause = PinFailure::device;
   if (is_exhaustion(error))
     failure.cause =
         range.size() > limits_.max_region_bytes ? PinFailure::adapter_keys : diagnose(error, range.size());

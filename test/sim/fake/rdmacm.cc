@@ -23,7 +23,7 @@ int result_of(int error) { return error == 0 ? 0 : minus_one_with(error); }
 bool is_usable(const Nic& nic) { return nic.has_address && !nic.removed; }
 
 // Calls on such an identifier fail, and their caller could not have known.
-bool is_orphan(const CmId& id) { return id.nic != nullptr && id.nic->removed; }
+bool is_orphan(const CmId& id) { return id.process->dead() || (id.nic != nullptr && id.nic->removed); }
 
 Address source_for(const Node& node, const Address& far) {
   for (const Nic& nic : node.nics) {

@@ -65,7 +65,8 @@ size_t Process::count(std::string_view kind) const {
 size_t Process::missing_receives() const {
   size_t missing = 0;
   for (const auto& [serial, object] : objects) {
-    if (const auto* shared = dynamic_cast<const SharedReceiveQueue*>(object)) {
+    if (const auto* shared = dynamic_cast<const SharedReceiveQueue*>(object);
+        shared != nullptr && !shared->nic->removed) {
       missing += shared->queue.most_posted - shared->queue.posted.size();
     }
   }

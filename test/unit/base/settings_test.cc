@@ -62,6 +62,11 @@ TEST(Settings, WordsTimesAndDevicesAreToo) {
   for (const char* text : {"90", "90s", "1.5 min", "90000MS"})
     EXPECT_EQ(read("PEER_TIMEOUT", text).peer_timeout_ns, 90'000'000'000U) << text;
   EXPECT_EQ(read("DEVICE", "'mlx5_0 : 2'").device, "mlx5_0:2");
+  for (const char* text : {"1", "off"}) EXPECT_EQ(read("RAILS", text).rails, 1U) << text;
+  EXPECT_EQ(read("RAILS", " 2 ").rails, 2U);
+  EXPECT_EQ(read("RAILS", "All").rails, SIZE_MAX);
+  EXPECT_FALSE(read("RAILS", "auto").rails);
+  EXPECT_TRUE(read("REPEAT_WRITES", "on").repeat_writes);
   EXPECT_EQ(read("TOS", "0x6a").tos, 106);
   EXPECT_EQ(read("TRACE", "/tmp/My Trace.%p").trace_path, "/tmp/My Trace.%p");
 }
@@ -134,6 +139,7 @@ TEST(Settings, AnUnreadableValueIsRefusedWithNameValueAndForms) {
                                                       {"FI_MR_CACHE_MAX_COUNT", "1.5", "whole number"},
                                                       {"FI_PINION_TOS", "256", "0 to 255"},
                                                       {"FI_PINION_PEER_TIMEOUT", "0", "500ms"},
+                                                      {"FI_PINION_RAILS", "0", "from 1 up"},
                                                       {"FI_PINION_UNEXPECTED_MAX", "off", "unlimited"},
                                                       {"FI_PINION_DEVICE", "0", "mlx5_0"},
                                                       {"FI_PINION_MONITOR", "magic", "userfaultfd"},

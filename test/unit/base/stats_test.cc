@@ -37,7 +37,7 @@ std::unique_ptr<StatsSegment> seen_from_outside() {
 }
 
 TEST(Stats, TheLayoutChangesOnlyWithItsVersion) {
-  EXPECT_EQ(std::pair(stats_version, sizeof(StatsSegment)), std::pair(2U, size_t{321408}));
+  EXPECT_EQ(std::pair(stats_version, sizeof(StatsSegment)), std::pair(3U, size_t{749056}));
 }
 
 TEST(Stats, CountersAreVisibleInASealedSegment) {

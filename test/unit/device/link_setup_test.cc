@@ -1,9 +1,10 @@
-// The parts of the verbs link that touch no device: the handshake and the plan of sizes.
+// The parts of the verbs link that touch no device: the handshake, reports and the plan of sizes.
 #include <gtest/gtest.h>
 
 #include "link/link.h"
 #include "link/verbs/connect/handshake.h"
 #include "link/verbs/queue/sizing.h"
+#include "link/verbs/session/report.h"
 
 namespace pinion::verbs {
 namespace {
@@ -15,7 +16,8 @@ const Hello sample{.purpose = Purpose::rma,
                    .scratch_address = 0x1817161514131211,
                    .scratch_key = 0x24232221,
                    .packet_bytes = 0x2040,
-                   .features = 0x8000,
+                   .features = 0x80,
+                   .rail = 3,
                    .serial = 5,
                    .related = 6};
 
@@ -27,25 +29,14 @@ std::optional<Refusal> fault_with(size_t offset, std::initializer_list<uint8_t> 
 }
 
 TEST(Handshake, HasTheDocumentedLayout) {
-  const std::array<uint8_t, 56> expected{'P',  'n',  wire_version,
-                                         0,    0x32, 0x12,
-                                         0x34, 0x12, 10,
-                                         0,    0,    9,
-                                         0,    0,    0,
-                                         0,    0,    0,
-                                         0,    0,    0,
-                                         0,    0,    0,
-                                         1,    2,    3,
-                                         4,    5,    6,
-                                         7,    8,    0x11,
-                                         0x12, 0x13, 0x14,
-                                         0x15, 0x16, 0x17,
-                                         0x18, 0x21, 0x22,
-                                         0x23, 0x24, 0x40,
-                                         0x20, 0,    0x80,
-                                         5,    0,    0,
-                                         0,    6,    0,
-                                         0,    0};
+  // clang-format off
+  const std::array<uint8_t, 56> expected{
+      'P', 'n', wire_version, 0,  0x34, 0x12,  0x34, 0x12,
+      10, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+      1, 2, 3, 4,  5, 6, 7, 8,
+      0x11, 0x12, 0x13, 0x14, 0x15, 0x16, 0x17, 0x18,  0x21, 0x22, 0x23, 0x24,
+      0x40, 0x20,  0x80,  3,  5, 0, 0, 0,  6, 0, 0, 0};
+  // clang-format on
   EXPECT_EQ((std::bit_cast<std::array<uint8_t, 56>>(encode(sample))), expected);
 }
 
@@ -63,8 +54,9 @@ TEST(Handshake, CarriesBothAddressFamilies) {
 TEST(Handshake, BadFieldsAreRefused) {
   EXPECT_EQ(fault_with(0, {'X'}), Refusal::malformed);
   EXPECT_EQ(fault_with(2, {wire_version + 1}), Refusal::version);
-  EXPECT_EQ(fault_with(4, {3}), Refusal::malformed);           // purpose
-  EXPECT_EQ(fault_with(4, {9}), Refusal::malformed);           // the spare bit
+  EXPECT_EQ(fault_with(4, {0}), Refusal::malformed);  // purpose
+  EXPECT_EQ(fault_with(4, {6}), Refusal::malformed);  // a knock has no hello
+  EXPECT_EQ(fault_with(47, {max_rails}), Refusal::malformed);
   EXPECT_EQ(fault_with(5, {0x40}), Refusal::malformed);        // context
   EXPECT_EQ(fault_with(6, {0x23, 1}), Refusal::malformed);     // context 0 would have no port
   EXPECT_EQ(fault_with(6, {0, 0}), Refusal::malformed);        // port
@@ -87,6 +79,17 @@ TEST(Handshake, OurRejectionsDifferFromOthers) {
   EXPECT_EQ(decode_refusal(data), Refusal::malformed);
   data[2] = std::byte{wire_version + 1};
   EXPECT_EQ(decode_refusal(data), Refusal::version);
+}
+
+TEST(Report, CarriesItsCountsAndRailsAndNothingMalformed) {
+  const Report sent{0x04030201, 7, {{{10, 0, 0, 9}, 0x1234, AF_INET}, {{0xfd, 1}, 99, AF_INET6}}};
+  std::array<std::byte, Report::max_bytes> data{};
+  ASSERT_EQ(encode(sent, data), 48U);
+  EXPECT_EQ(decode_report(std::span(data).first(48)), sent);
+  for (const size_t length : {0, 8, 27, 49, 68})
+    EXPECT_EQ(decode_report(std::span(data).first(length)), std::nullopt);
+  data[26] = std::byte{5};  // an IP version
+  EXPECT_EQ(decode_report(std::span(data).first(48)), std::nullopt);
 }
 
 constexpr DeviceLimits large{.cq_entries = 1 << 22, .queue_depth = 32768, .shared_receives = 32767};

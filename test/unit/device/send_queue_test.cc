@@ -42,7 +42,7 @@ void transfer(SendQueue& queue, bool is_read) {
 
 class Sending : public test::MockVerbs {
  protected:
-  Sending() { pool_.set_stats(stats_); }
+  Sending() { pool_.set_stats(stats_, bytes_); }
   ~Sending() override {
     for (SendQueue& queue : queues_) queue.release_all();
     EXPECT_EQ(pool_.buffers().free(), pool_.buffers().size());
@@ -75,6 +75,7 @@ class Sending : public test::MockVerbs {
   Device adapter_{"mock0", 1};
   RegistrationCache cache_{adapter_, Settings{.monitor = MonitorChoice::none}};
   TrafficStats stats_;
+  Stat bytes_;
   TaskQueue tasks_;
   Task task_;
   SendPool pool_{cache_, sizes};
@@ -121,11 +122,12 @@ TEST_F(Sending, AnIdleTailGivesItsBufferBack) {
   EXPECT_EQ(signalled(), 0);
   for (int ticks = 0; ticks < 2; ++ticks) {
     EXPECT_TRUE(pool_.needs_tick());
-    pool_.tick();
+    pool_.tick(1);
   }
-  EXPECT_FALSE(pool_.needs_tick());
   EXPECT_EQ(posted.back().remote_address, peer_scratch);
+  EXPECT_TRUE(pool_.needs_tick()) << "the ping may never complete";
   complete(queue);
+  EXPECT_FALSE(pool_.needs_tick());
   EXPECT_EQ(pool_.buffers().free(), sizes.send_buffers);
 }
 
@@ -136,13 +138,13 @@ TEST_F(Sending, StalledPeersCannotStarveALiveOne) {
   for (uint32_t i = 0; i < stalled; ++i) {
     SendQueue& queue = open();
     if (fill(queue, buffered) != 0) continue;
-    EXPECT_TRUE(pool_.tick());
+    EXPECT_TRUE(pool_.tick(1));
     EXPECT_EQ(fill(queue, buffered), 1U);
   }
   EXPECT_LE(pool_.buffers().size(), sizes.send_buffers + stalled + 8);
   SendQueue& live = open();
   for (int i = 0; i < 100; ++i) {
-    ASSERT_TRUE(send(live, buffered) || (pool_.tick() && send(live, buffered)));
+    ASSERT_TRUE(send(live, buffered) || (pool_.tick(1) && send(live, buffered)));
     complete(live);
   }
 }
@@ -173,7 +175,7 @@ TEST_F(Sending, ASignalledWriteStillWaitsForItsFlush) {
   Sizing each_signalled = sizes;
   each_signalled.signals_writes = true;
   SendPool pool(cache_, each_signalled);
-  pool.set_stats(stats_);
+  pool.set_stats(stats_, bytes_);
   SendQueue queue(pool, new_setup(for_rma), tasks_, task_);
   transfer(queue, false);
   ASSERT_EQ(signalled(), 2);

@@ -8,7 +8,7 @@
 #include "device/cm.h"
 #include "device/device.h"
 #include "link/verbs/connect/handshake.h"
-#include "link/verbs/queue/receive_pool.h"
+#include "link/verbs/connect/routes.h"
 
 namespace pinion::verbs {
 
@@ -30,7 +30,9 @@ enum class Phase : uint8_t {
 
 struct Connection {
   // It has no requests and no completions, so the endpoint need not know of it.
-  [[nodiscard]] bool serves_rma() const noexcept { return purpose == Purpose::rma && !dialled; }
+  [[nodiscard]] bool serves_lane() const noexcept { return !carries_packets() && !dialled; }
+  [[nodiscard]] bool carries_packets() const noexcept { return purpose <= Purpose::replace; }
+  [[nodiscard]] Path path() const noexcept { return {rail->index, remote.rail}; }
   [[nodiscard]] bool is_handshaking() const noexcept {
     return phase == Phase::resolving || phase == Phase::requested;
   }
@@ -38,9 +40,12 @@ struct Connection {
   uint32_t key = 0;  // names it in the device's events
   Purpose purpose = Purpose::messages;
   bool dialled = false;
-  Address peer;
+  bool outlives_qp = false;  // a session has it, and will release it; for the endpoint's thread only
+  Address peer;              // its name, which is its home rail's
+  uint32_t first_key = 0;    // of the connection that began its session; 0 for that one
 
   // Fixed, and readable without the lock, once the endpoint has had an event of it.
+  Rail* rail = nullptr;
   uint32_t serial = 0;  // that we sent in our Hello
   Hello remote;
   ReadDepths reads;
@@ -51,14 +56,18 @@ struct Connection {
   // The connector's, under its lock.
   Phase phase = Phase::waiting;
   bool was_established = false;
+  bool session_ended = false;
+  bool patient = false;       // its peer's node answers, so its attempt lasts long
   bool last_receive = false;  // the queue pair takes no more buffers from the shared queue
   Failure failure;
+  Address target;         // of a dial
+  uint32_t detours = 0;   // attempts that found no way, each of which moves a first dial to another rail
   uint32_t attempts = 0;  // at dialling, this one included
   uint32_t related = 0;   // as in Hello
   uint64_t began_ns = 0;  // the first attempt, or the acceptance
   uint64_t due_ns = 0;    // when this phase times out, or 0
-  // Joins a connection for messages and the one that serves its peer's RMA.
-  Connection* partner = nullptr;
+  // The keys of the connections that serve the lanes of its session's peer: for RMA, then by our rail.
+  std::array<uint32_t, 1 + max_rails> served_lanes{};
   ListHook peer_hook, phase_hook, mailbox_hook;
 };
 

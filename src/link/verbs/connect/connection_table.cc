@@ -5,7 +5,7 @@ namespace pinion::verbs {
 
 Connection& ConnectionTable::create(Purpose purpose, const Address& peer, bool dialled) {
   PeerList* siblings = purpose == Purpose::messages ? &by_peer_[peer.identity()] : nullptr;
-  while (by_key_.contains(++last_key_)) {
+  while (++last_key_ == 0 || by_key_.contains(last_key_)) {
   }
   Connection& connection = by_key_[last_key_];
   connection.key = last_key_;
@@ -18,10 +18,6 @@ Connection& ConnectionTable::create(Purpose purpose, const Address& peer, bool d
 
 void ConnectionTable::erase(Connection& connection) noexcept {
   set_phase(connection, Phase::ended);
-  if (Connection* partner = connection.partner) {
-    partner->partner = nullptr;
-    if (partner->serves_rma()) by_key_.erase(uint32_t{partner->key});
-  }
   const auto siblings = by_peer_.find(connection.peer.identity());
   by_key_.erase(uint32_t{connection.key});
   if (siblings != by_peer_.end() && siblings->second.empty()) by_peer_.erase(siblings);
@@ -29,7 +25,16 @@ void ConnectionTable::erase(Connection& connection) noexcept {
 
 Connection* ConnectionTable::find_connected(uint32_t key) noexcept {
   const auto found = by_key_.find(key);
-  return found == by_key_.end() || found->second.phase < Phase::accepted ? nullptr : &found->second;
+  return found == by_key_.end() || found->second.phase < Phase::accepted || !found->second.qp.handle
+             ? nullptr
+             : &found->second;
+}
+
+Connection* ConnectionTable::next_dial() noexcept {
+  for (DialQueue& rail : dials_) {
+    if (rail.handshakes < max_handshakes && !rail.queued.empty()) return &rail.queued.front();
+  }
+  return nullptr;
 }
 
 ConnectionTable::PeerList& ConnectionTable::to_peer(const Address& peer) noexcept {
@@ -38,12 +43,12 @@ ConnectionTable::PeerList& ConnectionTable::to_peer(const Address& peer) noexcep
 }
 
 void ConnectionTable::set_phase(Connection& connection, Phase phase, uint64_t due_ns) noexcept {
-  if (connection.is_handshaking()) --handshakes_;
+  if (connection.is_handshaking()) --dials_[connection.rail->index].handshakes;
   connection.phase = phase;
-  if (connection.is_handshaking()) ++handshakes_;
+  if (connection.is_handshaking()) ++dials_[connection.rail->index].handshakes;
   connection.due_ns = due_ns;
   connection.phase_hook.unlink();
-  if (phase == Phase::queued) queued_.push_back(connection);
+  if (phase == Phase::queued) dials_[connection.rail->index].queued.push_back(connection);
   if (due_ns != 0) timed_.push_back(connection);
 }
 

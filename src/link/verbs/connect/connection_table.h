@@ -14,7 +14,6 @@ class ConnectionTable {
 
   // Throws bad_alloc.
   Connection& create(Purpose purpose, const Address& peer, bool dialled);
-  // Also destroys the connection that served this one's RMA.
   void erase(Connection& connection) noexcept;
   void clear() noexcept { by_key_.clear(); }
   // With `due_ns`, the connection is among timed() until its next phase.
@@ -22,15 +21,13 @@ class ConnectionTable {
 
   // Null unless it has a queue pair that the peer knows of.
   [[nodiscard]] Connection* find_connected(uint32_t key) noexcept;
-  // The connections for messages, oldest first.
+  // The connections that have begun sessions, or are to, oldest first.
   [[nodiscard]] PeerList& to_peer(const Address& peer) noexcept;
-  // The oldest queued dial, if few enough handshakes are in flight.
-  [[nodiscard]] Connection* next_dial() noexcept {
-    return handshakes_ < max_handshakes && !queued_.empty() ? &queued_.front() : nullptr;
-  }
+  // The oldest queued dial of a rail that has few enough handshakes in flight.
+  [[nodiscard]] Connection* next_dial() noexcept;
   [[nodiscard]] PhaseList& timed() noexcept { return timed_; }
   [[nodiscard]] bool has_timed() const noexcept { return !timed_.empty(); }
-  // `visit` may erase the connection that it is given, if that serves RMA.
+  // `visit` may erase the connection that it is given, if that serves a lane.
   void for_each(auto visit) noexcept {
     for (auto next = by_key_.begin(); next != by_key_.end();) visit((next++)->second);
   }
@@ -38,12 +35,18 @@ class ConnectionTable {
  private:
   static constexpr uint32_t max_handshakes = 64;
 
+  // For each rail, so that dials into a dead one do not hold up the others.
+  struct DialQueue {
+    PhaseList queued;
+    uint32_t handshakes = 0;  // dials that are resolving, or await their reply
+  };
+
   std::unordered_map<Address, PeerList, AddressHash> by_peer_;
   PeerList none_;
-  PhaseList queued_, timed_;
+  std::array<DialQueue, max_rails> dials_;
+  PhaseList timed_;
   std::unordered_map<uint32_t, Connection> by_key_;
   uint32_t last_key_ = 0;
-  uint32_t handshakes_ = 0;  // dials that are resolving, or await their reply
 };
 
 }  // namespace pinion::verbs

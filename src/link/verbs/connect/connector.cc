@@ -19,45 +19,46 @@ constexpr size_t queue_pair_bytes = size_t{32} << 10;
 
 }  // namespace
 
-Connector::Connector(Device& device, RegistrationCache& cache, std::vector<Address> addresses, Address& name,
-                     const Settings& settings)
-    : device_(device),
-      cache_(cache),
-      peer_timeout_ns_(settings.peer_timeout_ns),
-      channel_(settings.tos),
-      listener_(channel_.listen(name)),
-      routes_(name, std::move(addresses)) {
+Connector::Connector(Address& name, const Settings& settings)
+    : peer_timeout_ns_(settings.peer_timeout_ns), channel_(settings.tos) {
+  listeners_.reserve(max_rails);
+  listeners_.push_back(channel_.listen(name));
   hello_.name = name;
 }
 
-void Connector::start(const QueuePairShape& messages, const Hello& hello, ReceivePool& receives) {
-  receives_ = &receives;
-  const Address name = hello_.name;
-  messages_shape_ = messages;
-  hello_ = hello;
-  hello_.name = name;
+void Connector::add_rail(Rail& rail) {
+  CmIdHandle listener = rail.index != 0 ? channel_.listen(rail.name) : nullptr;
+  routes_.add(rail);
+  if (listener) listeners_.push_back(std::move(listener));
+}
+
+void Connector::start(uint16_t context, uint8_t features, std::function<void()> on_redial) {
+  hello_.context = context;
+  hello_.features = features;
   hello_.incarnation = static_cast<uint32_t>(random_u64());
-  device_.add_observer(*this);
+  on_redial_ = std::move(on_redial);
+  for (Rail* rail : routes_.rails()) rail->port.device.add_observer(*rail);
   watch_ = ControlWatch(channel_.fd(), [this] {
     const UncancellableLock lock(mutex_);
     read_events();
   });
 }
 
-void Connector::stop_listening() noexcept {
+void Connector::refuse_new_sessions() noexcept {
   const UncancellableLock lock(mutex_);
-  listener_.reset();
+  is_closing_ = true;
 }
 
 void Connector::shut_down() noexcept {
   watch_ = {};
-  device_.remove_observer(*this);
-  listener_.reset();
+  for (Rail* rail : routes_.rails()) rail->port.device.remove_observer(*rail);
+  listeners_.clear();
   table_.clear();
+  routes_ = {};
 }
 
 void Connector::announce(Connection& connection) noexcept {
-  if (!connection.serves_rma()) mailbox_.post(connection);
+  if (!connection.serves_lane()) mailbox_.post(connection);
 }
 
 void Connector::establish(Connection& connection) noexcept {
@@ -68,7 +69,7 @@ void Connector::establish(Connection& connection) noexcept {
 }
 
 void Connector::end(Connection& connection, Failure failure) noexcept {
-  if (connection.serves_rma()) return table_.erase(connection);
+  if (connection.serves_lane()) return table_.erase(connection);
   if (connection.phase == Phase::ended) return;
   if (connection.dialled && !connection.was_established) suspend(connection, 0);
   table_.set_phase(connection, Phase::ended);
@@ -91,13 +92,35 @@ void Connector::disconnect(Connection& connection) noexcept {
   table_.set_phase(connection, Phase::ended);
 }
 
-void Connector::stop_serving_rma(Connection& messages) noexcept {
+void Connector::stop_serving_rma(Connection& first, uint32_t serial) noexcept {
   const UncancellableLock lock(mutex_);
-  if (messages.partner != nullptr) table_.erase(*messages.partner);
+  Connection* lane = table_.find_connected(first.served_lanes.front());
+  if (lane != nullptr && !is_later(lane->remote.serial, serial)) table_.erase(*lane);
+}
+
+void Connector::drop_served_lanes(Connection& first) noexcept {
+  for (const uint32_t key : std::exchange(first.served_lanes, {})) {
+    if (Connection* lane = table_.find_connected(key)) table_.erase(*lane);
+  }
+}
+
+void Connector::end_session(Connection& first) noexcept {
+  const UncancellableLock lock(mutex_);
+  first.session_ended = true;
+  drop_served_lanes(first);
+}
+
+void Connector::destroy_queue_pair(Connection& first) noexcept {
+  const UncancellableLock lock(mutex_);
+  table_.set_phase(first, Phase::ended);
+  first.mailbox_hook.unlink();
+  first.qp = {};
+  first.id.reset();
 }
 
 void Connector::release(Connection& connection) noexcept {
   const UncancellableLock lock(mutex_);
+  drop_served_lanes(connection);
   table_.erase(connection);
 }
 
@@ -121,6 +144,7 @@ void Connector::wake_through(int eventfd) noexcept {
 
 void Connector::tick(uint64_t now) noexcept {
   const UncancellableLock lock(mutex_);
+  ticked_ns_ = now;
   ConnectionTable::PhaseList& timed = table_.timed();
   if (timed.empty()) return;
   // After this process was stopped, answers may be waiting that the control thread has not seen yet.
@@ -129,11 +153,11 @@ void Connector::tick(uint64_t now) noexcept {
     Connection& connection = *next++;
     if (connection.due_ns > now) continue;
     if (connection.phase == Phase::waiting) {
-      table_.set_phase(connection, Phase::queued);
+      enqueue(connection);
     } else if (connection.phase == Phase::accepted) {
       end(connection, {FI_ETIMEDOUT, "it did not finish the handshake"});
     } else {
-      retry(connection, {FI_ETIMEDOUT, "it did not answer any connection request"}, retry_limit_ns());
+      on_silence(connection);
     }
   }
   start_queued();
@@ -155,32 +179,45 @@ void Connector::on_last_receive(uint32_t key) noexcept {
 void Connector::on_queue_pair_fault(uint32_t key, const char* what) noexcept {
   const UncancellableLock lock(mutex_);
   Connection* connection = table_.find_connected(key);
-  // Disconnecting one that serves RMA could overtake the NAK that tells the initiator which of its requests
-  // was bad.
-  if (connection != nullptr && !connection->serves_rma()) end(*connection, {FI_EIO, what});
+  // Disconnecting one that serves a lane could overtake the NAK that tells the initiator which of its
+  // requests was bad.
+  if (connection != nullptr && !connection->serves_lane()) end(*connection, {FI_EIO, what});
 }
 
-void Connector::on_fatal(const char* what) noexcept {
+void Connector::on_rail_failed(const Rail& rail) noexcept {
   const UncancellableLock lock(mutex_);
-  fail_all(what);
+  fail_rail(rail);
 }
 
-void Connector::fail_all(const char* what) noexcept {
-  if (device_failure_) return;
-  PINION_WARN("{} has failed ({}); every connection of port {} ends", device_.name(), what, hello_.name.port);
-  device_failure_ = {FI_EIO, what};
-  listener_.reset();
-  table_.for_each([this](Connection& connection) { end(connection, *device_failure_); });
+void Connector::fail_rail(const Rail& rail) noexcept {
+  PINION_WARN("{} has failed ({}), and {} will not use it again", rail.port.label, rail.failure(),
+              hello_.name.text());
+  if (rail.index < listeners_.size()) listeners_[rail.index].reset();
+  table_.for_each([&](Connection& connection) {
+    if (connection.rail != &rail) return;
+    // Another rail may reach the peer.
+    if (connection.purpose == Purpose::messages && connection.phase < Phase::accepted)
+      return suspend(connection, now_ns() + 1);
+    end(connection, {FI_EIO, rail.failure()});
+  });
+  mailbox_.request_poll();
+}
+
+Rail* Connector::rail_of(const rdma_cm_id* listener) const noexcept {
+  const auto found = std::ranges::find(listeners_, listener, &CmIdHandle::get);
+  return found != listeners_.end() ? routes_.rails()[found - listeners_.begin()] : nullptr;
 }
 
 void Connector::read_events() noexcept {
   while (const std::optional<CmEvent> event = channel_.next_event()) {
+    auto* connection = static_cast<Connection*>(event->id->context);
     if (event->type == RDMA_CM_EVENT_CONNECT_REQUEST) {
       on_request(*event);
     } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
-      fail_all("the device was removed");
-    } else if (event->id->context != nullptr) {
-      handle(*static_cast<Connection*>(event->id->context), *event);
+      Rail* rail = connection != nullptr ? connection->rail : rail_of(event->id);
+      if (rail != nullptr && rail->mark_failed("the device was removed")) fail_rail(*rail);
+    } else if (connection != nullptr) {
+      handle(*connection, *event);
     }
   }
   start_queued();
@@ -193,6 +230,9 @@ void Connector::handle(Connection& connection, const CmEvent& event) noexcept {
       if (connection.phase == Phase::accepted) establish(connection);
       break;
     case RDMA_CM_EVENT_DISCONNECTED:
+      // Only a peer that has the connection can disconnect it.
+      if (connection.phase == Phase::accepted) establish(connection);
+      [[fallthrough]];
     case RDMA_CM_EVENT_REJECTED:
       end(connection, {FI_ECONNRESET, "it closed the connection or died"});
       break;
@@ -206,27 +246,37 @@ void Connector::handle(Connection& connection, const CmEvent& event) noexcept {
 }
 
 int Connector::make_queue_pair(Connection& connection) noexcept {
-  QueuePairShape shape = messages_shape_;
-  if (connection.serves_rma()) {
-    shape = {.cq = shape.cq};
-  } else if (connection.purpose == Purpose::rma) {
-    shape.srq = nullptr;
-    shape.receives = 1;
-    shape.pieces = std::min(max_pieces, device_.capacity().write_pieces);
+  Rail& rail = *connection.rail;
+  Device& device = rail.port.device;
+  QueuePairShape shape{.cq = rail.cq.handle()};
+  if (!connection.serves_lane()) {
+    shape.sends = rail.sizing.send_depth;
+    shape.inline_data = connection.purpose != Purpose::stripe;
+  }
+  if (connection.carries_packets()) {
+    shape.srq = rail.receives.shared_queue();
+    shape.receives = max_peer_receives;
+  } else if (connection.dialled) {
+    shape.pieces = std::min(max_pieces, device.capacity().write_pieces);
   }
   for (;;) {
-    connection.qp = device_.create_queue_pair(shape, connection.key);
+    connection.qp = device.create_queue_pair(shape, connection.key);
     if (connection.qp.handle) return 0;
     const int error = last_errno();
     // When nothing is left to evict, the cache says why.
-    if (error == ENOMEM && cache_.make_room(queue_pair_bytes)) continue;
-    PINION_INFO("{} cannot make a queue pair: {}", device_.name(), error_text(error));
+    if (error == ENOMEM && rail.port.cache.make_room(queue_pair_bytes)) continue;
+    PINION_INFO("{} cannot make a queue pair: {}", device.name(), error_text(error));
     return error;
   }
 }
 
 std::array<std::byte, private_data_bytes> Connector::make_hello(Connection& connection) noexcept {
+  const Rail& rail = *connection.rail;
   Hello hello = hello_;
+  hello.rail = rail.index;
+  hello.scratch_address = reinterpret_cast<uintptr_t>(rail.sends.scratch().data());
+  hello.scratch_key = rail.sends.scratch().keys().rkey;
+  hello.packet_bytes = static_cast<uint16_t>(rail.sizing.packet_bytes);
   hello.name = hello_.name.facing(connection.peer);
   hello.purpose = connection.purpose;
   hello.serial = connection.serial = ++last_serial_;
@@ -235,10 +285,11 @@ std::array<std::byte, private_data_bytes> Connector::make_hello(Connection& conn
 }
 
 PathSettings Connector::agree_path(Connection& connection, ReadDepths offered) const noexcept {
-  connection.reads = {std::min(offered.issued, device_.capacity().reads_issued),
-                      std::min(offered.served, device_.capacity().reads_served)};
-  return {connection.reads, ack_timeout_for(peer_timeout_ns_),
-          messages_shape_.srq != nullptr ? rnr_timer_shared : rnr_timer_unshared};
+  const DeviceLimits& limits = connection.rail->port.device.capacity();
+  connection.reads = {std::min(offered.issued, limits.reads_issued),
+                      std::min(offered.served, limits.reads_served)};
+  return {connection.reads, ack_timeout_for(adapter_retries_ns),
+          connection.rail->sizing.shared_receives ? rnr_timer_shared : rnr_timer_unshared};
 }
 
 }  // namespace pinion::verbs

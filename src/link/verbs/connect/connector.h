@@ -2,6 +2,7 @@
 // computes; the endpoint's thread hears of the results as events. Methods are for the endpoint's thread.
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -10,39 +11,47 @@
 #include "core/control_thread.h"
 #include "link/mailbox.h"
 #include "link/verbs/connect/connection_table.h"
-#include "link/verbs/connect/routes.h"
-#include "memory/cache/registration_cache.h"
 
 namespace pinion::verbs {
 
-class Connector final : public DeviceObserver {
+// How long an adapter repeats a request that is not acknowledged.
+inline constexpr uint64_t adapter_retries_ns = 5'000'000'000;
+
+class Connector final : public RailObserver {
  public:
   // Holds the port of `name`; port 0 is replaced by a free one. Throws Error.
-  Connector(Device& device, RegistrationCache& cache, std::vector<Address> addresses, Address& name,
-            const Settings& settings);
+  Connector(Address& name, const Settings& settings);
   ~Connector() { shut_down(); }
 
-  // Begins to answer requests. `hello` has the link's scratch word and packet size. Throws Error.
-  void start(const QueuePairShape& messages, const Hello& hello, ReceivePool& receives);
-  void stop_listening() noexcept;
+  // Before start, and the home rail first. Any other listens on a port that this chooses. Throws Error.
+  void add_rail(Rail& rail);
+  // Begins to answer requests. `on_redial` runs on any thread, when a peer waits for this endpoint to poll so
+  // that their session can resume. Throws Error.
+  void start(uint16_t context, uint8_t features, std::function<void()> on_redial);
+  void refuse_new_sessions() noexcept;
   // Ends every connection at once.
   void shut_down() noexcept;
 
-  [[nodiscard]] bool can_reach(const Address& peer) const noexcept { return routes_.reach(peer); }
-  // How long a peer may keep a handshake, or a closing channel, waiting.
-  [[nodiscard]] uint64_t retry_limit_ns() const noexcept { return 12 * peer_timeout_ns_; }
-  // Both come back as events, unless abandoned. They throw bad_alloc.
+  [[nodiscard]] const Routes& routes() const noexcept { return routes_; }
+  // Both come back as events, unless abandoned, and throw bad_alloc. The second is for the session that
+  // `first` began. A dial for its packets, and a knock, make one attempt only, which fails with
+  // FI_ECONNREFUSED if nothing listens, FI_ECONNRESET if the peer has no such session, and FI_EAGAIN if it is
+  // not polling.
   Connection& dial(const Address& peer);
-  Connection& dial_rma(const Connection& messages);
+  Connection& dial_for(const Connection& first, Purpose purpose, uint8_t rail, const Address& target,
+                       bool patient);
   // A dial that has succeeded meanwhile still comes back as an event.
   void abandon(Connection& dial) noexcept;
   // Data has arrived on an accepted connection.
   void confirm(Connection& connection) noexcept;
   // Moves the queue pair to error and tells the peer.
   void disconnect(Connection& connection) noexcept;
-  // Destroys the queue pair through which this peer reaches our regions.
-  void stop_serving_rma(Connection& messages) noexcept;
-  // Destroys the queue pair, and the one that served this peer's RMA.
+  // Destroys the queue pair through which this peer reaches our regions, unless it came after that serial.
+  void stop_serving_rma(Connection& first, uint32_t serial) noexcept;
+  // Destroys the queue pairs that serve the peer's lanes, and refuses its dials for this session from now on.
+  void end_session(Connection& first) noexcept;
+  // The connection stays, as the record of its session, until it is released.
+  void destroy_queue_pair(Connection& first) noexcept;
   void release(Connection& connection) noexcept;
 
   [[nodiscard]] bool has_events() const noexcept { return mailbox_.has_events(); }
@@ -57,14 +66,16 @@ class Connector final : public DeviceObserver {
 
   void on_last_receive(uint32_t key) noexcept override;
   void on_queue_pair_fault(uint32_t key, const char* what) noexcept override;
-  void on_fatal(const char* what) noexcept override;
+  void on_rail_failed(const Rail& rail) noexcept override;
 
  private:
   // All of these need the lock. connector.cc:
   void announce(Connection& connection) noexcept;
   void establish(Connection& connection) noexcept;
   void end(Connection& connection, Failure failure) noexcept;
-  void fail_all(const char* what) noexcept;
+  void fail_rail(const Rail& rail) noexcept;
+  void drop_served_lanes(Connection& first) noexcept;
+  [[nodiscard]] Rail* rail_of(const rdma_cm_id* listener) const noexcept;
   void read_events() noexcept;
   void handle(Connection& connection, const CmEvent& event) noexcept;
   int make_queue_pair(Connection& connection) noexcept;
@@ -72,7 +83,7 @@ class Connector final : public DeviceObserver {
   PathSettings agree_path(Connection& connection, ReadDepths offered) const noexcept;
 
   // connector_dial.cc
-  Connection& begin_dial(Purpose purpose, const Address& peer, uint32_t related);
+  void enqueue(Connection& dial) noexcept;
   void start_queued() noexcept;
   bool must_yield(const Connection& dial, uint64_t now) noexcept;
   void attempt(Connection& dial) noexcept;
@@ -80,8 +91,9 @@ class Connector final : public DeviceObserver {
   void request(Connection& dial) noexcept;
   void on_reply(Connection& dial, const CmEvent& event) noexcept;
   void on_rejection(Connection& dial, const CmEvent& event) noexcept;
+  void on_silence(Connection& dial) noexcept;
   void on_unresolved(Connection& dial, int error) noexcept;
-  void retry(Connection& dial, Failure failure, uint64_t retry_limit_ns) noexcept;
+  void retry(Connection& dial, Failure failure) noexcept;
   void suspend(Connection& dial, uint64_t due_ns) noexcept;
   void suspend_dials_to(const Address& peer) noexcept;
 
@@ -89,24 +101,27 @@ class Connector final : public DeviceObserver {
   void on_request(const CmEvent& event) noexcept;
   std::optional<Refusal> answer_request(CmIdHandle& id, const CmEvent& event);
   bool is_crossed(const Hello& hello) noexcept;
-  Connection* find_parent(const Hello& hello) noexcept;
-  std::optional<Refusal> accept(CmIdHandle& id, const Hello& hello, ReadDepths offered, Connection* parent);
+  Connection* find_session(const Hello& hello) noexcept;
+  std::optional<Refusal> answer_redial(CmIdHandle& id, const CmEvent& event, const Hello& hello,
+                                       const Connection& first);
+  std::optional<Refusal> answer_lane(CmIdHandle& id, const CmEvent& event, const Hello& hello,
+                                     Connection& first);
+  // Null if there is no queue pair to be had.
+  Connection* accept(CmIdHandle& id, const CmEvent& event, const Hello& hello, const Connection* first);
 
-  Device& device_;
-  RegistrationCache& cache_;
   const uint64_t peer_timeout_ns_;
-  QueuePairShape messages_shape_;
   Hello hello_;  // what all our handshakes have in common
-  ReceivePool* receives_ = nullptr;
+  Routes routes_;
+  std::function<void()> on_redial_;
 
   mutable std::mutex mutex_;
   Mailbox<Connection, &Connection::mailbox_hook> mailbox_;
   CmChannel channel_;
-  CmIdHandle listener_;
-  const Routes routes_;  // after `listener_`, which chooses the port
+  std::vector<CmIdHandle> listeners_;  // by rail; empty for one that has failed
   ConnectionTable table_;
-  uint32_t last_serial_ = 0;               // Hellos sent
-  std::optional<Failure> device_failure_;  // once the device has failed
+  uint32_t last_serial_ = 0;  // Hellos sent
+  uint64_t ticked_ns_ = 0;    // shows whether the endpoint is polled
+  bool is_closing_ = false;
   ControlWatch watch_;
 };
 

@@ -9,6 +9,11 @@
 namespace pinion::verbs {
 namespace {
 
+// Longer than the kernel repeats its reply.
+constexpr uint64_t confirmation_ns = 120 * second_ns;
+// An endpoint that is polled has several ticks in this time.
+constexpr uint64_t unpolled_ns = 500 * millisecond_ns;
+
 std::string origin_of(rdma_cm_id& id) {
   const auto origin = Address::from_sockaddr(rdma_get_peer_addr(&id), sizeof(sockaddr_storage));
   return origin ? origin->text() : "an unknown address";
@@ -35,61 +40,89 @@ std::optional<Refusal> Connector::answer_request(CmIdHandle& id, const CmEvent& 
     PINION_WARN("{} refused a connection from {}: {}", hello_.name.text(), origin_of(*id), describe(*fault));
     return fault;
   }
-  if (!listener_) return Refusal::no_connection;
-  if (hello.purpose == Purpose::messages) {
-    return is_crossed(hello) ? Refusal::crossed : accept(id, hello, event.offered, nullptr);
+  const Rail* rail = rail_of(event.listener);
+  // Only the home rail has the endpoint's name, and its regions' keys.
+  const bool needs_home = hello.purpose == Purpose::messages || hello.purpose == Purpose::rma;
+  if (rail == nullptr) return Refusal::busy;
+  if (needs_home && rail->index != 0) return Refusal::no_connection;
+  if (hello.purpose != Purpose::messages) {
+    Connection* first = find_session(hello);
+    if (first == nullptr) return Refusal::no_connection;
+    return hello.purpose <= Purpose::replace ? answer_redial(id, event, hello, *first)
+                                             : answer_lane(id, event, hello, *first);
   }
-  Connection* parent = find_parent(hello);
-  if (parent == nullptr) return Refusal::no_connection;
-  if (Connection* previous = parent->partner) {
-    if (static_cast<int32_t>(hello.serial - previous->remote.serial) <= 0) return Refusal::crossed;
+  if (is_closing_) return Refusal::no_connection;
+  if (is_crossed(hello)) return Refusal::crossed;
+  const Connection* accepted = accept(id, event, hello, nullptr);
+  if (accepted == nullptr) return Refusal::busy;
+  suspend_dials_to(accepted->peer);
+  return std::nullopt;
+}
+
+// While this endpoint is not polled, the peer's sends may merely be waiting for receive buffers.
+std::optional<Refusal> Connector::answer_redial(CmIdHandle& id, const CmEvent& event, const Hello& hello,
+                                                const Connection& first) {
+  mailbox_.request_poll();
+  on_redial_();
+  if (hello.purpose == Purpose::replace && now_ns() > ticked_ns_ + unpolled_ns) return Refusal::not_polling;
+  return accept(id, event, hello, &first) != nullptr ? std::nullopt : std::optional(Refusal::busy);
+}
+
+// The lane's earlier queue pair goes first, so that no late write can land after one on the new.
+std::optional<Refusal> Connector::answer_lane(CmIdHandle& id, const CmEvent& event, const Hello& hello,
+                                              Connection& first) {
+  uint32_t& key = first.served_lanes[hello.purpose == Purpose::rma ? 0 : 1 + rail_of(event.listener)->index];
+  if (Connection* previous = table_.find_connected(key)) {
+    if (!is_later(hello.serial, previous->remote.serial)) return Refusal::crossed;
     table_.erase(*previous);
   }
-  return accept(id, hello, event.offered, parent);
+  const Connection* accepted = accept(id, event, hello, &first);
+  if (accepted == nullptr) return Refusal::busy;
+  key = accepted->key;
+  return std::nullopt;
 }
 
 bool Connector::is_crossed(const Hello& hello) noexcept {
   return std::ranges::any_of(table_.to_peer(hello.name), [&](const Connection& own) {
     if (own.phase == Phase::requested) return is_lower(hello_.name.facing(hello.name), hello.name);
     // It holds our connection already, and only our confirmation is missing.
-    return own.phase == Phase::established && own.dialled && own.remote.incarnation == hello.incarnation &&
-           own.serial == hello.related;
+    return own.was_established && !own.session_ended && own.dialled &&
+           own.remote.incarnation == hello.incarnation && own.serial == hello.related;
   });
 }
 
-Connection* Connector::find_parent(const Hello& hello) noexcept {
-  ConnectionTable::PeerList& connections = table_.to_peer(hello.name);
-  const auto found = std::ranges::find_if(connections, [&](const Connection& own) {
-    return (own.phase == Phase::accepted || own.phase == Phase::established) &&
-           own.remote.incarnation == hello.incarnation && own.remote.serial == hello.related;
-  });
-  return found == connections.end() ? nullptr : &*found;
+Connection* Connector::find_session(const Hello& hello) noexcept {
+  Connection* found = nullptr;
+  for (Connection& own : table_.to_peer(hello.name)) {
+    const bool is_its = own.phase >= Phase::accepted && own.remote.incarnation == hello.incarnation &&
+                        own.remote.serial == hello.related;
+    if (is_its && !own.session_ended && (found == nullptr || !found->was_established)) found = &own;
+  }
+  return found;
 }
 
-std::optional<Refusal> Connector::accept(CmIdHandle& id, const Hello& hello, ReadDepths offered,
-                                         Connection* parent) {
-  Connection& connection = table_.create(hello.purpose, routes_.target_for(hello.name), false);
+Connection* Connector::accept(CmIdHandle& id, const CmEvent& event, const Hello& hello,
+                              const Connection* first) {
+  Connection& connection =
+      table_.create(hello.purpose, first != nullptr ? first->peer : routes_.target_for(hello.name), false);
+  connection.first_key = first != nullptr ? first->key : 0;
+  connection.rail = rail_of(event.listener);
   connection.remote = hello;
   if (make_queue_pair(connection) != 0 ||
-      send_acceptance(*id, *connection.qp.handle, agree_path(connection, offered), make_hello(connection)) !=
-          0) {
+      send_acceptance(*id, *connection.qp.handle, agree_path(connection, event.offered),
+                      make_hello(connection)) != 0) {
     table_.erase(connection);
-    return Refusal::busy;
+    return nullptr;
   }
   id->context = &connection;
   connection.id = std::move(id);
   connection.began_ns = now_ns();
-  if (parent != nullptr) {
-    connection.partner = parent;
-    parent->partner = &connection;
-    table_.set_phase(connection, Phase::accepted);
-    return std::nullopt;
-  }
-  receives_->post_spares(*connection.qp.handle, connection.receives);
-  table_.set_phase(connection, Phase::accepted, connection.began_ns + retry_limit_ns());
-  suspend_dials_to(connection.peer);
+  table_.set_phase(connection, Phase::accepted,
+                   connection.serves_lane() ? 0 : connection.began_ns + confirmation_ns);
+  if (connection.carries_packets())
+    connection.rail->receives.post_spares(*connection.qp.handle, connection.receives);
   announce(connection);
-  return std::nullopt;
+  return &connection;
 }
 
 }  // namespace pinion::verbs

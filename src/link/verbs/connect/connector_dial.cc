@@ -24,19 +24,35 @@ uint64_t jittered(uint64_t period_ns) noexcept { return period_ns + random_u64()
 
 }  // namespace
 
-Connection& Connector::dial(const Address& peer) { return begin_dial(Purpose::messages, peer, 0); }
-
-Connection& Connector::dial_rma(const Connection& messages) {
-  return begin_dial(Purpose::rma, messages.peer, messages.serial);
-}
-
-Connection& Connector::begin_dial(Purpose purpose, const Address& peer, uint32_t related) {
+Connection& Connector::dial(const Address& peer) {
   const UncancellableLock lock(mutex_);
-  Connection& dial = table_.create(purpose, peer, true);
-  dial.related = related;
-  table_.set_phase(dial, Phase::queued);
+  Connection& dial = table_.create(Purpose::messages, peer, true);
+  dial.target = routes_.target_for(peer);
+  enqueue(dial);
   start_queued();
   return dial;
+}
+
+Connection& Connector::dial_for(const Connection& first, Purpose purpose, uint8_t rail, const Address& target,
+                                bool patient) {
+  const UncancellableLock lock(mutex_);
+  Connection& dial = table_.create(purpose, first.peer, true);
+  dial.first_key = first.key;
+  dial.related = first.serial;
+  dial.rail = routes_.rails()[rail];
+  dial.target = target == first.peer ? routes_.target_for(target) : target;
+  if (purpose == Purpose::knock) dial.target.port = 0;
+  dial.patient = patient;
+  enqueue(dial);
+  start_queued();
+  return dial;
+}
+
+void Connector::enqueue(Connection& dial) noexcept {
+  if (dial.purpose == Purpose::messages) dial.rail = routes_.rail_for(dial.target, dial.detours);
+  if (dial.rail == nullptr || dial.rail->failure() != nullptr)
+    return end(dial, {FI_EIO, "every RDMA device that reaches it has failed or been removed"});
+  table_.set_phase(dial, Phase::queued);
 }
 
 void Connector::abandon(Connection& dial) noexcept {
@@ -62,14 +78,17 @@ bool Connector::must_yield(const Connection& dial, uint64_t now) noexcept {
 
 void Connector::attempt(Connection& dial) noexcept {
   const uint64_t now = now_ns();
-  if (device_failure_) return end(dial, *device_failure_);
   if (must_yield(dial, now)) return suspend(dial, now + 1);
   if (dial.attempts++ == 0) dial.began_ns = now;
-  table_.set_phase(dial, Phase::resolving, now + jittered(doubled(first_attempt_ns, dial.attempts, 2)));
-  const Address target = routes_.target_for(dial.peer);
-  const std::optional<Address> source = routes_.source_for(target);
+  const uint64_t attempt_ns = doubled(first_attempt_ns, dial.patient ? min_attempts : dial.attempts, 2);
+  table_.set_phase(dial, Phase::resolving, now + jittered(attempt_ns));
+  Address target = dial.target;
+  const std::optional<Address> source = Routes::source_for(*dial.rail, target);
+  if (source) target.scope = source->scope;
   const int error = source ? channel_.resolve_address(*source, target, &dial, dial.id) : EAFNOSUPPORT;
-  if (error != 0) on_unresolved(dial, error);
+  if (error == 0) return;
+  ++dial.detours;
+  on_unresolved(dial, error);
 }
 
 void Connector::handle_dial(Connection& dial, const CmEvent& event) noexcept {
@@ -84,21 +103,27 @@ void Connector::handle_dial(Connection& dial, const CmEvent& event) noexcept {
     case RDMA_CM_EVENT_REJECTED:
       return on_rejection(dial, event);
     case RDMA_CM_EVENT_ADDR_ERROR:
+      ++dial.detours;
+      [[fallthrough]];
     case RDMA_CM_EVENT_ROUTE_ERROR:
       return on_unresolved(dial, -event.status);
     case RDMA_CM_EVENT_UNREACHABLE:
     case RDMA_CM_EVENT_CONNECT_ERROR:
     case RDMA_CM_EVENT_DISCONNECTED:
-      return retry(dial, {FI_ETIMEDOUT, "it did not answer any connection request"}, retry_limit_ns());
+      return on_silence(dial);
     default:
       break;
   }
 }
 
 void Connector::request(Connection& dial) noexcept {
+  if (dial.purpose == Purpose::knock) {
+    table_.set_phase(dial, Phase::requested, dial.due_ns);
+    if (const int error = send_knock(*dial.id)) end(dial, {error, "rdma_cm did not send the request"});
+    return;
+  }
   if (make_queue_pair(dial) != 0) {
-    return retry(dial, {FI_ENOMEM, "the adapter cannot make another queue pair: check ulimit -l"},
-                 peer_timeout_ns_);
+    return retry(dial, {FI_ENOMEM, "the adapter cannot make another queue pair: check ulimit -l"});
   }
   if (dial.purpose == Purpose::messages) {
     dial.related = 0;
@@ -107,57 +132,74 @@ void Connector::request(Connection& dial) noexcept {
     }
   }
   table_.set_phase(dial, Phase::requested, dial.due_ns);
-  const ReadDepths reads{device_.capacity().reads_issued, device_.capacity().reads_served};
+  const DeviceLimits& limits = dial.rail->port.device.capacity();
+  const ReadDepths reads{limits.reads_issued, limits.reads_served};
   if (const int error = send_request(*dial.id, *dial.qp.handle, reads, make_hello(dial))) {
-    retry(dial, {error, "rdma_cm did not send the connection request"}, peer_timeout_ns_);
+    retry(dial, {error, "rdma_cm did not send the connection request"});
   }
 }
 
 void Connector::on_reply(Connection& dial, const CmEvent& event) noexcept {
   std::optional<Refusal> fault = decode_hello(event.private_data(), dial.remote);
-  if (!fault && dial.remote.purpose != dial.purpose) fault = Refusal::malformed;
+  if (!fault && (dial.remote.purpose != dial.purpose || !dial.qp.handle)) fault = Refusal::malformed;
   if (fault) return end(dial, {EPROTO, describe(*fault)});
   if (const int error = send_confirmation(*dial.id, *dial.qp.handle, agree_path(dial, event.offered))) {
-    return retry(dial, {error, "the queue pair could not be made ready"}, peer_timeout_ns_);
+    return retry(dial, {error, "the queue pair could not be made ready"});
   }
-  if (dial.purpose == Purpose::messages) receives_->post_spares(*dial.qp.handle, dial.receives);
+  if (dial.carries_packets()) dial.rail->receives.post_spares(*dial.qp.handle, dial.receives);
   establish(dial);
 }
 
 void Connector::on_rejection(Connection& dial, const CmEvent& event) noexcept {
-  if (event.status == reject_no_listener) return end(dial, {FI_ECONNREFUSED, "nothing listens on that port"});
+  if (event.status == reject_no_listener || dial.purpose == Purpose::knock)
+    return end(dial, {FI_ECONNREFUSED, "nothing listens on that port"});
   const std::optional<Refusal> refusal = decode_refusal(event.private_data());
-  // A full backlog looks the same as another program's refusal.
-  if (!refusal)
-    return retry(dial, {FI_ECONNREFUSED, "it rejects every connection request"}, peer_timeout_ns_);
+  // A full backlog, as a stopped process has, looks the same as another program's refusal. But a peer whose
+  // old connection still stands has not died.
+  if (!refusal && dial.purpose == Purpose::replace) return end(dial, {FI_EAGAIN, "its backlog is full"});
+  if (!refusal) {
+    return retry(dial, {dial.purpose == Purpose::messages ? FI_ECONNREFUSED : FI_ETIMEDOUT,
+                        "it rejects every connection request"});
+  }
   switch (*refusal) {
     case Refusal::crossed:
-      return retry(dial, {FI_ETIMEDOUT, describe(*refusal)}, retry_limit_ns());
+      return retry(dial, {FI_ETIMEDOUT, describe(*refusal)});
     case Refusal::busy:
-      return retry(dial, {FI_ENOMEM, describe(*refusal)}, retry_limit_ns());
+      return retry(dial, {FI_ENOMEM, describe(*refusal)});
     case Refusal::no_connection:
-      return end(dial, {FI_ECONNRESET, describe(*refusal)});
+      return end(dial,
+                 {dial.purpose == Purpose::messages ? FI_ECONNREFUSED : FI_ECONNRESET, describe(*refusal)});
+    case Refusal::not_polling:
+      return end(dial, {FI_EAGAIN, describe(*refusal)});
     case Refusal::version:
     case Refusal::malformed:
       return end(dial, {EPROTO, describe(*refusal)});
   }
 }
 
+void Connector::on_silence(Connection& dial) noexcept {
+  ++dial.detours;
+  retry(dial, {FI_ETIMEDOUT, "it did not answer any connection request"});
+}
+
 void Connector::on_unresolved(Connection& dial, int error) noexcept {
-  PINION_INFO("a path from {} could not be resolved: {}", device_.name(), error_text(error));
+  PINION_INFO("a path from {} could not be resolved: {}", dial.rail->port.label, error_text(error));
   if (error == EMFILE || error == ENFILE || error == ENOMEM) {
-    return retry(dial, {error, "rdma_cm ran out of context"}, peer_timeout_ns_);
+    return retry(dial, {error, "rdma_cm ran out of context"});
   }
   const Failure failure{FI_EHOSTUNREACH, "there is no RDMA path to its address"};
   const bool lasting = error == ENETUNREACH || error == ENODEV || error == EAFNOSUPPORT || error == EINVAL;
-  if (lasting) return end(dial, failure);
+  if (lasting && (dial.detours == 0 || dial.detours >= routes_.rails().size())) return end(dial, failure);
   // Address resolution and the subnet manager both drop queries when a large job starts.
-  retry(dial, failure, 2 * peer_timeout_ns_);
+  retry(dial, failure);
 }
 
-void Connector::retry(Connection& dial, Failure failure, uint64_t retry_limit_ns) noexcept {
+void Connector::retry(Connection& dial, Failure failure) noexcept {
   const uint64_t now = now_ns();
-  if (dial.attempts >= min_attempts && now - dial.began_ns >= retry_limit_ns) return end(dial, failure);
+  // A session makes its own attempts, on every rail.
+  const bool is_single = dial.purpose == Purpose::knock || (dial.carries_packets() && dial.first_key != 0);
+  if (is_single || (dial.attempts >= min_attempts && now - dial.began_ns >= peer_timeout_ns_))
+    return end(dial, failure);
   suspend(dial, now + jittered(doubled(first_backoff_ns, dial.attempts, 5)));
 }
 

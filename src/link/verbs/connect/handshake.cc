@@ -22,7 +22,7 @@ struct Preamble {
 };
 
 // One word holds the purpose, the IP version and the context, since rdma_cm has room for no more.
-constexpr uint16_t purpose_mask = 0x3, ipv6_bit = 0x4;
+constexpr uint16_t purpose_mask = 0x7, ipv6_bit = 0x8;
 constexpr int context_shift = 4;
 
 uint16_t packed_word(const Hello& hello) noexcept {
@@ -34,7 +34,7 @@ uint16_t packed_word(const Hello& hello) noexcept {
 void for_each_field(auto& hello, auto& word, auto visit) noexcept {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
   each(word, hello.name.port, hello.name.ip, hello.incarnation, hello.name.connection, hello.scratch_address,
-       hello.scratch_key, hello.packet_bytes, hello.features, hello.serial, hello.related);
+       hello.scratch_key, hello.packet_bytes, hello.features, hello.rail, hello.serial, hello.related);
 }
 
 std::optional<Refusal> check_preamble(std::span<const std::byte> data) noexcept {
@@ -83,10 +83,10 @@ std::optional<Refusal> decode_hello(std::span<const std::byte> data, Hello& hell
   hello.context = word >> context_shift;
   const bool has_ip = hello.name.family == AF_INET6 ||
                       std::all_of(hello.name.ip.begin() + 4, hello.name.ip.end(), std::logical_not{});
-  const bool valid = (hello.purpose == Purpose::messages || hello.purpose == Purpose::rma) &&
-                     word == packed_word(hello) && has_ip && !hello.name.is_wildcard() &&
-                     hello.context < max_contexts && hello.name.port > hello.context &&
-                     hello.packet_bytes >= min_packet_bytes;
+  const bool valid = hello.purpose >= Purpose::messages && hello.purpose < Purpose::knock &&
+                     hello.rail < max_rails && word == packed_word(hello) && has_ip &&
+                     !hello.name.is_wildcard() && hello.context < max_contexts &&
+                     hello.name.port > hello.context && hello.packet_bytes >= min_packet_bytes;
   return valid ? std::nullopt : std::optional(Refusal::malformed);
 }
 
@@ -95,7 +95,7 @@ std::optional<Refusal> decode_refusal(std::span<const std::byte> data) noexcept 
   if (fault == Refusal::version) return fault;
   if (fault || data.size() <= sizeof(Preamble)) return std::nullopt;
   const auto refusal = static_cast<Refusal>(data[sizeof(Preamble)]);
-  return refusal >= Refusal::crossed && refusal <= Refusal::no_connection ? refusal : Refusal::malformed;
+  return refusal >= Refusal::crossed && refusal <= Refusal::not_polling ? refusal : Refusal::malformed;
 }
 
 const char* describe(Refusal refusal) noexcept {
@@ -108,6 +108,8 @@ const char* describe(Refusal refusal) noexcept {
       return "it runs another version of Pinion's wire protocol";
     case Refusal::no_connection:
       return "it has closed the connection";
+    case Refusal::not_polling:
+      return "it is not polling";
     case Refusal::malformed:
       break;
   }

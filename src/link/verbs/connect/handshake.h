@@ -12,10 +12,17 @@
 
 namespace pinion::verbs {
 
-enum class Purpose : uint8_t { messages = 1, rma = 2 };
+enum class Purpose : uint8_t {
+  messages = 1,  // begins a session
+  resume,        // takes over from a connection for packets that has broken
+  replace,       // the same for one that may still work, so the peer accepts only while it polls
+  rma,           // a lane for the application's RMA
+  stripe,        // a lane for reads of large messages
+  knock,         // never reaches a listener
+};
 
 // In Hello::features: the sender has FI_RMA_EVENT. Unlike a feature, it needs no agreement.
-inline constexpr uint16_t counts_rma = 0x8000;
+inline constexpr uint8_t counts_rma = 0x80;
 
 // Sent by both sides.
 struct Hello {
@@ -26,16 +33,22 @@ struct Hello {
   uint64_t scratch_address = 0;  // of eight bytes that peers may read and write
   uint32_t scratch_key = 0;
   uint16_t packet_bytes = 0;  // the largest packet that the sender accepts
-  uint16_t features = offered_features;
+  uint8_t features = offered_features;
+  uint8_t rail = 0;     // the sender's end of this connection
   uint32_t serial = 0;  // of this attempt, rising within an incarnation
-  // In a request for RMA: the sender's serial of the connection that it belongs to. In a request for
-  // messages: the receiver's serial of a request that the sender has accepted and not seen confirmed, or 0.
+  // In a request for messages: the receiver's serial of a request that the sender has accepted and not seen
+  // confirmed, or 0. In any other: the sender's serial of the connection that began the session.
   uint32_t related = 0;
 
   friend bool operator==(const Hello&, const Hello&) = default;
 };
 
-enum class Refusal : uint8_t { crossed = 1, busy = 2, version = 3, malformed = 4, no_connection = 5 };
+// Serials wrap round.
+inline bool is_later(uint32_t serial, uint32_t other) noexcept {
+  return static_cast<int32_t>(serial - other) > 0;
+}
+
+enum class Refusal : uint8_t { crossed = 1, busy, version, malformed, no_connection, not_polling };
 
 std::array<std::byte, 56> encode(const Hello& hello) noexcept;
 std::array<std::byte, 5> encode(Refusal refusal) noexcept;

@@ -1,52 +1,48 @@
-// Which address a dial leaves from, and which it goes to.
+// Which rail and address a dial leaves from, and which address it goes to.
 #pragma once
 
-#include <algorithm>
 #include <optional>
+#include <span>
 #include <vector>
 
-#include "base/address.h"
+#include "link/verbs/queue/rail.h"
 
 namespace pinion::verbs {
 
+// One of our rails, and one of the peer's.
+struct Path {
+  uint8_t rail = 0;
+  uint8_t peer_rail = 0;
+
+  friend bool operator==(const Path&, const Path&) = default;
+};
+
+// The address of the port with the same family and scope as `like`, without a port number.
+std::optional<Address> address_like(const Adapter& port, const Address& like) noexcept;
+
+// It does not change once its link has started.
 class Routes {
  public:
-  // `name` is the endpoint's, and `addresses` are those of its port.
-  Routes(const Address& name, std::vector<Address> addresses) noexcept
-      : name_(name), addresses_(std::move(addresses)) {}
+  // The home rail comes first. Throws bad_alloc.
+  void add(Rail& rail) { rails_.push_back(&rail); }
+  [[nodiscard]] std::span<Rail* const> rails() const noexcept { return rails_; }
 
-  [[nodiscard]] bool reach(const Address& peer) const noexcept {
-    const Address target = target_for(peer);
-    return peer.identity() != name_.identity() && !target.is_loopback() && !target.is_wildcard() &&
-           source_for(target);
-  }
-
+  [[nodiscard]] bool reach(const Address& peer) const noexcept;
   // An adapter has no loopback address, so a neighbour that is named as localhost is dialled at our own.
-  [[nodiscard]] Address target_for(const Address& peer) const noexcept {
-    Address neighbour = name_;
-    neighbour.port = peer.port;
-    neighbour.connection = peer.connection;
-    Address target = neighbour.identity() == peer.identity() ? neighbour : peer;
-    // The scope that came with a name is an interface of the peer's node.
-    if (const std::optional<Address> source = source_for(target)) target.scope = source->scope;
-    return target;
-  }
-
-  // Empty if the port has no address of that family and scope.
-  [[nodiscard]] std::optional<Address> source_for(const Address& target) const noexcept {
-    const auto suits = [&](const Address& own) {
-      return own.family == target.family && own.is_link_local() == target.is_link_local();
-    };
-    const auto found = std::ranges::find_if(addresses_, suits);
-    if (!suits(name_) && found == addresses_.end()) return std::nullopt;
-    Address source = suits(name_) ? name_ : *found;
-    source.port = 0;
-    return source;
-  }
+  [[nodiscard]] Address target_for(const Address& peer) const noexcept;
+  // Empty if the rail has no address of that family and scope.
+  [[nodiscard]] static std::optional<Address> source_for(const Rail& rail, const Address& target) noexcept;
+  // For a first connection. Attempts take turns among the rails on the target's subnet, or among all rails if
+  // none is on it. Null once all of those have failed.
+  [[nodiscard]] Rail* rail_for(const Address& target, uint32_t attempt) const noexcept;
+  // The paths worth trying to a peer with these rails, best first, beginning with `first`. Throws bad_alloc.
+  [[nodiscard]] std::vector<Path> pair_with(std::span<const Address> peer_rails, Path first) const;
 
  private:
-  Address name_;
-  std::vector<Address> addresses_;
+  using Choice = boost::container::static_vector<Rail*, max_rails>;
+  [[nodiscard]] Choice rails_to(const Address& target) const noexcept;
+
+  std::vector<Rail*> rails_;
 };
 
 }  // namespace pinion::verbs

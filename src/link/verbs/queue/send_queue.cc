@@ -63,28 +63,32 @@ void SendPool::submit_batch() noexcept {
   if (has_batch()) batch_owner_->submit();
 }
 
-bool SendPool::tick() noexcept {
-  for (auto next = tails_.begin(); next != tails_.end();) {
-    SendQueue& queue = *(next++)->queue;
-    const bool idle = std::exchange(queue.sequence_at_tick_, queue.id_.sequence) == queue.id_.sequence;
-    if (idle || queue.awaited_) queue.signal_tail();
-    if (queue.unsignalled_ == 0) queue.tail_.hook.unlink();
-  }
+bool SendPool::tick(uint64_t now) noexcept {
+  for (auto next = busy_.begin(); next != busy_.end();) (next++)->queue->tick(now);
   return std::exchange(starved_, false) && buffers_.free() == 0 &&
          (buffers_.grow(buffers_per_growth) || buffers_.grow(1));
 }
 
-SendQueue::SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task) noexcept
+SendQueue::SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task)
     : pool_(pool),
       qp_(setup.qp.handle.get()),
-      inline_bytes_(setup.qp.inline_bytes),
-      depth_(static_cast<uint16_t>(std::max(setup.depth, service_requests + 1) - service_requests)),
+      history_(setup.for_lane ? nullptr : std::make_unique_for_overwrite<History>()),
+      inline_bytes_(std::min(setup.qp.inline_bytes, max_inline_bytes)),
+      depth_(static_cast<uint16_t>(std::clamp(setup.depth, service_requests + 1, History::size) -
+                                   service_requests)),
       signal_interval_(static_cast<uint16_t>(std::clamp(setup.depth / 3, 1U, max_signal_interval))),
       id_{.owner = static_cast<uint16_t>(setup.key)},
-      pings_by_read_(setup.for_rma),
+      pings_by_read_(setup.for_lane),
       peer_scratch_(setup.peer_scratch),
       tasks_(tasks),
       task_(task) {}
+
+void SendQueue::tick(uint64_t now) noexcept {
+  const bool idle = std::exchange(sequence_at_tick_, id_.sequence) == id_.sequence;
+  if (idle || awaited_) signal_tail();
+  if (silent_since_ns_ == 0 && signals_ != 0) silent_since_ns_ = now;
+  if (silent_ns(now) >= least_stall_ns) tasks_.schedule(task_);
+}
 
 // Fair sharing: a queue may hold no more than is left free, so each stalled peer takes at most half of the
 // rest. A queue that expects no completion may always take one more, or it would wait for ever. While the
@@ -114,9 +118,12 @@ SendPool::Slot& SendQueue::next_slot() noexcept {
 std::byte* SendQueue::reserve_slowly(size_t bytes) noexcept {
   if (bytes <= inline_bytes_) return admit(false) ? stage_inline(next_slot()) : nullptr;
   Work* work = bytes <= pool_.buffers_.buffer_bytes() ? begin_work(true) : nullptr;
-  if (work == nullptr) return nullptr;
-  hold(*work);
-  const Buffer& buffer = pool_.buffers_[work->buffer];
+  return work != nullptr ? stage_buffer(*work) : nullptr;
+}
+
+std::byte* SendQueue::stage_buffer(Work& work) noexcept {
+  hold(work);
+  const Buffer& buffer = pool_.buffers_[work.buffer];
   SendPool::Slot& slot = next_slot();
   slot.pieces[0] = {.addr = reinterpret_cast<uintptr_t>(buffer.data), .lkey = buffer.lkey};
   slot.request.send_flags = 0;
@@ -155,8 +162,8 @@ inline void SendQueue::signal(ibv_send_wr& request) noexcept {
 [[gnu::always_inline]] inline void SendQueue::post(uint32_t count) noexcept {
   // While another completion is due, a stream of awaited sends stays unsignalled, and one ping ends it.
   if (awaited_ && !pings_by_read_ && (signals_ == 0 || count > 1)) signal(pool_.slots_[count - 1].request);
-  if (unsignalled_ != 0 && !tail_.hook.is_linked()) [[unlikely]]
-    pool_.tails_.push_back(tail_);
+  if (!busy_.hook.is_linked()) [[unlikely]]
+    pool_.busy_.push_back(busy_);
   pool_.stats_->work_requests.add(count);
   ibv_send_wr& first = pool_.slots_[0].request;
   const int result = pool_.posts_by_write_ ? post_uncancellably(qp_, first) : post_chain(qp_, first);
@@ -181,6 +188,8 @@ inline void SendQueue::describe_packet(SendPool::Slot& slot, size_t bytes, bool 
     awaited_ = true;
   }
   number(slot.request, confirm ? RequestId::wants_confirmation : 0);
+  history_->entries[packets_++ % History::size] = {id_, static_cast<uint32_t>(bytes)};
+  pool_.bytes_->add(bytes);
   if (unsignalled_ >= signal_interval_ || pool_is_low_) signal(slot.request);
 }
 
@@ -193,6 +202,22 @@ void SendQueue::commit(size_t bytes, CommitOptions options) noexcept {
   describe_packet(slot, bytes, options.confirm);
   join_batch(slot);
   if (!options.more || pool_.batched_ == SendPool::max_batch) submit();
+}
+
+bool SendQueue::post_report(std::span<const std::byte> report) noexcept {
+  Work* work = begin_work(true);
+  if (work == nullptr) return false;
+  work->is_report = true;
+  ++reports_;
+  std::ranges::copy(report, stage_buffer(*work));
+  SendPool::Slot& slot = next_slot();
+  slot.pieces[0].length = static_cast<uint32_t>(report.size());
+  slot.request.opcode = IBV_WR_SEND_WITH_IMM;
+  slot.request.num_sge = 1;
+  append(slot, 0);
+  signal(slot.request);
+  submit();
+  return true;
 }
 
 Work* SendQueue::begin_work(bool with_buffer) noexcept {
@@ -220,7 +245,9 @@ void SendQueue::discard(Work& work) noexcept {
   if (work.buffer != Work::no_buffer) pool_.buffers_.give_back(std::exchange(work.buffer, Work::no_buffer));
   if (work.is_transfer) --transfers_;
   if (work.is_read) --reads_;
-  work.is_transfer = work.is_read = false;
+  if (work.is_report) --reports_;
+  work.is_transfer = work.is_read = work.is_report = false;
+  work.bytes = 0;
   work.pins.clear();
   work.scatter.clear();
   work.hook.unlink();
@@ -254,15 +281,19 @@ void SendQueue::append_write(SendPool::Slot& slot, Work& work) noexcept {
 }
 
 void SendQueue::post_inline_write(Work& work, std::span<const std::byte> data, RemoteBuffer to) noexcept {
-  const ibv_sge piece{.length = static_cast<uint32_t>(data.size())};
+  const ibv_sge piece{.addr = reinterpret_cast<uintptr_t>(data.data()),
+                      .length = static_cast<uint32_t>(data.size())};
   SendPool::Slot& slot = stage_rdma(IBV_WR_RDMA_WRITE, {&piece, 1}, to);
-  std::memcpy(stage_inline(slot), data.data(), data.size());
+  slot.request.send_flags = IBV_SEND_INLINE;  // the driver has copied it when this returns
+  pool_.bytes_->add(data.size());
   append_write(slot, work);
 }
 
 void SendQueue::post_transfer(Work& work, bool is_read, std::span<const ibv_sge> local,
                               RemoteBuffer remote) noexcept {
   SendPool::Slot& slot = stage_rdma(is_read ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, local, remote);
+  for (const ibv_sge& piece : local) work.bytes += piece.length;
+  pool_.bytes_->add(work.bytes);
   if (!is_read) return append_write(slot, work);
   work.is_transfer = work.is_read = true;
   ++transfers_;
@@ -327,6 +358,8 @@ uint32_t SendQueue::on_success(RequestId id) noexcept {
   pool_.stats_->work_completions.add();
   if (failed_ || (id.flags & RequestId::is_unflushed_write) != 0) return 0;
   pool_.cq_credits_ += static_cast<uint16_t>(id.sequence - std::exchange(succeeded_through_, id.sequence));
+  silent_since_ns_ = 0;
+  if (in_flight() == 0) busy_.hook.unlink();
   if (--signals_ == 0 && awaited_) signal_tail();
   return confirm_up_to(id.confirmations);
 }
@@ -353,6 +386,42 @@ int SendQueue::outcome_of(const Work& work, int otherwise) const noexcept {
   return executed ? 0 : FI_ECANCELED;
 }
 
+size_t SendQueue::unacknowledged_packets() const noexcept {
+  size_t count = 0;
+  while (count < std::min<uint64_t>(packets_, History::size) &&
+         !has_succeeded(history_->entries[(packets_ - count - 1) % History::size].id.sequence))
+    ++count;
+  return count;
+}
+
+void SendQueue::for_each_kept(const std::function<void(const KeptPacket&)>& visit) const {
+  const size_t unacknowledged = unacknowledged_packets();
+  auto work = works_.rbegin();
+  for (size_t age = 0; age < std::min<uint64_t>(packets_, History::size); ++age) {
+    const size_t place = (packets_ - age - 1) % History::size;
+    const auto [id, bytes] = history_->entries[place];
+    const std::byte* data = history_->data[place].data();
+    if (bytes > inline_bytes_) {
+      work = std::find_if(work, works_.rend(),
+                          [](const Work& held) { return !held.is_transfer && !held.is_report; });
+      if (work == works_.rend()) return;
+      data = pool_.buffers_[(work++)->buffer].data;
+    }
+    const bool wants_confirmation = (id.flags & RequestId::wants_confirmation) != 0 &&
+                                    static_cast<int16_t>(id.confirmations - confirmed_) > 0;
+    visit({{data, bytes}, wants_confirmation, age >= unacknowledged});
+  }
+}
+
+size_t SendQueue::bytes_before_completion() const noexcept {
+  size_t bytes = 0;
+  for (const Work& work : works_) {
+    bytes += work.bytes;
+    if (work.is_read) break;
+  }
+  return bytes;
+}
+
 void SendQueue::stop() noexcept {
   if (pool_.batch_owner_ == this) {
     pool_.batch_owner_ = nullptr;
@@ -360,7 +429,7 @@ void SendQueue::stop() noexcept {
   }
   stopped_ = true;
   depth_ = 0;
-  tail_.hook.unlink();
+  busy_.hook.unlink();
 }
 
 void SendQueue::release_all() noexcept {

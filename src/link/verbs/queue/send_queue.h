@@ -6,6 +6,8 @@
 #include <array>
 #include <boost/container/static_vector.hpp>
 #include <deque>
+#include <functional>
+#include <memory>
 #include <span>
 
 #include "link/link.h"
@@ -27,6 +29,8 @@ struct Work {
   uint16_t sequence = 0;
   bool is_transfer = false;
   bool is_read = false;
+  bool is_report = false;
+  uint32_t bytes = 0;  // of a transfer
   uint32_t buffer = no_buffer;
   uint64_t token = 0;
   boost::container::static_vector<Pin, max_pieces> pins;
@@ -49,15 +53,18 @@ class SendPool {
   // Throws Error.
   SendPool(RegistrationCache& cache, const Sizing& sizing);
 
-  void set_stats(TrafficStats& stats) noexcept { stats_ = &stats; }
+  void set_stats(TrafficStats& stats, Stat& bytes) noexcept {
+    stats_ = &stats;
+    bytes_ = &bytes;
+  }
   [[nodiscard]] const PinnedBlock& scratch() const noexcept { return scratch_; }
   [[nodiscard]] const BufferPool& buffers() const noexcept { return buffers_; }
   [[nodiscard]] bool has_batch() const noexcept { return batch_owner_ != nullptr; }
   void submit_batch() noexcept;
-  // Pings behind unsignalled requests that have gone idle, and adds buffers if stalled peers hold them all.
-  // Returns whether it added any.
-  bool tick() noexcept;
-  [[nodiscard]] bool needs_tick() const noexcept { return starved_ || !tails_.empty(); }
+  // Pings behind unsignalled requests that have gone idle, schedules the tasks of queues that have long had
+  // no completion, and adds buffers if stalled peers hold them all. Returns whether it added any.
+  bool tick(uint64_t now) noexcept;
+  [[nodiscard]] bool needs_tick() const noexcept { return starved_ || !busy_.empty(); }
 
  private:
   friend class SendQueue;
@@ -66,9 +73,8 @@ class SendPool {
   struct Slot {
     ibv_send_wr request;
     std::array<ibv_sge, max_pieces> pieces;
-    alignas(8) std::array<std::byte, Device::max_inline_bytes> inline_data;
   };
-  struct Tail {
+  struct Busy {
     ListHook hook;
     SendQueue* queue;
   };
@@ -86,6 +92,7 @@ class SendPool {
   uint32_t batched_ = 0;       // requests in `slots_` that wait for one doorbell
   SendQueue* batch_owner_ = nullptr;
   TrafficStats* stats_ = nullptr;
+  Stat* bytes_ = nullptr;
   const bool signals_writes_;
   const bool posts_by_write_;
   bool starved_ = false;  // a queue that expects no completion found no buffer
@@ -93,7 +100,7 @@ class SendPool {
   BufferPool buffers_;
   std::deque<Work> works_;
   List<Work, &Work::hook> free_works_;
-  List<Tail, &Tail::hook> tails_;  // queues whose last requests are unsignalled
+  List<Busy, &Busy::hook> busy_;  // queues with requests in flight
   std::array<Slot, max_batch> slots_{};
 };
 
@@ -103,12 +110,20 @@ class SendQueue {
     const QueuePair& qp;
     uint32_t key;  // of its connection
     uint32_t depth;
-    bool for_rma;
+    bool for_lane;  // it carries no packets
     RemoteBuffer peer_scratch;
   };
+  struct KeptPacket {
+    std::span<const std::byte> bytes;
+    bool wants_confirmation;  // and has not had it
+    bool acknowledged;
+  };
+  static constexpr uint32_t max_inline_bytes = 128;
+  // A queue without a completion for this long has its task scheduled at each tick.
+  static constexpr uint64_t least_stall_ns = 1'000'000'000;
 
-  // `task` is scheduled if the driver refuses a request.
-  SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task) noexcept;
+  // `task` is also scheduled if the driver refuses a request. Throws bad_alloc.
+  SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task);
   SendQueue(const SendQueue&) = delete;
   SendQueue& operator=(const SendQueue&) = delete;
 
@@ -121,6 +136,8 @@ class SendQueue {
     return stage_inline(pool_.slots_[0]);
   }
   void commit(size_t bytes, CommitOptions options) noexcept;
+  // A signalled send with immediate data. False if there is no room now.
+  [[nodiscard]] bool post_report(std::span<const std::byte> report) noexcept;
 
   // A transfer takes a Work, which it then posts or discards. Null if there is no room now.
   [[nodiscard]] Work* begin_work(bool with_buffer) noexcept;
@@ -147,6 +164,9 @@ class SendQueue {
   // For after the queue has failed and drained: the oldest Work, and what became of it.
   [[nodiscard]] Work* remaining_work() noexcept { return works_.empty() ? nullptr : &works_.front(); }
   [[nodiscard]] int outcome_of(const Work& work, int otherwise) const noexcept;
+  // Also for then: visits the last packets, newest first, as far back as their bytes are still there. That
+  // covers all that have not been acknowledged.
+  void for_each_kept(const std::function<void(const KeptPacket&)>& visit) const;
   // Posts nothing more but the drain request.
   void stop() noexcept;
   // After the queue pair has been destroyed.
@@ -161,6 +181,22 @@ class SendQueue {
     return (id.flags & (RequestId::is_send | RequestId::is_drain)) == RequestId::is_send && owns(id) &&
            id.sequence == id_.sequence;
   }
+  [[nodiscard]] uint16_t last_request() const noexcept { return id_.sequence; }
+  [[nodiscard]] bool has_succeeded(uint16_t request) const noexcept {
+    return static_cast<uint16_t>(id_.sequence - request) >= in_flight();
+  }
+  [[nodiscard]] uint64_t packets() const noexcept { return packets_; }
+  [[nodiscard]] size_t unacknowledged_packets() const noexcept;
+  // For how long a completion has been due and none has come, as far as the ticks have seen.
+  [[nodiscard]] uint64_t silent_ns(uint64_t now) const noexcept {
+    return silent_since_ns_ != 0 ? now - silent_since_ns_ : 0;
+  }
+  // At most how many bytes of transfers must move before the next completion.
+  [[nodiscard]] size_t bytes_before_completion() const noexcept;
+  // Whether a request failed on its own account, rather than with the connection.
+  [[nodiscard]] bool was_refused() const noexcept { return culprit_error_ != 0; }
+  [[nodiscard]] const Work* newest_work() const noexcept { return works_.empty() ? nullptr : &works_.back(); }
+  [[nodiscard]] uint32_t reports_in_flight() const noexcept { return reports_; }
   [[nodiscard]] uint32_t transfers_in_flight() const noexcept { return transfers_; }
   [[nodiscard]] uint32_t inline_bytes() const noexcept { return inline_bytes_; }
   // The errno of a post that the driver refused.
@@ -169,11 +205,25 @@ class SendQueue {
  private:
   friend class SendPool;
 
+  // The last packets, which a session sends again if this queue pair breaks. Inline ones are built here.
+  struct History {
+    static constexpr uint32_t size = 64;
+    struct Entry {
+      RequestId id;
+      uint32_t bytes;
+    };
+    std::array<Entry, size> entries;
+    alignas(8) std::array<std::array<std::byte, max_inline_bytes>, size> data;
+  };
+
   std::byte* stage_inline(SendPool::Slot& slot) noexcept {
-    slot.pieces[0].addr = reinterpret_cast<uintptr_t>(slot.inline_data.data());
+    std::byte* data = history_->data[packets_ % History::size].data();
+    slot.pieces[0].addr = reinterpret_cast<uintptr_t>(data);
     slot.request.send_flags = IBV_SEND_INLINE;
-    return slot.inline_data.data();
+    return data;
   }
+  std::byte* stage_buffer(Work& work) noexcept;
+  void tick(uint64_t now) noexcept;
   std::byte* reserve_slowly(size_t bytes) noexcept;
   bool admit(bool with_buffer) noexcept;
   SendPool::Slot& next_slot() noexcept;
@@ -197,6 +247,8 @@ class SendQueue {
 
   SendPool& pool_;
   ibv_qp* qp_;
+  std::unique_ptr<History> history_;  // null for a lane
+  uint64_t packets_ = 0;              // committed so far
   uint32_t inline_bytes_;
   uint16_t depth_;  // requests that may be in flight, less the room kept for a ping and the drain request
   uint16_t signal_interval_;        // every so many requests, one asks for a completion
@@ -207,6 +259,8 @@ class SendQueue {
   uint16_t signals_ = 0;            // signalled requests in flight
   uint16_t transfers_ = 0;          // reads and writes of application data in flight
   uint16_t reads_ = 0;              // the reads among them
+  uint16_t reports_ = 0;            // in flight
+  uint64_t silent_since_ns_ = 0;    // the first tick since the last completion at which one was due, or 0
   uint16_t sequence_at_tick_ = 0;   // unchanged a tick later, it shows that the queue is idle
   uint16_t pings_ = 0;              // posted so far, wake requests included, modulo 2^16
   uint16_t others_at_wake_ = 0;     // how many other requests had been posted at the last wake request
@@ -225,7 +279,7 @@ class SendQueue {
   TaskQueue& tasks_;
   Task& task_;
   List<Work, &Work::hook> works_;
-  SendPool::Tail tail_{.queue = this};
+  SendPool::Busy busy_{.queue = this};
 };
 
 }  // namespace pinion::verbs

@@ -45,6 +45,9 @@ class TaskQueue {
 
   // Called once, and only by an endpoint that sleeps. Throws Error.
   const WaitSet& make_wait_set(int completion_fd) { return wait_set_.emplace(completion_fd); }
+  void stop_waiting_on(int completion_fd) noexcept {
+    if (wait_set_) wait_set_->remove(completion_fd);
+  }
   void begin_sleep() noexcept {
     if (wait_set_) wait_set_->bell().clear();
     asleep_ = true;

@@ -35,8 +35,15 @@ ibv_sge piece_at(const void* address, size_t length, uint32_t lkey) noexcept {
 int Transfers::pin_piece(const Transfer& transfer, const iovec& piece, Pin& pin) noexcept {
   const auto [address, length] = piece;
   const Access access = transfer.access;
-  if (covers(transfer.hint, address, length, access)) {
+  if (takes_hints_ && covers(transfer.hint, address, length, access)) {
     pin = *transfer.hint;
+    return 0;
+  }
+  // The operation's last piece may have pinned this one too.
+  if (const Work* last = sends_.newest_work(); last != nullptr && last->token == transfer.token &&
+                                               !transfer.whole && !last->pins.empty() &&
+                                               last->pins.back().covered_from(address, access) != 0) {
+    pin = last->pins.back();
     return 0;
   }
   // Pinning a large share of the limit at once would only evict everything else, and then perhaps fail.
@@ -55,17 +62,18 @@ int Transfers::pin_piece(const Transfer& transfer, const iovec& piece, Pin& pin)
 ssize_t Transfers::pin_pieces(const Transfer& transfer, Work& work, Pieces& pieces) noexcept {
   const uint32_t max_count = std::min(
       max_pieces, transfer.access == Access::local_write ? device_.read_pieces : device_.write_pieces);
+  const size_t most_bytes = std::min<size_t>(transfer.most_bytes, device_.transfer_bytes);
   size_t bytes = 0;
   for (const iovec& piece : transfer.local) {
     if (piece.iov_len == 0) continue;
-    if (pieces.size() == max_count || bytes == device_.transfer_bytes) break;
+    if (pieces.size() == max_count || bytes == most_bytes) break;
     Pin pin;
     if (const int status = pin_piece(transfer, piece, pin)) {
       if (bytes == 0 || transfer.whole) return status;
       break;
     }
-    const size_t length = std::min(
-        {piece.iov_len, pin.covered_from(piece.iov_base, transfer.access), device_.transfer_bytes - bytes});
+    const size_t length =
+        std::min({piece.iov_len, pin.covered_from(piece.iov_base, transfer.access), most_bytes - bytes});
     pieces.push_back(piece_at(piece.iov_base, length, pin.keys().lkey));
     work.pins.push_back(std::move(pin));
     bytes += length;
@@ -96,7 +104,7 @@ ssize_t Transfers::start_copied(const Transfer& transfer, size_t bytes) noexcept
   if (work == nullptr) return -FI_EAGAIN;
   work->token = transfer.token;
   if (is_inline) {
-    std::array<std::byte, Device::max_inline_bytes> data;  // NOLINT(*-member-init): filled next
+    std::array<std::byte, SendQueue::max_inline_bytes> data;  // NOLINT(*-member-init): filled next
     gather(transfer.local, 0, data.data(), bytes);
     sends_.post_inline_write(*work, {data.data(), bytes}, transfer.remote);
   } else {
@@ -123,7 +131,7 @@ ssize_t Transfers::start(Transfer transfer) noexcept {
   const size_t bytes = total_bytes(transfer.local);
   const size_t buffer_bytes = buffers_.buffer_bytes() - packet_header_bytes;
   const bool registered =
-      bytes != 0 && covers(transfer.hint, transfer.local[0].iov_base, bytes, transfer.access);
+      bytes != 0 && takes_hints_ && covers(transfer.hint, transfer.local[0].iov_base, bytes, transfer.access);
   // Copying one buffer costs less than the cache's safety check.
   const bool copy = bytes <= (registered ? always_copied_bytes : buffer_bytes) ||
                     (copy_run_bytes_ != 0 && !registered && !transfer.whole);

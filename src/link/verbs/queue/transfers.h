@@ -17,13 +17,15 @@ struct Transfer {
   bool whole;  // it must be one work request
   const Pin* hint;
   uint64_t token;
+  size_t most_bytes = SIZE_MAX;
 };
 
 class Transfers {
  public:
-  Transfers(SendQueue& sends, const BufferPool& buffers, RegistrationCache& cache,
-            const DeviceLimits& device) noexcept
-      : sends_(sends), buffers_(buffers), cache_(cache), device_(device) {}
+  // The application's own registrations are of the home rail, so only that `takes_hints`.
+  Transfers(SendQueue& sends, const BufferPool& buffers, RegistrationCache& cache, const DeviceLimits& device,
+            bool takes_hints) noexcept
+      : sends_(sends), buffers_(buffers), cache_(cache), device_(device), takes_hints_(takes_hints) {}
 
   // Both start a prefix, and return as Channel::rma_write does. The first copies what is small or cannot be
   // pinned.
@@ -42,6 +44,7 @@ class Transfers {
   const BufferPool& buffers_;
   RegistrationCache& cache_;
   const DeviceLimits& device_;
+  const bool takes_hints_;
   uint32_t copy_run_bytes_ = 0;  // to be copied before pinning is tried again
   bool awaits_pins_ = false;     // the next transfer waits for an earlier one to release its pins
 };

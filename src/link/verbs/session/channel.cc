@@ -5,19 +5,22 @@
 
 #include "base/error.h"
 #include "base/os/system.h"
+#include "link/verbs/session/stripes.h"
+#include "observe/log.h"
 
 namespace pinion::verbs {
 namespace {
 
 constexpr uint32_t min_rendezvous_bytes = 16384;
 constexpr uint32_t segments_before_rendezvous = 4;
-constexpr uint64_t probes_per_timeout = 8;
-constexpr uint64_t linger_ns = 200 * millisecond_ns;
+// How long closing waits for acknowledgements when nothing of the application's depends on them.
+constexpr uint64_t linger_ns = second_ns;
 // For each of the two waits in abort().
 constexpr uint64_t abort_wait_ns = 100 * millisecond_ns;
 
-ChannelLimits limits_for(const Connection& connection, const Sizing& sizing) noexcept {
-  const uint32_t packet_bytes = std::min<uint32_t>(sizing.packet_bytes, connection.remote.packet_bytes);
+ChannelLimits limits_for(const Connection& connection) noexcept {
+  const uint32_t packet_bytes =
+      std::min<uint32_t>(connection.rail->sizing.packet_bytes, connection.remote.packet_bytes);
   const uint32_t payload_bytes = packet_bytes - packet_header_bytes;
   return {.packet_bytes = packet_bytes,
           .eager_bytes = payload_bytes,
@@ -34,64 +37,70 @@ ChannelLimits limits_for(const Connection& connection, const Sizing& sizing) noe
 VerbsChannel::~VerbsChannel() { abandon_dial(); }
 
 std::byte* VerbsChannel::reserve(size_t bytes) noexcept {
-  return sends_ != nullptr ? sends_->reserve(bytes) : nullptr;
+  SendQueue* sends = state_ == State::open ? session_->sends() : nullptr;
+  return sends != nullptr ? sends->reserve(bytes) : nullptr;
 }
 
-void VerbsChannel::commit(size_t bytes, CommitOptions options) noexcept { sends_->commit(bytes, options); }
+void VerbsChannel::commit(size_t bytes, CommitOptions options) noexcept {
+  session_->sends()->commit(bytes, options);
+}
 
 bool VerbsChannel::expose(const void* address, size_t length, bool speculative, const Pin* hint,
                           Exposure& exposure) noexcept {
-  if (sends_ == nullptr || messages_->connection().reads.served == 0) return false;
-  RegistrationCache& cache = context_.cache;
-  Pin pin;
-  if (covers(hint, address, length, Access::remote_read)) {
-    pin = *hint;
-  } else if (speculative ? !cache.acquire_if_cheap(address, length, Access::remote_read, pin)
-                         : cache.acquire_prefix(address, length, Access::remote_read, pin) != 0) {
-    return false;
-  }
-  exposure.length = std::min(length, pin.covered_from(address, Access::remote_read));
-  exposure.key = pin.keys().rkey;
-  try {
-    exposure.handle = context_.exposures.add(std::move(pin));
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  exposure = {};
+  return is_open() && session_->first().reads.served != 0 &&
+         expose_on_rails(context_, *session_, {const_cast<void*>(address), length}, speculative, hint,
+                         exposure);
 }
 
 void VerbsChannel::withdraw(const Exposure& exposure) noexcept { context_.exposures.remove(exposure.handle); }
 
-ssize_t VerbsChannel::read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
-                           uint64_t token) noexcept {
-  if (sends_ == nullptr) return -FI_EAGAIN;
-  if (messages_->connection().reads.issued == 0) return -FI_EOPNOTSUPP;
-  const iovec local{into, length};
-  return messages_->transfers().start_pinned({{&local, 1}, Access::local_write, from, false, hint, token});
-}
-
-int VerbsChannel::prepare_rma() noexcept {
-  if (sends_ == nullptr || dial_ != nullptr) return -FI_EAGAIN;
-  if (rma_) return 0;
-  if (!limits.direct_rma) return -FI_EOPNOTSUPP;
-  if (rma_error_ != 0) {
-    // The first caller gets the error however late it comes, or its operation would dial for ever.
-    if (rma_retry_ns_ == 0) rma_retry_ns_ = now_ns() + second_ns;
-    if (now_ns() < rma_retry_ns_) return -rma_error_;
-    rma_error_ = 0;
+Lane* VerbsChannel::lane_for(Purpose purpose, uint8_t peer_rail) noexcept {
+  for (Lane& lane : lanes_) {
+    if (lane.serves(purpose, peer_rail)) return &lane;
   }
   try {
-    dial_ = &context_.connector.dial_rma(messages_->connection());
+    return &lanes_.emplace_back(context_, task_, *this, purpose, peer_rail);
   } catch (const std::bad_alloc&) {
-    return -FI_ENOMEM;
+    return nullptr;
   }
-  context_.tasks.wake_sleeper();
-  return -FI_EAGAIN;
 }
 
+ssize_t VerbsChannel::read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
+                           uint64_t token) noexcept {
+  ConnectedQp* messages = is_open() ? session_->running() : nullptr;
+  if (messages == nullptr) return -FI_EAGAIN;
+  if (!limits.direct_rma) return -FI_EOPNOTSUPP;
+  const OfferedRails offered = offered_rails(from);
+  const uint8_t main = messages->connection().remote.rail;
+  size_t spare =
+      context_.settings.rails.value_or(max_stripes) - std::ranges::count(offered, main, &RailKey::rail);
+  boost::container::static_vector<Stripe, max_stripes> stripes;
+  bool expects_more = false;
+  for (const RailKey& key : offered) {
+    if (key.rail == main) {
+      stripes.push_back({messages, key.rkey});
+    } else if (Lane* lane = spare != 0 ? lane_for(Purpose::stripe, key.rail) : nullptr) {
+      --spare;
+      if (lane->qp() == nullptr) expects_more |= lane->connect(*session_);
+      if (lane->qp() != nullptr && lane->qp()->is_live()) stripes.push_back({lane->qp(), key.rkey});
+    }
+  }
+  // The keys are of rails that the session has left since.
+  if (stripes.empty()) return -FI_ENETDOWN;
+  return read_stripe({stripes.data(), stripes.size()}, stripes.size() > 1 || expects_more, {into, length},
+                     from.address, hint, token);
+}
+
+// Regions have keys on their owner's home rail only.
 ssize_t VerbsChannel::start_rma(const Transfer& transfer) noexcept {
-  const int status = prepare_rma();
-  return status != 0 ? status : rma_->transfers().start(transfer);
+  if (!is_open()) return -FI_EAGAIN;
+  if (!limits.direct_rma) return -FI_EOPNOTSUPP;
+  Lane* lane = lane_for(Purpose::rma, 0);
+  if (lane == nullptr) return -FI_ENOMEM;
+  if (ConnectedQp* qp = lane->qp()) [[likely]]
+    return qp->transfers().start(transfer);
+  return lane->connect(*session_) ? -FI_EAGAIN : -FI_ENETDOWN;
 }
 
 ssize_t VerbsChannel::rma_write(std::span<const iovec> from, RemoteBuffer to, bool whole, const Pin* hint,
@@ -105,44 +114,44 @@ ssize_t VerbsChannel::rma_read(std::span<const iovec> into, RemoteBuffer from, c
 }
 
 void VerbsChannel::wake_peer() noexcept {
-  if (sends_ != nullptr) sends_->wake_peer();
+  if (ConnectedQp* qp = is_open() ? session_->running() : nullptr) qp->sends().wake_peer();
 }
 
 void VerbsChannel::probe() noexcept {
-  const uint64_t now = now_ns();
-  if (sends_ == nullptr || now < next_probe_ns_) return;
-  next_probe_ns_ = now + context_.peer_timeout_ns / probes_per_timeout;
-  sends_->probe();
+  if (is_open()) session_->probe(now_ns());
 }
 
 void VerbsChannel::close() noexcept {
   if (std::exchange(closed_by_owner_, true)) return;
   failure_ = {};
-  if (messages_ != nullptr) messages_->mute();
-  if (rma_) rma_->mute();
+  if (session_ != nullptr) session_->mute();
+  for (Lane& lane : lanes_) lane.mute();
   if (state_ != State::open) return end({});
   state_ = State::flushing;
-  sends_ = nullptr;
-  abandon_dial();
-  flush_due_ns_ = now_ns() + (has_unsent() ? context_.connector.retry_limit_ns() : linger_ns);
-  if (rma_) rma_->sends().signal_tail();
-  messages_->sends().signal_tail();
-  // One round trip lets our adapter's acknowledgements leave before the disconnection can overtake them.
-  messages_->sends().probe();
+  closed_ns_ = now_ns();
+  for (const Lane& lane : lanes_) {
+    if (lane.qp() != nullptr) lane.qp()->sends().signal_tail();
+  }
+  if (ConnectedQp* messages = session_->running()) {
+    messages->sends().signal_tail();
+    // One round trip lets our adapter's acknowledgements leave before the disconnection can overtake them.
+    messages->sends().probe();
+  }
   context_.tasks.schedule(task_);
 }
 
 // A registration may outlive its exposure in the cache, so only breaking the queue pairs shuts the peer out.
 void VerbsChannel::abort() noexcept {
   close();
-  if (state_ == State::flushing && messages_->is_live()) messages_->wait_until_idle(now_ns() + abort_wait_ns);
+  if (ConnectedQp* messages = state_ == State::flushing ? session_->running() : nullptr)
+    messages->wait_until_idle(now_ns() + abort_wait_ns);
   end({});
-  if (messages_ != nullptr) context_.connector.stop_serving_rma(messages_->connection());
   // Until a request has been flushed, the adapter may still be using its buffer.
-  const uint64_t deadline_ns = now_ns() + abort_wait_ns;
-  for (ConnectedQp* qp : {messages_, rma_.get()}) {
+  const auto flush = [deadline_ns = now_ns() + abort_wait_ns](ConnectedQp* qp) {
     if (qp != nullptr && qp->sends().transfers_in_flight() != 0) qp->wait_until_idle(deadline_ns);
-  }
+  };
+  if (session_ != nullptr) flush(session_->current());
+  for (const Lane& lane : lanes_) flush(lane.qp());
 }
 
 void VerbsChannel::dial() {
@@ -154,67 +163,83 @@ void VerbsChannel::abandon_dial() noexcept {
   if (dial_ != nullptr) context_.connector.abandon(*std::exchange(dial_, nullptr));
 }
 
-void VerbsChannel::open(ConnectedQp& messages) noexcept {
+void VerbsChannel::open(Session& session) noexcept {
   abandon_dial();
   state_ = State::open;
-  messages_ = &messages;
-  sends_ = &messages.sends();
-  messages.open(*this);
-  peer_context = messages.connection().remote.context;
-  limits = limits_for(messages.connection(), context_.sizing);
+  session_ = &session;
+  session.open(*this);
+  peer_context = session.first().remote.context;
+  limits = limits_for(session.first());
   context_.listener->on_opened(*this);
 }
 
-void VerbsChannel::on_dialled() {
-  if (dial_->purpose == Purpose::rma) {
-    rma_ = std::make_unique<ConnectedQp>(context_, *dial_, task_);
-    rma_->open(*this);
-  }
-  dial_ = nullptr;
+bool VerbsChannel::is_dialling(const Connection& connection) const noexcept {
+  return dial_ == &connection ||
+         std::ranges::any_of(lanes_, [&](const Lane& lane) { return lane.is_dialling(connection); });
 }
 
-void VerbsChannel::on_dial_failed(Failure failure) noexcept {
-  if (std::exchange(dial_, nullptr)->purpose == Purpose::messages) return end(failure);
-  // Messages go on if they can; the probe decides whether the peer has gone.
-  rma_error_ = failure.error == FI_ECONNREFUSED ? FI_ECONNRESET : failure.error;
-  rma_retry_ns_ = 0;
-  probe();
+void VerbsChannel::on_dialled(const Connection& connection) {
+  if (dial_ == &connection) dial_ = nullptr;
+  for (Lane& lane : lanes_) {
+    if (lane.is_dialling(connection)) lane.on_dialled();
+  }
+}
+
+void VerbsChannel::on_dial_failed(const Connection& connection, Failure failure) noexcept {
+  if (dial_ == &connection) {
+    dial_ = nullptr;
+    return end(failure);
+  }
+  for (Lane& lane : lanes_) {
+    if (lane.is_dialling(connection)) lane.on_dial_failed();
+  }
+  probe();  // which decides whether the peer has gone
 }
 
 void VerbsChannel::end(Failure failure) noexcept {
   if (state_ == State::ending) return;
   state_ = State::ending;
   if (!closed_by_owner_) failure_ = failure;
-  sends_ = nullptr;
   abandon_dial();
-  if (rma_) rma_->disconnect(failure);
-  if (messages_ != nullptr) messages_->disconnect(failure);
+  for (Lane& lane : lanes_) lane.end(failure);
+  if (session_ != nullptr) session_->end(failure);
   context_.tasks.schedule(task_);
 }
 
 void VerbsChannel::detach() noexcept {
-  end(messages_->failure());
-  messages_ = nullptr;
+  end(session_->failure());
+  session_ = nullptr;
 }
 
 bool VerbsChannel::has_unsent() const noexcept {
-  return (messages_ != nullptr && messages_->has_unsent()) || (rma_ && rma_->has_unsent());
+  const auto is_busy = [](const Lane& lane) { return lane.qp() != nullptr && lane.qp()->has_unsent(); };
+  return (session_ != nullptr && session_->unacknowledged_packets() > (ends_in_farewell ? 1 : 0)) ||
+         std::ranges::any_of(lanes_, is_busy);
 }
 
-// The outcomes wait for the drain, since until then the adapter may still touch the buffers.
-void VerbsChannel::advance_rma(uint64_t now) noexcept {
-  if (!rma_->advance(now)) return;
-  const int error = rma_->failure().error;
-  rma_->report_remaining();
-  rma_.reset();
-  if (error == FI_ECONNRESET) probe();
+bool VerbsChannel::has_flushed(uint64_t now) const noexcept {
+  if (has_unsent()) return now - closed_ns_ >= context_.settings.peer_timeout_ns;
+  // With nothing to lose, the end of a queue pair is not worth a redial.
+  const ConnectedQp* messages = session_->running();
+  return messages == nullptr || (session_->sends() != nullptr && !messages->has_unsent()) ||
+         now - closed_ns_ >= linger_ns;
 }
 
 bool VerbsChannel::advance(uint64_t now) noexcept {
-  if (messages_ != nullptr && !messages_->is_live()) end(messages_->failure());
-  if (rma_) advance_rma(now);
-  if (state_ == State::flushing && (!has_unsent() || now >= flush_due_ns_)) end({});
-  return state_ == State::ending && messages_ == nullptr && !rma_;
+  if (session_ != nullptr && session_->has_ended()) end(session_->failure());
+  for (Lane& lane : lanes_) lane.advance(state_ == State::ending ? nullptr : session_, now);
+  if (state_ == State::flushing && has_flushed(now)) {
+    if (has_unsent()) {
+      PINION_WARN("an endpoint closed with packets that {} did not take within FI_PINION_PEER_TIMEOUT",
+                  peer_address.text());
+    }
+    end({});
+  }
+  return state_ == State::ending && session_ == nullptr && std::ranges::none_of(lanes_, &Lane::qp);
+}
+
+bool VerbsChannel::needs_tick() const noexcept {
+  return state_ >= State::flushing || std::ranges::any_of(lanes_, &Lane::needs_tick);
 }
 
 }  // namespace pinion::verbs

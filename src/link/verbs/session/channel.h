@@ -1,9 +1,9 @@
-// A channel: a queue pair for packets and rendezvous reads, and one for application RMA, made on first use.
+// A channel: a session for packets and rendezvous reads, and lanes for application RMA and for further rails.
 #pragma once
 
-#include <memory>
+#include <list>
 
-#include "link/verbs/session/connected_qp.h"
+#include "link/verbs/session/lane.h"
 
 namespace pinion::verbs {
 
@@ -31,49 +31,47 @@ class VerbsChannel final : public Channel {
   void probe() noexcept override;
   void close() noexcept override;
   void abort() noexcept override;
+  [[nodiscard]] bool has_unsent() const noexcept override;
 
   // Throws bad_alloc.
   void dial();
   [[nodiscard]] bool can_open() const noexcept { return state_ == State::dialling; }
-  [[nodiscard]] bool is_dialling(const Connection& connection) const noexcept { return dial_ == &connection; }
   // Reports on_opened.
-  void open(ConnectedQp& messages) noexcept;
-  // Throws bad_alloc.
-  void on_dialled();
-  void on_dial_failed(Failure failure) noexcept;
-  void end(Failure failure) noexcept;
-  // Its queue pair for messages is about to be destroyed.
+  void open(Session& session) noexcept;
+  // Its session is about to be destroyed.
   void detach() noexcept;
-  // Takes the next steps of closing. True once only on_closed is left.
+
+  // For its first connection, or for a lane.
+  [[nodiscard]] bool is_dialling(const Connection& connection) const noexcept;
+  // Throws bad_alloc.
+  void on_dialled(const Connection& connection);
+  void on_dial_failed(const Connection& connection, Failure failure) noexcept;
+
+  // Takes the next steps of its lanes, and of closing. True once only on_closed is left.
   [[nodiscard]] bool advance(uint64_t now) noexcept;
-  [[nodiscard]] bool needs_tick() const noexcept {
-    return state_ >= State::flushing || (rma_ && !rma_->is_live());
-  }
+  [[nodiscard]] bool needs_tick() const noexcept;
   [[nodiscard]] Failure failure() const noexcept { return failure_; }
-  [[nodiscard]] bool has_unsent() const noexcept override;
 
  private:
   enum class State : uint8_t { dialling, open, flushing, ending };
 
+  [[nodiscard]] bool is_open() const noexcept { return state_ == State::open && !session_->has_ended(); }
+  void end(Failure failure) noexcept;
   void abandon_dial() noexcept;
-  void advance_rma(uint64_t now) noexcept;
-  // 0 once the queue pair for RMA is ready.
-  int prepare_rma() noexcept;
+  [[nodiscard]] bool has_flushed(uint64_t now) const noexcept;
+  // Null if there is no memory for it.
+  [[nodiscard]] Lane* lane_for(Purpose purpose, uint8_t peer_rail) noexcept;
   ssize_t start_rma(const Transfer& transfer) noexcept;
 
-  SendQueue* sends_ = nullptr;  // of `messages_`, while the channel is open
+  Session* session_ = nullptr;
   LinkContext& context_;
   Task& task_;
   State state_ = State::dialling;
   bool closed_by_owner_ = false;
-  ConnectedQp* messages_ = nullptr;
-  Connection* dial_ = nullptr;  // for messages until the channel opens, then for RMA
-  std::unique_ptr<ConnectedQp> rma_;
+  Connection* dial_ = nullptr;
+  std::list<Lane> lanes_;
   Failure failure_;
-  uint64_t flush_due_ns_ = 0;  // when closing stops waiting for packets to leave
-  uint64_t next_probe_ns_ = 0;
-  int rma_error_ = 0;  // of the last dial for RMA, given to callers until `rma_retry_ns_`
-  uint64_t rma_retry_ns_ = 0;
+  uint64_t closed_ns_ = 0;
 };
 
 }  // namespace pinion::verbs
