@@ -459,6 +459,9 @@ TEST(Connected, EachCostsTwoDescriptorsLittleMemoryAndNoPins) {
     };
 
     add_one(200);  // touches the buffers that all of them share
+    // The queue makes its own descriptors when it first sleeps, which it may not have done yet.
+    fi_cq_entry none{};
+    ASSERT_EQ(fi_cq_sread(cq.get(), &none, 1, nullptr, 50), -FI_EAGAIN);
     settle(SIZE_MAX);
     const size_t descriptors = open_descriptors();
     const size_t resident = resident_bytes();
