@@ -210,6 +210,48 @@ SCENARIO(Outage, ADeathIsSeenWithinASecondThoughARailIsSilent) {
   EXPECT_TRUE(cluster.run_until([&] { return cluster.ledger.live_operations() == 0; }, second_ns, "notice"));
 }
 
+SCENARIO(Outage, APathThatCarriesOnlySmallPacketsIsLeftOrGivenUp) {
+  for (const size_t rails : {2, 1}) {
+    Pair pair(cluster, rails);
+    if (rails == 1) cluster.ledger.excuse(pair.a, pair.b);
+    pair.a.node.nics[0].longest_request = 1500;
+    cluster.ledger.receive(*pair.b.rank, {.capacity = 3000});
+    cluster.ledger.send(*pair.a.rank, pair.b, {.length = 3000, .flags = delivered});
+    ASSERT_TRUE(cluster.settle(rails == 1 ? 90 * second_ns : 10 * second_ns));
+    EXPECT_EQ(cluster.ledger.tally().failed, rails == 1 ? 1U : 0U);
+    ASSERT_TRUE(cluster.drain());
+  }
+}
+
+SCENARIO(Outage, AStoppedPeerWithAFullBacklogOutlivesABreak) {
+  cluster.settings.peer_timeout_ns = 20 * second_ns;
+  Profile profile = no_srq;
+  profile.max_backlog = 2;
+  Pair pair(cluster, 1, profile);
+  cluster.world.faults.hang = 0;
+  pair.b.rank->process.state = Process::State::stopped;
+  for (int i = 0; i < 30; ++i) cluster.ledger.send(*pair.a.rank, pair.b, {.flags = delivered});
+  cluster.run_for(100 * second_ns);
+  ASSERT_GT(cluster.world.totals.backlog_rejections, 0U);
+  pair.b.node.nics[0].lose_carrier();
+  cluster.run_for(10 * second_ns);
+  pair.b.node.nics[0].restore_carrier();
+  cluster.run_for(100 * second_ns);
+  pair.b.rank->process.state = Process::State::running;
+  EXPECT_TRUE(cluster.drain());
+}
+
+SCENARIO(Close, WaitsForASlowPeerThoughTheClockMovesMeanwhile) {
+  Pair pair(cluster, 1, no_srq);
+  const uint64_t received = cluster.ledger.tally().received;
+  pair.b.rank->busy_until_ns = cluster.world.now() + 100 * millisecond_ns;
+  for (int i = 0; i < 20; ++i) ASSERT_TRUE(cluster.ledger.send(*pair.a.rank, pair.b, {.flags = FI_INJECT}));
+  pair.a.rank->process.creep_ns = 4 * millisecond_ns;
+  cluster.close(pair.a);
+  ASSERT_TRUE(cluster.drain());
+  EXPECT_EQ(cluster.ledger.tally().received - received, 20U);
+}
+
 SCENARIO(Outage, APacketThatWasAcknowledgedAndLostEndsTheSessionLoudly) {
   Pair pair(cluster, 2);
   cluster.ledger.excuse(pair.a, pair.b);

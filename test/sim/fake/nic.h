@@ -69,6 +69,8 @@ struct Nic {
   uint16_t lid = 0;  // a test that changes it makes remembered paths stale
 
   bool has_carrier = true, port_is_down = false, has_address = true;
+  size_t longest_request =
+      SIZE_MAX;  // longer ones vanish on their way out, as behind a switch with a small MTU
   std::optional<Removal> removed, doom;
   bool refuses_posts = false;  // once removed: a software device does, and a hardware one cannot tell
   uint64_t bytes_sent = 0, lost_acknowledged = 0;

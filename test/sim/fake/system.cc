@@ -38,8 +38,9 @@ void show_crash_note(int signal) {
 uint64_t precise_now_ns() noexcept {
   if (!sim::world_exists()) return 0;
   const sim::Exclusive exclusive;
-  const sim::Process* process = sim::RunAs::current();
+  sim::Process* process = sim::RunAs::current();
   if (process == nullptr) return sim::world().now();
+  process->afterlife_ns += process->creep_ns;
   return std::max(sim::world().now(), process->blocked_until_ns) + process->afterlife_ns;
 }
 

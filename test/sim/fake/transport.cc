@@ -122,7 +122,9 @@ void QueuePair::transmit() {
     const bool fenced = (send.request.send_flags & IBV_SEND_FENCE) != 0 && reads_in_flight_ != 0;
     if (fenced || (send.is_read() && reads_in_flight_ >= attributes.max_rd_atomic)) return;
 
-    QueuePair* target = world().random.chance(world().faults.packet_loss) ? nullptr : responder();
+    const bool is_lost =
+        world().random.chance(world().faults.packet_loss) || send.length > nic->longest_request;
+    QueuePair* target = is_lost ? nullptr : responder();
     if (timeouts_ > attributes.retry_cnt) {
       send.status = IBV_WC_RETRY_EXC_ERR;
     } else if (target == nullptr) {

@@ -100,10 +100,11 @@ struct Process {
   bool stirred = false;
   int64_t own_bytes = 0;  // heap and mappings taken by the code that ran as this process
 
-  uint64_t alarm_ns = UINT64_MAX;       // when its timerfd expires
-  uint64_t afterlife_ns = 0;            // a dead process waits out its destructors on a clock of its own
-  std::map<uint64_t, Object*> objects;  // by age
-  uint64_t blocked_until_ns = 0;        // in a slow call, whose end its own clock shows already
+  uint64_t alarm_ns = UINT64_MAX;  // when its timerfd expires
+  uint64_t afterlife_ns = 0;       // a dead process waits out its destructors on a clock of its own
+  uint64_t creep_ns = 0;  // how far its clock moves at each reading, as a real one does within a call
+  std::map<uint64_t, Object*> objects;                // by age
+  uint64_t blocked_until_ns = 0;                      // in a slow call, whose end its own clock shows already
   std::vector<std::shared_ptr<Context>> cm_contexts;  // librdmacm's own, one for each device
 
   // Something has happened that may give it work.

@@ -43,12 +43,12 @@ ConnectionTable::PeerList& ConnectionTable::to_peer(const Address& peer) noexcep
 }
 
 void ConnectionTable::set_phase(Connection& connection, Phase phase, uint64_t due_ns) noexcept {
-  if (connection.is_handshaking()) --dials_[connection.rail->index].handshakes;
+  if (connection.is_handshaking()) --queue_of(connection).handshakes;
   connection.phase = phase;
-  if (connection.is_handshaking()) ++dials_[connection.rail->index].handshakes;
+  if (connection.is_handshaking()) ++queue_of(connection).handshakes;
   connection.due_ns = due_ns;
   connection.phase_hook.unlink();
-  if (phase == Phase::queued) dials_[connection.rail->index].queued.push_back(connection);
+  if (phase == Phase::queued) queue_of(connection).queued.push_back(connection);
   if (due_ns != 0) timed_.push_back(connection);
 }
 

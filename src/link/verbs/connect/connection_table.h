@@ -35,15 +35,20 @@ class ConnectionTable {
  private:
   static constexpr uint32_t max_handshakes = 64;
 
-  // For each rail, so that dials into a dead one do not hold up the others.
+  // For each rail, so that dials into a dead one do not hold up the others. Knocks have their own, so that
+  // dials to stopped processes do not hold up the proof that they live.
   struct DialQueue {
     PhaseList queued;
     uint32_t handshakes = 0;  // dials that are resolving, or await their reply
   };
 
+  [[nodiscard]] DialQueue& queue_of(const Connection& dial) noexcept {
+    return dials_[2 * dial.rail->index + (dial.purpose == Purpose::knock ? 1 : 0)];
+  }
+
   std::unordered_map<Address, PeerList, AddressHash> by_peer_;
   PeerList none_;
-  std::array<DialQueue, max_rails> dials_;
+  std::array<DialQueue, 2 * max_rails> dials_;
   PhaseList timed_;
   std::unordered_map<uint32_t, Connection> by_key_;
   uint32_t last_key_ = 0;

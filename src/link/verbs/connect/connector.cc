@@ -192,7 +192,6 @@ void Connector::on_rail_failed(const Rail& rail) noexcept {
 void Connector::fail_rail(const Rail& rail) noexcept {
   PINION_WARN("{} has failed ({}), and {} will not use it again", rail.port.label, rail.failure(),
               hello_.name.text());
-  if (rail.index < listeners_.size()) listeners_[rail.index].reset();
   table_.for_each([&](Connection& connection) {
     if (connection.rail != &rail) return;
     // Another rail may reach the peer.
@@ -215,7 +214,9 @@ void Connector::read_events() noexcept {
       on_request(*event);
     } else if (event->type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
       Rail* rail = connection != nullptr ? connection->rail : rail_of(event->id);
-      if (rail != nullptr && rail->mark_failed("the device was removed")) fail_rail(*rail);
+      if (rail == nullptr) continue;
+      listeners_[rail->index].reset();
+      if (rail->mark_failed("the device was removed")) fail_rail(*rail);
     } else if (connection != nullptr) {
       handle(*connection, *event);
     }

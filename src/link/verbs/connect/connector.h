@@ -117,7 +117,7 @@ class Connector final : public RailObserver {
   mutable std::mutex mutex_;
   Mailbox<Connection, &Connection::mailbox_hook> mailbox_;
   CmChannel channel_;
-  std::vector<CmIdHandle> listeners_;  // by rail; empty for one that has failed
+  std::vector<CmIdHandle> listeners_;  // by rail; empty for one that has been removed
   ConnectionTable table_;
   uint32_t last_serial_ = 0;  // Hellos sent
   uint64_t ticked_ns_ = 0;    // shows whether the endpoint is polled

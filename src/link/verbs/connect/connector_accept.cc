@@ -43,7 +43,7 @@ std::optional<Refusal> Connector::answer_request(CmIdHandle& id, const CmEvent& 
   const Rail* rail = rail_of(event.listener);
   // Only the home rail has the endpoint's name, and its regions' keys.
   const bool needs_home = hello.purpose == Purpose::messages || hello.purpose == Purpose::rma;
-  if (rail == nullptr) return Refusal::busy;
+  if (rail == nullptr || rail->failure() != nullptr) return Refusal::busy;
   if (needs_home && rail->index != 0) return Refusal::no_connection;
   if (hello.purpose != Purpose::messages) {
     Connection* first = find_session(hello);

@@ -189,7 +189,7 @@ class SendQueue {
   [[nodiscard]] size_t unacknowledged_packets() const noexcept;
   // For how long a completion has been due and none has come, as far as the ticks have seen.
   [[nodiscard]] uint64_t silent_ns(uint64_t now) const noexcept {
-    return silent_since_ns_ != 0 ? now - silent_since_ns_ : 0;
+    return silent_since_ns_ != 0 && now > silent_since_ns_ ? now - silent_since_ns_ : 0;
   }
   // At most how many bytes of transfers must move before the next completion.
   [[nodiscard]] size_t bytes_before_completion() const noexcept;

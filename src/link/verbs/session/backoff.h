@@ -24,7 +24,7 @@ class Backoff {
   static constexpr uint64_t memory_ns = 120 * second_ns;
 
   [[nodiscard]] bool is_recent(uint64_t now) const noexcept {
-    return last_ns_ != 0 && now - last_ns_ < memory_ns;
+    return last_ns_ != 0 && now < last_ns_ + memory_ns;
   }
 
   uint64_t last_ns_ = 0;

@@ -218,11 +218,11 @@ bool VerbsChannel::has_unsent() const noexcept {
 }
 
 bool VerbsChannel::has_flushed(uint64_t now) const noexcept {
-  if (has_unsent()) return now - closed_ns_ >= context_.settings.peer_timeout_ns;
+  if (has_unsent()) return now >= closed_ns_ + context_.settings.peer_timeout_ns;
   // With nothing to lose, the end of a queue pair is not worth a redial.
   const ConnectedQp* messages = session_->running();
   return messages == nullptr || (session_->sends() != nullptr && !messages->has_unsent()) ||
-         now - closed_ns_ >= linger_ns;
+         now >= closed_ns_ + linger_ns;
 }
 
 bool VerbsChannel::advance(uint64_t now) noexcept {

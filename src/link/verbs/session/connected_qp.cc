@@ -65,10 +65,9 @@ ConnectedQp::~ConnectedQp() {
   for (const HeldPacket& packet : held_) rail_.receives.recycle(packet.slot);
 }
 
-// Completions that wait in the queue would show that it is this process that has been away.
 bool ConnectedQp::is_stalled(uint64_t patience_ns, uint64_t now) const noexcept {
   const uint64_t silent_ns = sends_.silent_ns(now);
-  return is_live() && silent_ns >= patience_ns && rail_.cq.was_emptied() &&
+  return is_live() && silent_ns >= patience_ns &&
          silent_ns >= patience_ns + sends_.bytes_before_completion() * slowest_ns_per_byte;
 }
 

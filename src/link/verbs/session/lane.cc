@@ -37,7 +37,7 @@ bool Lane::connect(const Session& session) noexcept {
     dialled_ns_ = now;
     if (dial_ != nullptr) context_.tasks.schedule(task_);
   }
-  return dial_ != nullptr && !is_down_ && now - dialled_ns_ < worth_waiting_ns;
+  return dial_ != nullptr && !is_down_ && now < dialled_ns_ + worth_waiting_ns;
 }
 
 void Lane::on_dialled() {
@@ -80,9 +80,11 @@ void Lane::end(Failure failure) noexcept {
 // transfers also wait until the peer has a report: it is then alive, and lets no late write land after
 // whatever follows.
 void Lane::advance(Session* session, uint64_t now) noexcept {
-  if (dial_ != nullptr && now - dialled_ns_ >= dial_limit_ns) give_up(now);
+  if (dial_ != nullptr && now >= dialled_ns_ + dial_limit_ns) give_up(now);
   if (!qp_) return;
-  if (qp_->is_stalled(purpose_ == Purpose::rma ? rma_stall_ns : backoff_.wait_ns(now), now))
+  // Completions that wait in the queue would show that it is this process that has been away.
+  if (qp_->is_stalled(purpose_ == Purpose::rma ? rma_stall_ns : backoff_.wait_ns(now), now) &&
+      qp_->rail().cq.was_emptied())
     qp_->disconnect({FI_ETIMEDOUT, "it stopped answering"});
   if (!qp_->advance(now)) return;
   const bool has_lost = !qp_->sends().was_refused() && qp_->sends().transfers_in_flight() != 0;

@@ -1,6 +1,7 @@
 // The ways to one peer: which of our rails go with which of its own.
 #pragma once
 
+#include <bitset>
 #include <span>
 #include <vector>
 
@@ -15,7 +16,9 @@ class Paths {
       : connector_(connector),
         first_(first),
         peer_rails_{first.peer},
-        paths_(connector.routes().pair_with(peer_rails_, first.path())) {}
+        paths_(connector.routes().pair_with(peer_rails_, first.path())) {
+    note_connected(first.path());
+  }
 
   // The peer's rails never change, so only the first call counts. Throws bad_alloc.
   void learn(std::span<const Address> peer_rails) {
@@ -33,16 +36,22 @@ class Paths {
     return path.peer_rail < peer_rails_.size() &&
            connector_.routes().rails()[path.rail]->failure() == nullptr;
   }
+  // Until then its address may lead to another node, or to another adapter of the right one.
+  [[nodiscard]] bool has_connected(Path path) const noexcept { return connected_[bit_of(path)]; }
+  void note_connected(Path path) noexcept { connected_[bit_of(path)] = true; }
   // The path must be usable. Throws bad_alloc.
   [[nodiscard]] Connection& dial(Purpose purpose, Path path, bool patient = false) const {
     return connector_.dial_for(first_, purpose, path.rail, peer_rails_[path.peer_rail], patient);
   }
 
  private:
+  static size_t bit_of(Path path) noexcept { return path.rail * max_rails + path.peer_rail; }
+
   Connector& connector_;
   const Connection& first_;
   std::vector<Address> peer_rails_;
   std::vector<Path> paths_;
+  std::bitset<max_rails * max_rails> connected_;
 };
 
 }  // namespace pinion::verbs

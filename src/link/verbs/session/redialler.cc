@@ -19,15 +19,18 @@ constexpr uint64_t knock_interval_ns = 2 * second_ns;
 constexpr uint64_t second_opinion_ns = 600 * millisecond_ns;
 // Noticing, and draining afterwards, take this much of the timeout.
 constexpr uint64_t overhead_ns = second_ns;
-// However short the timeout, a search gets this long.
+// However short the timeout, a search gets this long, unless so many before it were futile.
 constexpr uint64_t least_search_ns = second_ns;
+constexpr uint32_t least_searches = 3;
 // A longer gap between two looks is time in which this process was stopped, or did not poll.
 constexpr uint64_t longest_step_ns = 500 * millisecond_ns;
 
 }  // namespace
 
+// A search that follows a futile one puts another path first.
 void Redialler::begin(size_t path_count, uint64_t now) {
-  for (const Path path : paths_.all().first(path_count)) {
+  for (size_t turn = 0; turn < path_count; ++turn) {
+    const Path path = paths_.all()[(searches_ + turn) % path_count];
     if (paths_.is_usable(path))
       attempts_.push_back({.path = path, .dial_due_ns = now + attempts_.size() * stagger_ns});
   }
@@ -39,7 +42,7 @@ void Redialler::stop() noexcept {
       if (dial != nullptr) context_.connector.abandon(*dial);
     }
   }
-  began_ns_ = refused_ns_ = 0;
+  judged_ns_ = searched_ns_ = refused_ns_ = 0;
   verdict_ = shortage_ = {};
 }
 
@@ -47,9 +50,10 @@ void Redialler::dial_if_due(Attempt& attempt, uint64_t now) {
   if (!paths_.is_usable(attempt.path)) return;
   if (attempt.dial == nullptr && now >= attempt.dial_due_ns) {
     attempt.dial = &paths_.dial(purpose_, attempt.path, attempt.answers);
-    attempt.knock_due_ns = std::max(attempt.knock_due_ns, now + first_knock_ns);
+    if (!attempt.ignored) attempt.knock_due_ns = std::max(attempt.knock_due_ns, now + first_knock_ns);
   }
-  if (is_searching() && attempt.dial != nullptr && attempt.knock == nullptr && now >= attempt.knock_due_ns)
+  if (is_searching() && (attempt.dial != nullptr || attempt.ignored) && attempt.knock == nullptr &&
+      now >= attempt.knock_due_ns)
     attempt.knock = &paths_.dial(Purpose::knock, attempt.path);
 }
 
@@ -69,7 +73,8 @@ std::optional<Failure> Redialler::search(Purpose purpose, uint64_t silent_ns, ui
     if (!is_searching()) {
       stop();
       begin(paths_.all().size(), now);
-      began_ns_ = judged_ns_ = now;
+      ++searches_;
+      judged_ns_ = now;
       unreachable_ns_ += silent_ns;
     } else if (purpose != purpose_) {
       for (Attempt& attempt : attempts_) attempt.dial_due_ns = std::min(attempt.dial_due_ns, now);
@@ -88,6 +93,7 @@ std::optional<Failure> Redialler::judge(uint64_t now) noexcept {
   const uint64_t elapsed_ns = std::min(now - std::exchange(judged_ns_, now), longest_step_ns);
   size_t usable = 0;
   size_t refusing = 0;
+  bool has_gone = false;
   for (const Attempt& attempt : attempts_) {
     if (!paths_.is_usable(attempt.path)) continue;
     if (attempt.answers) {
@@ -96,12 +102,15 @@ std::optional<Failure> Redialler::judge(uint64_t now) noexcept {
     }
     ++usable;
     if (attempt.refused) ++refusing;
+    has_gone |= attempt.refused && paths_.has_connected(attempt.path);
   }
   if (usable == 0) return Failure{FI_EIO, "every RDMA device that reaches it has failed or been removed"};
-  if (refusing == usable || (refusing != 0 && now - refused_ns_ >= second_opinion_ns))
+  if (refusing == usable || (has_gone && now >= refused_ns_ + second_opinion_ns))
     return Failure{FI_ECONNRESET, "it closed the connection or died"};
   unreachable_ns_ += elapsed_ns;
-  if (unreachable_ns_ + overhead_ns < context_.settings.peer_timeout_ns || now - began_ns_ < least_search_ns)
+  searched_ns_ += elapsed_ns;
+  if (unreachable_ns_ + overhead_ns < context_.settings.peer_timeout_ns ||
+      (searched_ns_ < least_search_ns && searches_ <= least_searches))
     return std::nullopt;
   context_.rails[attempts_.front().path.rail].note_break();
   if (shortage_.error != 0) return shortage_;
@@ -130,11 +139,13 @@ void Redialler::on_outcome(const Connection& dial, Failure failure) noexcept {
 }
 
 void Redialler::on_dial_failed(Attempt& attempt, Failure failure, uint64_t now) noexcept {
-  const bool refused_before = std::exchange(attempt.refused, failure.error == FI_ECONNREFUSED);
+  const bool is_denial = failure.error == FI_ECONNRESET || failure.error == EPROTO;
+  const bool refused_before = std::exchange(attempt.refused, is_denial || failure.error == FI_ECONNREFUSED);
+  if (is_denial && paths_.has_connected(attempt.path)) verdict_ = failure;
   shortage_ = failure.error == FI_ENOMEM ? failure : Failure{};
-  if (failure.error == FI_ECONNRESET || failure.error == EPROTO) verdict_ = failure;
+  attempt.ignored = failure.error == FI_ETIMEDOUT;
   // Silence says nothing new: the knocks tell a stopped process from a lost node.
-  if (failure.error != FI_ETIMEDOUT) attempt.answers = failure.error == FI_EAGAIN;
+  if (!attempt.ignored) attempt.answers = failure.error == FI_EAGAIN;
   if (failure.error == FI_EAGAIN) {
     attempt.dial_due_ns = now + (first_deferral_ns << attempt.deferrals);
     attempt.deferrals = std::min<uint8_t>(attempt.deferrals + 1, max_deferral_doublings);

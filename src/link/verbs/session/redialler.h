@@ -23,8 +23,8 @@ class Redialler {
   void try_first_path(uint64_t now) noexcept;
   // Abandons the dials. The time that the peer has been unreachable is remembered until `forget`.
   void stop() noexcept;
-  void forget() noexcept { unreachable_ns_ = 0; }
-  [[nodiscard]] bool is_searching() const noexcept { return began_ns_ != 0; }
+  void forget() noexcept { unreachable_ns_ = searches_ = 0; }
+  [[nodiscard]] bool is_searching() const noexcept { return judged_ns_ != 0; }
   [[nodiscard]] uint64_t unreachable_ns() const noexcept { return unreachable_ns_; }
 
   [[nodiscard]] bool owns(const Connection& dial) const noexcept;
@@ -41,6 +41,7 @@ class Redialler {
     uint64_t dial_due_ns = 0, knock_due_ns = 0;
     uint8_t deferrals = 0;  // times that the peer has asked us to come back later
     bool answers = false;   // its node does, and its process has not gone
+    bool ignored = false;   // its last dial got no answer from Pinion
     bool refused = false;   // nothing listens there
   };
 
@@ -53,8 +54,10 @@ class Redialler {
   const Paths& paths_;
   std::vector<Attempt> attempts_;
   Purpose purpose_ = Purpose::resume;
-  uint64_t began_ns_ = 0, judged_ns_ = 0;
-  uint64_t refused_ns_ = 0;  // when a path last turned to refusing
+  uint32_t searches_ = 0;  // since the session last worked
+  uint64_t judged_ns_ = 0;
+  uint64_t searched_ns_ = 0;  // of this search, while the process was polling
+  uint64_t refused_ns_ = 0;   // when a path last turned to refusing
   uint64_t unreachable_ns_ = 0;
   Failure verdict_;   // the peer's own word that the session is over
   Failure shortage_;  // what the last dial lacked, on either side

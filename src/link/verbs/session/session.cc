@@ -58,7 +58,7 @@ void Session::deliver_held() noexcept {
 
 void Session::mute() noexcept {
   channel_ = nullptr;
-  if (current_ != nullptr) current_->mute();
+  for (ConnectedQp& qp : qps_) qp.mute();
 }
 
 size_t Session::unacknowledged_packets() const noexcept {
@@ -174,6 +174,7 @@ void Session::take_up(ConnectedQp& qp) noexcept {
   current_ = &qp;
   current_rank_ = rank_of(qp);
   awaits_count_ = report_due_ = true;
+  paths_.note_connected(qp.connection().path());
   qp.open(channel_, this);
   qp.deliver_held();
 }
@@ -234,11 +235,16 @@ void Session::watch(uint64_t now) noexcept {
   if (current_ == nullptr || !current_->is_live()) {
     if (!confirmed_) return end(failure_);
     if (opened_ && channel_ == nullptr && unacknowledged_packets() == 0) return end({});
-    return search(Purpose::resume, silent_ns, now);
+    return search(Purpose::resume, std::min(silent_ns, adapter_retries_ns), now);
   }
   const uint64_t patience_ns =
       std::min(stalls_.wait_ns(now), std::max(context_.settings.peer_timeout_ns / 2, second_ns));
-  if (current_->is_stalled(patience_ns, now)) return search(Purpose::replace, silent_ns, now);
+  if (current_->is_stalled(patience_ns, now)) {
+    // Completions that wait in the queue may show that it is this process that has been away.
+    if (redialler_.is_searching() || current_->rail().cq.was_emptied())
+      search(Purpose::replace, patience_ns, now);
+    return;
+  }
   if (awaits_count_) probe(now);
   // A path that carries handshakes and nothing else must not keep the session alive.
   if (ready_ != nullptr && (!unproven_ || ready_->has_succeeded(*unproven_))) {
