@@ -196,6 +196,14 @@ bool Engine::progress() noexcept {
   const Connections::LinkList& links = connections_.active_links();
   // By position, since a link may join meanwhile.
   for (size_t link = 0; link < links.size(); ++link) links_moved |= links[link]->poll();
+  if (scheduler_.has_scheduled() || scheduler_.has_blocked()) [[unlikely]]
+    return serve_after_poll(links_moved);
+  scheduler_.note_work(links_moved);
+  return links_moved;
+}
+
+// Apart from progress(), whose usual path then needs few registers.
+[[gnu::noinline]] bool Engine::serve_after_poll(bool links_moved) noexcept {
   const bool worked = links_moved || scheduler_.has_scheduled();
   if (scheduler_.has_scheduled()) serve_scheduled();
   if (scheduler_.has_blocked()) {

@@ -159,6 +159,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
     in_batch_ = true;
   }
   void flush_links() noexcept;
+  bool serve_after_poll(bool links_moved) noexcept;
   void serve_scheduled() noexcept;
   void serve(Peer& peer) noexcept;
   void read_clock() noexcept;

@@ -189,7 +189,12 @@ bool Sinks::on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) n
     sink->error = FI_EACCES;
   sink->cursor += payload.size();
   peer.outbox->traffic->copied_bytes.add(payload.size());
-  advance(*sink);
+  // A short read is answered by one packet, and has no chunks to look after.
+  if (payload.size() == sink->end && sink->error == 0 && std::ranges::all_of(sink->chunks, is_unused)) {
+    finish(*sink, {});
+  } else {
+    advance(*sink);
+  }
   return true;
 }
 
