@@ -33,8 +33,17 @@ double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-void compute(uint64_t steps) {
-  for (volatile uint64_t step = 0; step < steps;) step = step + 1;
+double thread_cpu_us() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) * 1e6 + static_cast<double>(time.tv_nsec) / 1e3;
+}
+
+// Counts the thread's own time, so a helper that takes its core makes it last longer.
+void compute(double cpu_us) {
+  for (const double end_us = thread_cpu_us() + cpu_us; thread_cpu_us() < end_us;) {
+    for (volatile int step = 0; step < 1000;) step = step + 1;
+  }
 }
 
 // It sleeps between polls, which leaves its core free.
@@ -76,7 +85,7 @@ void busy_target(const std::string& provider, const SideChannel& other, bool lea
     });
   }
   while (!leads && !other.has_input()) {
-    for (const auto end = Clock::now() + 200ms; Clock::now() < end;) compute(10'000);
+    compute(200'000);
     endpoint.poll();
   }
   other.swap(true);
@@ -88,7 +97,7 @@ void overlap(const std::string& provider, const SideChannel& other, bool leads) 
   FabricEndpoint endpoint(provider, FI_TAGGED);
   const fi_addr_t peer = endpoint.meet(other);
   std::vector<char> buffer(16 << 20, leads ? 0 : 1);
-  const auto transfer = [&](uint64_t steps) {
+  const auto transfer = [&](double computing_us) {
     other.swap(true);
     return elapsed_us([&] {
       const uint64_t before = endpoint.completed;
@@ -96,7 +105,7 @@ void overlap(const std::string& provider, const SideChannel& other, bool leads) 
         return leads ? fi_trecv(endpoint.ep, buffer.data(), buffer.size(), nullptr, peer, 0, 0, &buffer)
                      : fi_tsend(endpoint.ep, buffer.data(), buffer.size(), nullptr, peer, 0, &buffer);
       });
-      if (leads) compute(steps);
+      if (leads) compute(computing_us);
       leads ? endpoint.wait_for(before + 1) : wait_lightly(endpoint, before + 1);
     });
   };
@@ -106,18 +115,13 @@ void overlap(const std::string& provider, const SideChannel& other, bool leads) 
     return median(times);
   };
   const double alone_us = median_of([&] { return transfer(0); });
-  const auto steps = static_cast<uint64_t>(3 * alone_us * 1e6 /
-                                           median_of([] { return elapsed_us([] { compute(1'000'000); }); }));
-  std::vector<double> computing_us;
-  const double both_us = median_of([&] {
-    if (leads) computing_us.push_back(elapsed_us([&] { compute(steps); }));
-    return transfer(steps);
-  });
+  const double computing_us = 3 * alone_us;
+  const double both_us = median_of([&] { return transfer(computing_us); });
   other.swap(true);
   if (!leads) return;
   if (std::ranges::count(buffer, 1) != std::ssize(buffer)) throw std::runtime_error("wrong data arrived");
   std::printf("16 MiB receive: %.0f us alone, of which computing hides %.0f%%\n", alone_us,
-              100 * (alone_us + median(computing_us) - both_us) / alone_us);
+              100 * (alone_us + computing_us - both_us) / alone_us);
 }
 
 void run_pair(const std::string& provider, void (*test)(const std::string&, const SideChannel&, bool)) {
