@@ -54,11 +54,9 @@ bool expose_on_rails(LinkContext& context, const Session& session, iovec buffer,
     if (&rail != &main && rail.failure() == nullptr && (rail.port.adapter.near || context.settings.rails))
       offer(rail, true);
   }
-  std::ranges::sort(offered, {}, &RailKey::rail);
-  for (size_t i = 0; i < offered.size(); ++i) {
-    exposure.key |= uint64_t{1} << offered[i].rail;
-    exposure.rail_keys[i] = offered[i].rkey;
-  }
+  for (const RailKey& key : offered) exposure.key |= uint64_t{1} << key.rail;
+  for (const RailKey& key : offered)
+    exposure.rail_keys[std::popcount(exposure.key % (uint64_t{1} << key.rail))] = key.rkey;
   try {
     exposure.handle = context.exposures.add(std::move(pins));
     return true;
