@@ -153,8 +153,6 @@ void send_rejection(rdma_cm_id& id, std::span<const std::byte> data) noexcept {
   rdma_reject(&id, data.data(), static_cast<uint8_t>(data.size()));
 }
 
-void note_established(rdma_cm_id& id) noexcept { rdma_notify(&id, IBV_EVENT_COMM_EST); }
-
 void send_disconnection(rdma_cm_id& id) noexcept { rdma_disconnect(&id); }
 
 void move_to_error(ibv_qp& qp) noexcept {

@@ -76,8 +76,6 @@ class CmChannel {
                                   std::span<const std::byte> data) noexcept;
 [[nodiscard]] int send_confirmation(rdma_cm_id& id, ibv_qp& qp, const PathSettings& path) noexcept;
 void send_rejection(rdma_cm_id& id, std::span<const std::byte> data) noexcept;
-// Data has arrived, which proves the connection even if the confirmation was lost.
-void note_established(rdma_cm_id& id) noexcept;
 void send_disconnection(rdma_cm_id& id) noexcept;
 // Flushes every request of the queue pair.
 void move_to_error(ibv_qp& qp) noexcept;

@@ -327,13 +327,10 @@ int rdma_reject(rdma_cm_id* id, const void* private_data, uint8_t private_data_l
   return 0;
 }
 
-int rdma_notify(rdma_cm_id* id, ibv_event_type event) {
+// The kernel cancels the reply later, from a work queue, and only if the connection is still established.
+int rdma_notify(rdma_cm_id* /*id*/, ibv_event_type /*event*/) {
   const Call call;
-  auto& self = as<CmId>(id);
-  if (self.state == State::established) return minus_one_with(EISCONN);
-  if (event != IBV_EVENT_COMM_EST || self.state != State::reply_sent) return minus_one_with(EINVAL);
-  self.establish();
-  return 0;
+  return minus_one_with(misuse(EINVAL, "after rdma_notify, rdma_destroy_id may wait for a minute"));
 }
 
 int rdma_disconnect(rdma_cm_id* id) {

@@ -77,10 +77,11 @@ void Connector::end(Connection& connection, Failure failure) noexcept {
   announce(connection);
 }
 
+// rdma_cm is not told, and gets the confirmation by repeating its reply. After rdma_notify, a connection that
+// ends at once leaves that reply uncancelled in the kernel, and rdma_destroy_id waits a minute for it.
 void Connector::confirm(Connection& connection) noexcept {
   const UncancellableLock lock(mutex_);
   if (connection.phase != Phase::accepted) return;
-  note_established(*connection.id);
   establish(connection);
   start_queued();
 }
