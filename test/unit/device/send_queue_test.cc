@@ -127,6 +127,7 @@ TEST_F(Sending, AnIdleTailGivesItsBufferBack) {
   EXPECT_EQ(posted.back().remote_address, peer_scratch);
   EXPECT_TRUE(pool_.needs_tick()) << "the ping may never complete";
   complete(queue);
+  for (int ticks = 0; ticks < 2; ++ticks) pool_.tick(1);
   EXPECT_FALSE(pool_.needs_tick());
   EXPECT_EQ(pool_.buffers().free(), sizes.send_buffers);
 }

@@ -69,13 +69,13 @@ bool SendPool::tick(uint64_t now) noexcept {
          (buffers_.grow(buffers_per_growth) || buffers_.grow(1));
 }
 
-SendQueue::SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task)
+SendQueue::SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task) noexcept
     : pool_(pool),
       qp_(setup.qp.handle.get()),
-      history_(setup.for_lane ? nullptr : std::make_unique_for_overwrite<History>()),
       inline_bytes_(std::min(setup.qp.inline_bytes, max_inline_bytes)),
-      depth_(static_cast<uint16_t>(std::clamp(setup.depth, service_requests + 1, History::size) -
-                                   service_requests)),
+      depth_(static_cast<uint16_t>(
+          std::clamp(setup.depth, service_requests + 1, PacketHistory<RequestId>::capacity) -
+          service_requests)),
       signal_interval_(static_cast<uint16_t>(std::clamp(setup.depth / 3, 1U, max_signal_interval))),
       id_{.owner = static_cast<uint16_t>(setup.key)},
       pings_by_read_(setup.for_lane),
@@ -88,6 +88,9 @@ void SendQueue::tick(uint64_t now) noexcept {
   if (idle || awaited_) signal_tail();
   if (silent_since_ns_ == 0 && signals_ != 0) silent_since_ns_ = now;
   if (silent_ns(now) >= least_stall_ns) tasks_.schedule(task_);
+  if (!idle || in_flight() != 0) return;
+  history_.forget();
+  busy_.hook.unlink();
 }
 
 // Fair sharing: a queue may hold no more than is left free, so each stalled peer takes at most half of the
@@ -116,6 +119,7 @@ SendPool::Slot& SendQueue::next_slot() noexcept {
 }
 
 std::byte* SendQueue::reserve_slowly(size_t bytes) noexcept {
+  if (!history_.has_room() && !history_.grow()) return nullptr;
   if (bytes <= inline_bytes_) return admit(false) ? stage_inline(next_slot()) : nullptr;
   Work* work = bytes <= pool_.buffers_.buffer_bytes() ? begin_work(true) : nullptr;
   return work != nullptr ? stage_buffer(*work) : nullptr;
@@ -188,7 +192,7 @@ inline void SendQueue::describe_packet(SendPool::Slot& slot, size_t bytes, bool 
     awaited_ = true;
   }
   number(slot.request, confirm ? RequestId::wants_confirmation : 0);
-  history_->entries[packets_++ % History::size] = {id_, static_cast<uint32_t>(bytes)};
+  history_.record(id_, bytes);
   pool_.bytes_->add(bytes);
   if (unsignalled_ >= signal_interval_ || pool_is_low_) signal(slot.request);
 }
@@ -359,7 +363,6 @@ uint32_t SendQueue::on_success(RequestId id) noexcept {
   if (failed_ || (id.flags & RequestId::is_unflushed_write) != 0) return 0;
   pool_.cq_credits_ += static_cast<uint16_t>(id.sequence - std::exchange(succeeded_through_, id.sequence));
   silent_since_ns_ = 0;
-  if (in_flight() == 0) busy_.hook.unlink();
   if (--signals_ == 0 && awaited_) signal_tail();
   return confirm_up_to(id.confirmations);
 }
@@ -388,19 +391,16 @@ int SendQueue::outcome_of(const Work& work, int otherwise) const noexcept {
 
 size_t SendQueue::unacknowledged_packets() const noexcept {
   size_t count = 0;
-  while (count < std::min<uint64_t>(packets_, History::size) &&
-         !has_succeeded(history_->entries[(packets_ - count - 1) % History::size].id.sequence))
-    ++count;
+  while (count < history_.size() && !has_succeeded(history_.at_age(count).id.sequence)) ++count;
   return count;
 }
 
 void SendQueue::for_each_kept(const std::function<void(const KeptPacket&)>& visit) const {
   const size_t unacknowledged = unacknowledged_packets();
   auto work = works_.rbegin();
-  for (size_t age = 0; age < std::min<uint64_t>(packets_, History::size); ++age) {
-    const size_t place = (packets_ - age - 1) % History::size;
-    const auto [id, bytes] = history_->entries[place];
-    const std::byte* data = history_->data[place].data();
+  for (size_t age = 0; age < history_.size(); ++age) {
+    const auto& [inline_data, id, bytes] = history_.at_age(age);
+    const std::byte* data = inline_data.data();
     if (bytes > inline_bytes_) {
       work = std::find_if(work, works_.rend(),
                           [](const Work& held) { return !held.is_transfer && !held.is_report; });

@@ -7,11 +7,11 @@
 #include <boost/container/static_vector.hpp>
 #include <deque>
 #include <functional>
-#include <memory>
 #include <span>
 
 #include "link/link.h"
 #include "link/verbs/queue/buffer_pool.h"
+#include "link/verbs/queue/packet_history.h"
 #include "link/verbs/queue/sizing.h"
 #include "link/verbs/queue/task_queue.h"
 
@@ -100,7 +100,7 @@ class SendPool {
   BufferPool buffers_;
   std::deque<Work> works_;
   List<Work, &Work::hook> free_works_;
-  List<Busy, &Busy::hook> busy_;  // queues with requests in flight
+  List<Busy, &Busy::hook> busy_;  // queues that have posted since a tick last found them idle
   std::array<Slot, max_batch> slots_{};
 };
 
@@ -118,18 +118,18 @@ class SendQueue {
     bool wants_confirmation;  // and has not had it
     bool acknowledged;
   };
-  static constexpr uint32_t max_inline_bytes = 128;
+  static constexpr uint32_t max_inline_bytes = PacketHistory<RequestId>::max_inline_bytes;
   // A queue without a completion for this long has its task scheduled at each tick.
   static constexpr uint64_t least_stall_ns = 1'000'000'000;
 
-  // `task` is also scheduled if the driver refuses a request. Throws bad_alloc.
-  SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task);
+  // `task` is also scheduled if the driver refuses a request.
+  SendQueue(SendPool& pool, const Setup& setup, TaskQueue& tasks, Task& task) noexcept;
   SendQueue(const SendQueue&) = delete;
   SendQueue& operator=(const SendQueue&) = delete;
 
   // As Channel's.
   [[nodiscard]] std::byte* reserve(size_t bytes) noexcept {
-    if (bytes > inline_bytes_ || pool_.has_batch() || in_flight() >= depth_ ||
+    if (bytes > inline_bytes_ || !history_.has_room() || pool_.has_batch() || in_flight() >= depth_ ||
         pool_.cq_credits_ < pool_.plenty_of_credits_) [[unlikely]] {
       return reserve_slowly(bytes);
     }
@@ -185,7 +185,7 @@ class SendQueue {
   [[nodiscard]] bool has_succeeded(uint16_t request) const noexcept {
     return static_cast<uint16_t>(id_.sequence - request) >= in_flight();
   }
-  [[nodiscard]] uint64_t packets() const noexcept { return packets_; }
+  [[nodiscard]] uint64_t packets() const noexcept { return history_.total(); }
   [[nodiscard]] size_t unacknowledged_packets() const noexcept;
   // For how long a completion has been due and none has come, as far as the ticks have seen.
   [[nodiscard]] uint64_t silent_ns(uint64_t now) const noexcept {
@@ -205,19 +205,8 @@ class SendQueue {
  private:
   friend class SendPool;
 
-  // The last packets, which a session sends again if this queue pair breaks. Inline ones are built here.
-  struct History {
-    static constexpr uint32_t size = 64;
-    struct Entry {
-      RequestId id;
-      uint32_t bytes;
-    };
-    std::array<Entry, size> entries;
-    alignas(8) std::array<std::array<std::byte, max_inline_bytes>, size> data;
-  };
-
   std::byte* stage_inline(SendPool::Slot& slot) noexcept {
-    std::byte* data = history_->data[packets_ % History::size].data();
+    std::byte* data = history_.next().data.data();
     slot.pieces[0].addr = reinterpret_cast<uintptr_t>(data);
     slot.request.send_flags = IBV_SEND_INLINE;
     return data;
@@ -247,8 +236,7 @@ class SendQueue {
 
   SendPool& pool_;
   ibv_qp* qp_;
-  std::unique_ptr<History> history_;  // null for a lane
-  uint64_t packets_ = 0;              // committed so far
+  PacketHistory<RequestId> history_;
   uint32_t inline_bytes_;
   uint16_t depth_;  // requests that may be in flight, less the room kept for a ping and the drain request
   uint16_t signal_interval_;        // every so many requests, one asks for a completion
