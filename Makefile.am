@@ -52,6 +52,7 @@ EXTRA_DIST += test/as-tap test/isolate test/log-driver .clang-format .clang-tidy
 include src/base/Makefile.include
 include src/observe/Makefile.include
 include src/config/Makefile.include
+include src/network/Makefile.include
 include src/memory/Makefile.include
 include src/core/Makefile.include
 include src/device/Makefile.include
@@ -73,6 +74,7 @@ include test/model/Makefile.include
 include test/fuzz/Makefile.include
 include test/cmocka/Makefile.include
 include test/vm/Makefile.include
+include test/links/Makefile.include
 include test/mpi/Makefile.include
 include test/applications/Makefile.include
 include test/instructions/Makefile.include

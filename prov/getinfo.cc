@@ -7,6 +7,7 @@
 #include "prov/address_format.h"
 #include "prov/mr_modes.h"
 #include "prov/nic.h"
+#include "prov/nic_attributes.h"
 #include "prov/objects/domain.h"
 #include "prov/objects/fabric.h"
 #include "prov/offer.h"
@@ -16,6 +17,7 @@ namespace {
 
 // libfabric's private flag for a utility provider, such as ofi_rxm, that looks for one to layer over.
 constexpr uint64_t asked_by_utility_provider = uint64_t{1} << 59;
+constexpr const char* other_fabric_prefix = "pinion-";
 
 struct Route {
   Address source;
@@ -59,7 +61,36 @@ struct Candidate {
   Nic nic;
   Route route;
   std::string domain_name;
+  std::string fabric_name;
+  bool on_first_network = true;
 };
+
+Address preferred_source(const Route& route, const Settings& settings) {
+  if (!route.source.is_wildcard() || !route.destination || settings.link == LinkChoice::local)
+    return route.source;
+  return source_of_route_to(*route.destination).value_or(route.source);
+}
+
+std::string fabric_name_of(const Network& network) {
+  const bool is_unique = !network.subnet.address.is_link_local();
+  return other_fabric_prefix + (is_unique ? network.subnet_text() : network.rails.front().name());
+}
+
+// Open MPI deals its ranks over the entries that have the fabric name of the first, so each network has a
+// name of its own. That of the first is the provider's.
+void name_fabrics(std::vector<Candidate>& candidates, const char* wanted) {
+  const bool wants_other = wanted != nullptr && std::strcmp(wanted, provider_name) != 0;
+  for (Candidate& each : candidates) {
+    const bool is_first = each.nic.network == candidates.front().nic.network;
+    each.fabric_name = each.nic.network == nullptr || (is_first && !wants_other)
+                           ? provider_name
+                           : fabric_name_of(*each.nic.network);
+    each.on_first_network = is_first || wanted != nullptr;
+  }
+  if (wanted == nullptr) return;
+  std::erase_if(candidates, [wanted](const Candidate& each) { return each.fabric_name != wanted; });
+  if (candidates.empty()) unmet(std::string("there is no fabric named ") + wanted);
+}
 
 // Shared memory is listed only where no adapter will do: a launcher that deals entries out to its ranks must
 // not hand one of them a domain that cannot leave the node.
@@ -70,7 +101,7 @@ std::vector<Candidate> choose_nics(std::string name, Route route, const Settings
     if (interface_domain_name(route.source) == name) name.clear();
   }
   std::vector<Candidate> candidates;
-  for (Nic& nic : list_nics(settings)) {
+  for (Nic& nic : list_nics(settings, preferred_source(route, settings))) {
     if ((!name.empty() && name != nic.name()) || (!nic.adapter && !candidates.empty())) continue;
     const auto source = nic.source_for(route.source, settings);
     if (!source) continue;
@@ -133,9 +164,13 @@ struct Instances {
 
 void fill_in(const Candidate& candidate, AddressFormat format, fi_info& info) {
   const Route& route = candidate.route;
-  info.fabric_attr->name = copy_text(provider_name);
+  info.fabric_attr->name = copy_text(candidate.fabric_name);
   info.domain_attr->name = copy_text(candidate.domain_name);
-  if (candidate.nic.adapter) info.caps |= FI_REMOTE_COMM;
+  if (candidate.nic.adapter) {
+    info.caps |= FI_REMOTE_COMM;
+    // MPICH deals its ranks over all entries that have a PCI address, whatever their fabric.
+    info.nic = describe_nic(*candidate.nic.port, candidate.on_first_network);
+  }
   info.domain_attr->caps = info.caps & domain_caps;
   info.addr_format = format.answer_for(route.source);
   format.store(route.source, info.src_addr, info.src_addrlen);
@@ -144,11 +179,15 @@ void fill_in(const Candidate& candidate, AddressFormat format, fi_info& info) {
 
 }  // namespace
 
+bool is_fabric_name(std::string_view name) noexcept {
+  return name == provider_name || name.starts_with(other_fabric_prefix);
+}
+
 InfoPtr get_info(uint32_t version, const char* node, const char* service, uint64_t flags,
                  const fi_info* given) {
   if ((flags & asked_by_utility_provider) != 0) return nullptr;
   const Hints hints(version, given);
-  if (hints.fabric.name != nullptr && std::strcmp(hints.fabric.name, provider_name) != 0) {
+  if (hints.fabric.name != nullptr && !is_fabric_name(hints.fabric.name)) {
     unmet(std::string("there is no fabric named ") + hints.fabric.name);
   }
   const Settings settings = read_settings();
@@ -165,7 +204,8 @@ InfoPtr get_info(uint32_t version, const char* node, const char* service, uint64
     name = instances.domain->nic().name();
     for (const InfoPtr& offer : offers) adopt_mode(*instances.domain, hints, *offer);
   }
-  const auto candidates = choose_nics(name, choose_route(node, service, flags, hints.info), settings);
+  auto candidates = choose_nics(name, choose_route(node, service, flags, hints.info), settings);
+  name_fabrics(candidates, hints.fabric.name);
   InfoPtr first;
   fi_info* last = nullptr;
   for (const InfoPtr& offer : offers) {

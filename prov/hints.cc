@@ -15,6 +15,7 @@
 #include "prov/mr_modes.h"
 #include "prov/objects/object.h"
 #include "prov/offer.h"
+#include "prov/traffic_class.h"
 
 namespace pinion {
 namespace {
@@ -134,8 +135,7 @@ fi_tx_attr transmit_attributes(const fi_tx_attr& hint, uint64_t caps, uint64_t o
           .inject_size = at_most("tx_attr->inject_size", hint.inject_size, max_inject_bytes),
           .size = queue_size("tx_attr->size", hint.size),
           .iov_limit = at_most("tx_attr->iov_limit", hint.iov_limit, max_iov_count),
-          .rma_iov_limit = at_most("tx_attr->rma_iov_limit", hint.rma_iov_limit, 1),
-          .tclass = hint.tclass};
+          .rma_iov_limit = at_most("tx_attr->rma_iov_limit", hint.rma_iov_limit, 1)};
 }
 
 fi_rx_attr receive_attributes(const fi_rx_attr& hint, uint64_t caps, uint64_t order) {
@@ -197,7 +197,7 @@ fi_domain_attr domain_attributes(const fi_domain_attr& hint, fi_ep_type type, co
   offer.auth_key_size = at_most("domain_attr->auth_key_size", hint.auth_key_size, 0);
   offer.max_err_data = at_most("domain_attr->max_err_data", hint.max_err_data, max_error_data_bytes);
   offer.mr_cnt = at_most("domain_attr->mr_cnt", hint.mr_cnt, size_t{1} << RegionKey::slot_bits);
-  offer.tclass = hint.tclass;
+  offer.tclass = tclass_in_effect(hint.tclass, settings);
   return offer;
 }
 
@@ -245,6 +245,7 @@ InfoPtr match_attributes(const Hints& hints, fi_ep_type type, const Settings& se
   info->caps = choose_caps(hints, type);
   info->handle = hints.info.handle;
   *info->tx_attr = transmit_attributes(hints.tx, info->caps, order);
+  info->tx_attr->tclass = tclass_in_effect(hints.tx.tclass, settings);
   *info->rx_attr = receive_attributes(hints.rx, info->caps, order);
   *info->ep_attr = endpoint_attributes(hints.ep, type, order);
   *info->domain_attr = domain_attributes(hints.domain, type, settings);

@@ -1,12 +1,15 @@
 #include "prov/nic.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/os/system.h"
 #include "config/alias.h"
+#include "device/ports.h"
 #include "observe/trace.h"
 #include "prov/address_format.h"
 #include "prov/objects/object.h"
+#include "prov/traffic_class.h"
 
 namespace pinion {
 namespace {
@@ -36,15 +39,61 @@ bool names_domains_by_interface() {
 }
 
 Nic nic_named_in(const fi_info& info, const Settings& settings) {
-  std::vector<Nic> nics = list_nics(settings);
   const char* name = info.domain_attr != nullptr ? info.domain_attr->name : nullptr;
+  const Address source = source_of(info);
+  const auto interface = name != nullptr ? interface_domain_address(name, source.family) : std::nullopt;
+  std::vector<Nic> nics = list_nics(settings, interface.value_or(source));
   if (name == nullptr) return nics.front();
-  const auto interface = interface_domain_address(name, source_of(info).family);
   const auto nic = std::ranges::find_if(nics, [&](const Nic& each) {
     return interface ? each.source_for(*interface, settings).has_value() : each.name() == name;
   });
   if (nic == nics.end()) throw Refusal(FI_EINVAL, std::string("there is no domain named ") + name);
   return *nic;
+}
+
+Adapter adapter_of(const Port& port, const Network& network) {
+  Adapter adapter{
+      .device = port.device, .port = port.number, .near = port.distance <= network.rails.front().distance};
+  for (const Interface& interface : port.interfaces) {
+    adapter.addresses.push_back(interface.address);
+    adapter.subnets.push_back(subnet_of(interface));
+  }
+  return adapter;
+}
+
+std::vector<Adapter> rails_of(const Nic& home) {
+  std::vector<Adapter> rails{*home.adapter};
+  for (const Port& port : home.network->rails) {
+    if (&port != home.port) rails.push_back(adapter_of(port, *home.network));
+  }
+  return rails;
+}
+
+// Not from fi_getinfo, which libfabric calls for programs that go on to use other providers.
+void report_choice(const Nic& home) {
+  PINION_INFO("{} is the home rail, on the network {} of {}", home.port->name(), home.network->subnet_text(),
+              home.network->rails_text());
+  const NetworkChoice& choice = *home.choice;
+  std::string missing;
+  for (const std::string& name : choice.unknown_names) missing += "; there is no " + name;
+  for (const Port& port : choice.unusable) missing += "; " + port.name() + " " + port.problem;
+  const std::optional<std::string> faster = choice.faster_port_than(*home.network);
+  const bool misses_named = choice.named && !missing.empty();
+  static std::atomic<bool> warned{false};
+  if ((!faster && !misses_named) || warned.exchange(true)) return;
+  if (faster) {
+    PINION_WARN("{}. To choose for yourself, set FI_PINION_DEVICE", *faster);
+  } else {
+    PINION_WARN("of the ports in FI_PINION_DEVICE, only {} can be used{}", home.network->rails_text(),
+                missing);
+  }
+}
+
+// Endpoints that share a port have no class of their own, so that of the transmit attributes serves too.
+uint32_t tclass_of(const fi_info& info) noexcept {
+  if (info.domain_attr != nullptr && info.domain_attr->tclass != FI_TC_UNSPEC)
+    return info.domain_attr->tclass;
+  return info.tx_attr != nullptr ? info.tx_attr->tclass : uint32_t{FI_TC_UNSPEC};
 }
 
 }  // namespace
@@ -68,11 +117,17 @@ std::optional<Address> Nic::source_for(const Address& wanted, const Settings& se
   return any ? first_of_family(adapter->addresses, wanted) : std::nullopt;
 }
 
-std::vector<Nic> list_nics(const Settings& settings) {
-  node_interfaces();  // so that is_on_this_node knows an address that has just been added or removed
+std::vector<Nic> list_nics(const Settings& settings, const Address& source) {
+  // Read in any case, so that is_on_this_node knows an address that has just been added or removed.
+  const std::vector<Interface>& interfaces = node_interfaces();
   std::vector<Nic> nics;
   if (settings.link != LinkChoice::local) {
-    for (Adapter& adapter : list_adapters(settings)) nics.push_back({std::move(adapter)});
+    const auto choice = std::make_shared<const NetworkChoice>(
+        usable_networks(discover_ports("", interfaces, current_numa_node()), settings, source));
+    for (const Network& network : choice->networks) {
+      for (const Port& port : network.rails)
+        nics.push_back({adapter_of(port, network), choice, &network, &port});
+    }
   }
   if (settings.link != LinkChoice::verbs) nics.emplace_back();
   if (nics.empty()) {
@@ -102,7 +157,11 @@ std::optional<Address> interface_domain_address(const std::string& name, uint16_
 OpenNic::OpenNic(const fi_info& info, const Settings& settings)
     : nic_(nic_named_in(info, settings)), settings_(settings) {
   if (!settings.trace_path.empty()) start_trace(settings.trace_path);
-  if (nic_.adapter) verbs_ = VerbsDomain::open({*nic_.adapter}, settings);
+  if (!nic_.adapter) return;
+  report_choice(nic_);
+  Settings with_class = settings;
+  with_class.tos = tos_for(tclass_of(info), settings);
+  verbs_ = VerbsDomain::open(rails_of(nic_), with_class);
 }
 
 OpenNic::~OpenNic() {
@@ -140,10 +199,13 @@ const Address& PortReservation::reserve(const OpenNic& nic, const Address& wante
   return links_->name;
 }
 
-LinkSet PortReservation::take() {
+LinkSet PortReservation::take(std::optional<uint8_t> tos) {
   if (!links_) throw Refusal(FI_EOPBADSTATE, "the endpoint has lost its port: call fi_setname");
   LinkSet links = std::move(*links_);
   links_.reset();
+  for (const auto& link : links.links) {
+    if (tos) link->set_tos(*tos);
+  }
   return links;
 }
 

@@ -12,12 +12,17 @@
 #include "config/settings.h"
 #include "link/open_links.h"
 #include "link/verbs/verbs_domain.h"
+#include "network/networks.h"
 
 namespace pinion {
 
 // One port of an RDMA adapter. Without an adapter it stands for shared memory, and serves this node only.
 struct Nic {
   std::optional<Adapter> adapter;
+  // These are null without an adapter. `choice` keeps the other two alive.
+  std::shared_ptr<const NetworkChoice> choice;
+  const Network* network = nullptr;
+  const Port* port = nullptr;
 
   // The name of its domain: "mlx5_0", "mlx5_0:2" for a later port, or "local".
   [[nodiscard]] std::string name() const;
@@ -26,8 +31,9 @@ struct Nic {
   [[nodiscard]] std::optional<Address> source_for(const Address& wanted, const Settings& settings) const;
 };
 
-// The adapters, best first, and then shared memory unless the settings insist on verbs. Throws Error.
-std::vector<Nic> list_nics(const Settings& settings);
+// The adapters, network by network and best first, and then shared memory unless the settings insist on
+// verbs. The network that has the address `source` is the best. Throws Error.
+std::vector<Nic> list_nics(const Settings& settings, const Address& source);
 
 // The socket providers name each domain after a network interface, and programs compare these names. So does
 // Pinion when it goes by their name. These two translate, and give nothing in any other case.
@@ -63,8 +69,8 @@ class PortReservation {
  public:
   // Replaces any earlier reservation, and returns the whole address. Throws Error.
   const Address& reserve(const OpenNic& nic, const Address& wanted);
-  // Throws Refusal if nothing is reserved.
-  LinkSet take();
+  // Without `tos`, the links keep their domain's. Throws Refusal if nothing is reserved.
+  LinkSet take(std::optional<uint8_t> tos = std::nullopt);
   void cancel() noexcept { links_.reset(); }
 
  private:

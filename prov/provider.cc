@@ -2,8 +2,6 @@
 #include <rdma/providers/fi_log.h>
 #include <rdma/providers/fi_prov.h>
 
-#include <cstring>
-
 #include "config/alias.h"
 #include "config/settings.h"
 #include "observe/run_report.h"
@@ -36,7 +34,7 @@ int getinfo(uint32_t version, const char* node, const char* service, uint64_t fl
 int open_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) noexcept {
   return shielded([&] {
     require(attributes != nullptr && fabric != nullptr, FI_EINVAL, "a fabric needs attributes and a place");
-    require(attributes->name == nullptr || std::strcmp(attributes->name, provider_name) == 0, FI_ENODATA,
+    require(attributes->name == nullptr || is_fabric_name(attributes->name), FI_ENODATA,
             "there is no fabric of that name");
     *fabric = new Fabric(context);
     return 0;

@@ -1,6 +1,6 @@
 # Fails when a file includes a header of a layer above its own, or reaches around a seam.
 BEGIN {
-  split("include base base/os base/containers observe config memory core device link engine/wire engine/request engine/peer " \
+  split("include base base/os base/containers observe config network memory core device link engine/wire engine/request engine/peer " \
         "engine/completion engine/flow engine/connection engine/transfer engine/send engine/receive engine/rma engine prov", layers)
   for (rank in layers) rank_of[layers[rank]] = rank + 0
 }
@@ -33,7 +33,7 @@ FNR == 1 { layer = layer_of(FILENAME) }
   if (header ~ /\.\.\//) {
     refuse("must be named from the top of src/")
   } else if (layer == "tools") {
-    if (included in rank_of && rank_of[included] > rank_of["config"]) refuse("is private to the provider")
+    if (included in rank_of && rank_of[included] > rank_of["network"]) refuse("is private to the provider")
   } else if (included == "tools" || included == "test") {
     refuse("is not part of the provider")
   } else if (included in rank_of && rank_of[included] > rank_of[layer]) {

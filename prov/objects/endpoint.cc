@@ -7,6 +7,7 @@
 #include "base/os/system.h"
 #include "observe/trace.h"
 #include "prov/objects/shared_context.h"
+#include "prov/traffic_class.h"
 
 namespace pinion {
 namespace {
@@ -87,6 +88,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
     require(is_one_context(info.ep_attr->tx_ctx_cnt) && is_one_context(info.ep_attr->rx_ctx_cnt), FI_EINVAL,
             "an endpoint has one context for each direction: use fi_scalable_ep for more");
   }
+  if (info.tx_attr != nullptr) tos_ = tos_for(info.tx_attr->tclass, domain.settings());
   if (info.tx_attr != nullptr) orders_ = info.tx_attr->msg_order;
   if (info.tx_attr != nullptr) transmit_.defaults = info.tx_attr->op_flags & transmit_op_flags;
   if (info.rx_attr != nullptr) receive_.defaults = info.rx_attr->op_flags & receive_op_flags;
@@ -314,7 +316,7 @@ void Endpoint::choose_port() {
 ProgressSource& Endpoint::start_engine(Bindings bindings) {
   require(static_cast<bool>(addresses_), FI_ENOAV, "the endpoint needs an address vector");
   ProgressSource& source = shared_port_ ? join_engine(shared_port_->engine().add_transmitter(bindings))
-                                        : create_engine(port_.take(), addresses_->table(), bindings);
+                                        : create_engine(port_.take(tos_), addresses_->table(), bindings);
   allow_transmit();
   return source;
 }

@@ -156,6 +156,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   bool counts_rma_;  // FI_RMA_EVENT
   bool source_errors_;
   uint64_t orders_ = 0;
+  std::optional<uint8_t> tos_;
   ProgressSource* source_ = nullptr;
   Use<Domain> domain_;
   std::array<Use<Cntr>, counter_roles.size()> counters_;

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <boost/container/static_vector.hpp>
 #include <chrono>
 #include <cstring>
@@ -17,6 +18,13 @@
 namespace pinion {
 namespace {
 
+uint8_t prefix_bits_of(const sockaddr* netmask) noexcept {
+  const Address mask = Address::from_sockaddr(netmask, sizeof(sockaddr_in6)).value_or(Address{});
+  int bits = 0;
+  for (const uint8_t byte : mask.ip) bits += std::popcount(byte);
+  return static_cast<uint8_t>(bits);
+}
+
 std::vector<Interface> read_interfaces() {
   std::vector<Interface> found;
   ifaddrs* first = nullptr;
@@ -25,7 +33,7 @@ std::vector<Interface> read_interfaces() {
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
     if (auto address = Address::from_sockaddr(entry->ifa_addr, sizeof(sockaddr_in6))) {
-      found.push_back({entry->ifa_name, *address});
+      found.push_back({entry->ifa_name, *address, prefix_bits_of(entry->ifa_netmask)});
     }
   }
   std::ranges::stable_sort(found, {}, [](const Interface& interface) {

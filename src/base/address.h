@@ -64,6 +64,7 @@ struct AddressHash {
 struct Interface {
   std::string name;
   Address address;  // port 0
+  uint8_t prefix_bits = 0;
 
   friend bool operator==(const Interface&, const Interface&) = default;
 };

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/os/system.h"
 #include "config/alias.h"
+#include "config/device_list.h"
 #include "config/settings_text.h"
 #include "observe/log.h"
 
@@ -48,6 +49,11 @@ constexpr Word<ProgressChoice> progress_words[] = {
     {"thread", ProgressChoice::thread},  {"yes", ProgressChoice::thread},
     {"auto", ProgressChoice::automatic}, {"automatic", ProgressChoice::automatic}};
 
+constexpr Word<RelaxedOrdering> relaxed_words[] = {{"yes", RelaxedOrdering::always},
+                                                   {"always", RelaxedOrdering::always},
+                                                   {"no", RelaxedOrdering::never},
+                                                   {"never", RelaxedOrdering::never}};
+
 constexpr Word<bool> switch_words[] = {{"yes", true}, {"no", false}};
 
 // Each reader returns whether it could read `text`, and changes nothing if not.
@@ -75,10 +81,11 @@ bool read_cache_limit(std::string_view text, Settings& settings) {
   return read_limit<Field, Parse>(word == "no" ? "0" : text, settings) || word == "yes";
 }
 
-bool read_tos(std::string_view text, Settings& settings) {
+template <auto Field, uint8_t Most>
+bool read_class(std::string_view text, Settings& settings) {
   const std::optional<uint64_t> value = parse_count(text);
-  if (!value || *value > UINT8_MAX) return usual_word(text) == "no";
-  settings.tos = static_cast<uint8_t>(*value);
+  if (!value || *value > Most) return usual_word(text) == "no";
+  settings.*Field = static_cast<uint8_t>(*value);
   return true;
 }
 
@@ -103,23 +110,15 @@ bool read_peer_timeout(std::string_view text, Settings& settings) {
 
 bool read_device(std::string_view text, Settings& settings) {
   const std::string word = usual_word(text);
-  if (word == "default" || word == "any") return true;
-  // A number may be meant as the place of a device in a list.
+  if (word == "default" || word == "any" || word == "all") return true;
   if (word == "yes" || parse_count(text)) return false;
   if (word == "no") {
     if (settings.link == LinkChoice::automatic) settings.link = LinkChoice::local;
     return settings.link == LinkChoice::local;
   }
-  const size_t colon = text.find(':');
-  std::string device(trimmed(text.substr(0, colon)));
-  if (device.empty() || device.size() > 63 || device.find_first_of(" ,/") != std::string::npos) return false;
-  if (colon != std::string_view::npos) {
-    const uint64_t port = parse_count(trimmed(text.substr(colon + 1))).value_or(0);
-    if (port < 1 || port > UINT8_MAX) return false;
-    device += ":" + std::to_string(port);
-  }
-  settings.device = device;
-  return true;
+  const std::optional<DeviceList> list = parse_device_list(text);
+  if (list) settings.device = text_of(*list);
+  return list.has_value();
 }
 
 bool read_trace_path(std::string_view text, Settings& settings) {
@@ -148,11 +147,24 @@ constexpr std::array knobs{
           "The link that carries traffic. auto takes shared memory for peers on this node and verbs for the "
           "rest"},
          read_word<&Settings::link, link_words>},
-    Knob{{"device", "auto, none, or a device with an optional port, such as mlx5_0 or mlx5_0:1", "auto",
-          "The RDMA port to use. auto takes the active port nearest by NUMA, and none keeps the job on one "
-          "node"},
-         read_device},
-    Knob{{"tos", "a number from 0 to 255", "the system's", "The RoCE traffic class"}, read_tos},
+    Knob{
+        {"device",
+         "auto, none, or a list of devices, ports, IP interfaces and subnets, such as mlx5_0:1,ib1, in which "
+         "^ "
+         "excludes those after it",
+         "auto",
+         "The RDMA ports to use. auto prefers InfiniBand, then the higher rate, then the lowest subnet. none "
+         "keeps the job on one node"},
+        read_device},
+    Knob{{"tos", "a number from 0 to 255", "the system's",
+          "The RoCE traffic class, which is four times the DSCP. Overrides the program's tclass"},
+         read_class<&Settings::tos, UINT8_MAX>},
+    Knob{{"service_level", "a number from 0 to 15", "the subnet manager's", "The InfiniBand service level"},
+         read_class<&Settings::service_level, 15>},
+    Knob{{"relaxed_ordering", "auto, yes or no", "auto",
+          "Whether the adapter may reorder its accesses to memory, which is faster on some processors. auto "
+          "allows it except in regions that peers may write"},
+         read_word<&Settings::relaxed_ordering, relaxed_words>},
     Knob{{"monitor", "auto, userfaultfd, memhooks, external or none", "auto",
           "How the registration cache learns that memory was unmapped; none turns caching off. Overrides "
           "FI_MR_CACHE_MONITOR"},

@@ -13,6 +13,8 @@ namespace pinion {
 enum class LinkChoice : uint8_t { automatic, verbs, local };
 // Stored in PinStats::monitor, and named there by monitor_name().
 enum class MonitorChoice : uint8_t { automatic, userfaultfd, memhooks, external, none };
+// `automatic` relaxes only memory that peers cannot write.
+enum class RelaxedOrdering : uint8_t { automatic, always, never };
 enum class MrClose : uint8_t { revoke, lazy };
 enum class MrKeys : uint8_t { provider, application };
 enum class ProgressChoice : uint8_t { automatic, manual, thread };
@@ -22,8 +24,10 @@ inline constexpr uint64_t endless_timeout_ns = uint64_t{1} << 58;
 
 struct Settings {
   LinkChoice link = LinkChoice::automatic;
-  std::string device;  // "mlx5_0" or "mlx5_0:1"; empty means the nearest active port
+  std::string device;  // as parse_device_list reads it; empty leaves the choice to Pinion
   std::optional<uint8_t> tos;
+  std::optional<uint8_t> service_level;
+  RelaxedOrdering relaxed_ordering = RelaxedOrdering::automatic;
   MonitorChoice monitor = MonitorChoice::automatic;
   std::optional<size_t> cache_max_bytes;
   std::optional<size_t> cache_max_count;

@@ -33,6 +33,9 @@ int move_to(ibv_qp_state state, rdma_cm_id& id, ibv_qp& qp, const PathSettings& 
   if (state == IBV_QPS_RTR) {
     attributes.max_dest_rd_atomic = path.reads.served;
     attributes.min_rnr_timer = path.rnr_timer;  // rdma_cm leaves it at 655 ms
+    // The side that accepts would otherwise take the class of the side that dialled.
+    if (path.tos) attributes.ah_attr.grh.traffic_class = *path.tos;
+    if (path.service_level) attributes.ah_attr.sl = *path.service_level;
   } else if (state == IBV_QPS_RTS) {
     attributes.max_rd_atomic = path.reads.issued;
     attributes.timeout = path.ack_timeout;

@@ -41,6 +41,9 @@ struct PathSettings {
   ReadDepths reads;
   uint8_t ack_timeout;  // 4.096 us times two to this power
   uint8_t rnr_timer;    // in the encoding of ibv_modify_qp(3)
+  // Without these, the path that rdma_cm found decides.
+  std::optional<uint8_t> tos{};
+  std::optional<uint8_t> service_level{};
 };
 
 // The longest timeout whose retries all fit in `timeout_ns`.
@@ -51,6 +54,9 @@ class CmChannel {
   // Throws Error.
   explicit CmChannel(std::optional<uint8_t> tos);
 
+  [[nodiscard]] std::optional<uint8_t> tos() const noexcept { return tos_; }
+  // For later dials.
+  void set_tos(uint8_t tos) noexcept { tos_ = tos; }
   [[nodiscard]] int fd() const noexcept { return channel_->fd; }
   [[nodiscard]] std::optional<CmEvent> next_event() noexcept;
   // Port 0 is replaced by a free one. Throws Error.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <new>
 #include <optional>
 
@@ -85,9 +86,10 @@ void log_close_failure(int error) noexcept {
   PINION_WARN("an RDMA resource could not be released: {}", error_text(error));
 }
 
-Device::Device(const std::string& name, uint8_t port)
+Device::Device(const std::string& name, uint8_t port, RelaxedOrdering relaxed)
     : name_(name),
       port_(port),
+      relaxed_(relaxed),
       context_(open_context(name)),
       commands_kept_(context_->cmd_fd),
       events_kept_(context_->async_fd),
@@ -96,9 +98,24 @@ Device::Device(const std::string& name, uint8_t port)
     const int error = last_errno();
     throw Error(error, fmt::format("cannot make a protection domain on {}: {}", name_, error_text(error)));
   }
+  allow_for_driver();
   read_limits();
   set_nonblocking(context_->async_fd);
   watch_ = ControlWatch(context_->async_fd, [this] { read_events(); });
+}
+
+void Device::allow_for_driver() {
+  const std::string driver = driver_in(context_->device->ibdev_path);
+  // MANA grants any inline size, and then takes an inline send for one from a region.
+  if (driver == "mana") first_inline_trial_ = inline_trials.size() - 1;
+  // With this, mlx5 drops its locks and aborts when two threads meet, as the control thread and a poll may.
+  const char* unlocked = std::getenv("MLX5_SINGLE_THREADED");  // NOLINT(concurrency-mt-unsafe)
+  if (driver.starts_with("mlx5") && unlocked != nullptr && std::string_view(unlocked) == "1") {
+    throw Error(FI_EINVAL,
+                fmt::format("MLX5_SINGLE_THREADED=1 would make the driver of {} abort this process, "
+                            "since Pinion connects on a thread of its own: unset it",
+                            name_));
+  }
 }
 
 void Device::read_limits() {
@@ -129,8 +146,11 @@ void Device::read_limits() {
 }
 
 int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) noexcept {
-  // No relaxed ordering: a read must push earlier writes into memory.
-  int flags = 0;
+  // A completion still follows the data that it reports. But the target of a write gets none, and may rely on
+  // the order in which writes land.
+  const bool relaxed = relaxed_ == RelaxedOrdering::always ||
+                       (relaxed_ == RelaxedOrdering::automatic && !allows(access, Access::remote_write));
+  int flags = relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0;
   if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
   if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
   if (allows(access, Access::remote_write)) flags |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
@@ -197,7 +217,7 @@ QueuePair Device::create_queue_pair(const QueuePairShape& shape, uint32_t key) n
     if (QpHandle handle{ibv_create_qp(pd_.get(), &attributes)}) {
       if (size_refused) first_inline_trial_.store(trial, std::memory_order_relaxed);
       return {std::move(handle),
-              shape.inline_data ? std::min(attributes.cap.max_inline_data, max_inline_bytes) : 0};
+              inline_trials[trial] != 0 ? std::min(attributes.cap.max_inline_data, max_inline_bytes) : 0};
     }
     // A shortage of memory passes, and says nothing about the next queue pair.
     size_refused = errno != ENOMEM;

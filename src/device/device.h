@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "config/settings.h"
 #include "core/control_thread.h"
 #include "device/descriptors.h"
 #include "device/handles.h"
@@ -59,7 +60,7 @@ class Device final : public Registrar {
   static constexpr uint32_t max_inline_bytes = 256;
 
   // Throws Error.
-  Device(const std::string& name, uint8_t port);
+  Device(const std::string& name, uint8_t port, RelaxedOrdering relaxed = RelaxedOrdering::automatic);
 
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
   [[nodiscard]] const DeviceLimits& capacity() const noexcept { return limits_; }
@@ -81,11 +82,13 @@ class Device final : public Registrar {
   void remove_observer(DeviceObserver& observer) noexcept;
 
  private:
+  void allow_for_driver();
   void read_limits();
   void read_events() noexcept;
 
   std::string name_;
   uint8_t port_;
+  RelaxedOrdering relaxed_;
   // Our own rather than librdmacm's, whose asynchronous events every library in the process would share.
   ContextHandle context_;
   KeptFromChildren commands_kept_;

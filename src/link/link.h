@@ -182,6 +182,8 @@ class Link {
   // Before start: says which context of a scalable endpoint this link serves. An ordinary endpoint is context
   // 0.
   virtual void set_context(uint16_t /*context*/) noexcept {}
+  // Before start: the IP traffic class of what this link sends, in place of its domain's.
+  virtual void set_tos(uint8_t /*tos*/) noexcept {}
   // Before start: where a link with rails counts for each. They outlive it.
   virtual void count_rails_in(std::span<RailStats, max_rails> /*stats*/) noexcept {}
   // Begins to accept connections. Both arguments outlive the link. Throws Error.

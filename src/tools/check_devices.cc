@@ -1,9 +1,7 @@
-// The RDMA devices as the kernel lists them. sysfs also shows those that libibverbs would hide.
+// The RDMA ports, and the network that the provider will choose.
 #include <fmt/core.h>
-#include <unistd.h>
 
-#include <cerrno>
-
+#include "network/networks.h"
 #include "tools/doctor_report.h"
 #include "tools/files.h"
 #include "tools/text.h"
@@ -11,120 +9,29 @@
 namespace pinion {
 namespace {
 
-struct Port {
-  std::string device;
-  std::string number;
-  std::string text;  // what it is if usable, else why it is not
-  std::string cure;  // empty if usable
-
-  [[nodiscard]] std::string name() const { return device + ":" + number; }
-};
-
-// sysfs writes "4: ACTIVE".
-std::string without_number(const std::string& text) {
-  const size_t colon = text.find(": ");
-  return colon == std::string::npos ? text : text.substr(colon + 2);
-}
-
-std::string device_path(const Node& node, const std::string& device) {
-  return node.root + "/sys/class/infiniband/" + device;
-}
-
-// A RoCE port names its interfaces in its GID table. An InfiniBand port's are its IPoIB interfaces.
-std::vector<std::string> interfaces_of(const Node& node, const Port& port, bool roce) {
-  const std::string device = device_path(node, port.device);
-  std::vector<std::string> names;
-  if (roce) {
-    const std::string table = fmt::format("{}/ports/{}/gid_attrs/ndevs/", device, port.number);
-    for (const std::string& index : list_directory(table)) names.push_back(read_text(table + index));
-    std::erase(names, "");
-    return names;
+std::string cure_for(const Port& port) {
+  switch (port.fault) {
+    case PortFault::transport:
+      return "Switch the adapter to RoCE if it can do both, or use another provider.";
+    case PortFault::no_subnet_manager:
+      return "Start a subnet manager, such as opensm, on one node or switch.";
+    case PortFault::down:
+      return "Check the cable and the switch port. For RoCE, bring the interface up with `ip link set`.";
+    case PortFault::no_uverbs:
+    case PortFault::no_rdma_cm:
+      return fmt::format("Run `modprobe {}` as root. Give a container `--device /dev/infiniband`.",
+                         port.fault == PortFault::no_uverbs ? "ib_uverbs" : "rdma_ucm");
+    case PortFault::forbidden:
+      return "Install rdma-core's udev rules, or run `chmod a+rw /dev/infiniband/uverbs* "
+             "/dev/infiniband/rdma_cm` as root.";
+    case PortFault::no_address:
+      if (port.interface.empty() && port.infiniband)
+        return "Run `modprobe ib_ipoib` as root, and give the new interface an address.";
+      return fmt::format("Run `ip addr add ADDRESS/PREFIX dev {0}` and `ip link set {0} up` as root.",
+                         port.interface.empty() ? "INTERFACE" : shell_word(port.interface));
+    default:
+      return {};
   }
-  for (const std::string& name : list_directory(device + "/device/net")) {
-    const auto from_zero = first_number(read_text(fmt::format("{}/device/net/{}/dev_port", device, name)));
-    if (std::to_string(from_zero.value_or(0) + 1) == port.number) names.push_back(name);
-    // A bond of IPoIB interfaces holds the address in their stead.
-    const std::string master = read_link(fmt::format("{}/device/net/{}/master", device, name));
-    if (!master.empty()) names.push_back(master.substr(master.rfind('/') + 1));
-  }
-  return names;
-}
-
-bool check_access(const Node& node, const std::string& name, const char* module, Port& port) {
-  const std::string path = "/dev/infiniband/" + name;
-  if (!name.empty() && access((node.root + path).c_str(), R_OK | W_OK) == 0) return true;
-  if (name.empty() || errno == ENOENT) {
-    port.text = fmt::format("cannot be opened: {} is missing.", name.empty() ? "its uverbs device" : path);
-    port.cure =
-        fmt::format("Run `modprobe {}` as root. Give a container `--device /dev/infiniband`.", module);
-  } else {
-    port.text = fmt::format("cannot be opened: this user may not read and write {}.", path);
-    port.cure =
-        "Install rdma-core's udev rules, or run `chmod a+rw /dev/infiniband/uverbs* "
-        "/dev/infiniband/rdma_cm` as root.";
-  }
-  return false;
-}
-
-std::string uverbs_of(const Node& node, const std::string& device) {
-  const std::string directory = node.root + "/sys/class/infiniband_verbs/";
-  for (const std::string& name : list_directory(directory)) {
-    if (read_text(directory + name + "/ibdev") == device) return name;
-  }
-  return {};
-}
-
-void find_address(const Node& node, const std::string& path, Port& port) {
-  const bool roce = read_text(path + "/link_layer") == "Ethernet";
-  const std::vector<std::string> names = interfaces_of(node, port, roce);
-  const auto found = std::ranges::find_if(node.interfaces, [&names](const Interface& interface) {
-    return std::ranges::count(names, interface.name.substr(0, interface.name.find(':'))) > 0;
-  });
-  if (found != node.interfaces.end()) {
-    const std::string rate = read_text(path + "/rate");
-    port.text = fmt::format("is active: {}, {}, {} on {}.", roce ? "RoCE" : "InfiniBand",
-                            rate.substr(0, rate.find(" (")), found->address.ip_text(), found->name);
-    if (found->address.is_link_local())
-      port.text += " That address is link-local, and cannot cross a router.";
-    return;
-  }
-  port.text = "is active but has no IP address, which Pinion needs to connect.";
-  port.cure = names.empty() && !roce
-                  ? "Run `modprobe ib_ipoib` as root, and give the new interface an address."
-                  : fmt::format("Run `ip addr add ADDRESS/PREFIX dev {0}` and `ip link set {0} up` as root.",
-                                names.empty() ? "INTERFACE" : shell_word(names.front()));
-}
-
-Port examine(const Node& node, const std::string& device, const std::string& number) {
-  Port port{device, number};
-  const std::string path = fmt::format("{}/ports/{}", device_path(node, device), number);
-  const std::string type = without_number(read_text(device_path(node, device) + "/node_type"));
-  const std::string state = without_number(read_text(path + "/state"));
-  if (type != "CA") {
-    port.text =
-        fmt::format("is {}, which Pinion does not support.", type == "RNIC" ? "iWARP" : "of type " + type);
-    port.cure = "Switch the adapter to RoCE if it can do both, or use another provider.";
-  } else if (state == "INIT" || state == "ARMED") {
-    port.text = fmt::format("is in state {}: it has a link, but no subnet manager has set it up.", state);
-    port.cure = "Start a subnet manager, such as opensm, on one node or switch.";
-  } else if (!state.starts_with("ACTIVE")) {
-    port.text = fmt::format("is down (physical state {}).", without_number(read_text(path + "/phys_state")));
-    port.cure = "Check the cable and the switch port. For RoCE, bring the interface up with `ip link set`.";
-  } else if (check_access(node, uverbs_of(node, device), "ib_uverbs", port) &&
-             check_access(node, "rdma_cm", "rdma_ucm", port)) {
-    find_address(node, path, port);
-  }
-  return port;
-}
-
-std::vector<Port> examine_all(const Node& node) {
-  std::vector<Port> ports;
-  for (const std::string& device : list_directory(device_path(node, ""))) {
-    for (const std::string& number : list_directory(device_path(node, device) + "/ports")) {
-      ports.push_back(examine(node, device, number));
-    }
-  }
-  return ports;
 }
 
 void report_no_device(const Settings& settings, DoctorReport& report) {
@@ -137,6 +44,100 @@ void report_no_device(const Settings& settings, DoctorReport& report) {
   }
 }
 
+void report_ports(const NetworkChoice& choice, DoctorReport& report) {
+  for (const Network& network : choice.networks) {
+    for (const Port& port : network.rails) {
+      const Interface& first = port.interfaces.front();
+      report.ports.push_back(port.name());
+      report.add(Severity::ok, "device",
+                 fmt::format("{} is active: {}, {}, {} on {}.{}", port.name(), port.kind(), port.rate_text(),
+                             first.address.ip_text(), first.name,
+                             first.address.is_link_local()
+                                 ? " That address is link-local, and cannot cross a router."
+                                 : ""));
+    }
+  }
+  for (const Port& port : choice.unusable) {
+    const std::string text = port.name() + " " + port.problem + ".";
+    if (choice.networks.empty() || choice.named) {
+      report.add(choice.networks.empty() ? Severity::problem : Severity::warning, "device", text,
+                 cure_for(port));
+    } else {
+      report.add(Severity::note, "device", text);  // spare ports are often left unplugged
+    }
+  }
+}
+
+void report_unknown_names(const std::vector<Port>& ports, const NetworkChoice& choice, DoctorReport& report) {
+  std::vector<std::string> names;
+  for (const Port& port : ports) names.push_back(port.name());
+  for (const std::string& name : choice.unknown_names) {
+    report.add(choice.networks.empty() ? Severity::problem : Severity::warning, "device",
+               fmt::format("FI_PINION_DEVICE={} does not exist.", name),
+               names.empty() ? "Unset it: this node has no RDMA device."
+                             : "Unset it, or name one of: " + joined(names));
+  }
+}
+
+void report_network(const NetworkChoice& choice, DoctorReport& report) {
+  const Network& chosen = choice.networks.front();
+  const Port& home = chosen.rails.front();
+  report.add(Severity::ok, "network",
+             fmt::format("Jobs use {}, since {}. Its {}{}.", chosen.subnet_text(), chosen.reason,
+                         chosen.rails.size() == 1 ? "only rail is " : "rails, best first from this CPU, are ",
+                         chosen.rails_text()));
+  if (const std::optional<std::string> faster = choice.faster_port_than(chosen))
+    report.add(Severity::warning, "network", *faster + ".", "Name the ports to use in FI_PINION_DEVICE.");
+  std::vector<std::string> alike;
+  for (const Network& other : choice.networks) {
+    for (const Port& port : other.rails) {
+      if (port.infiniband == home.infiniband && port.bits_per_second == home.bits_per_second &&
+          !other.subnet.address.is_link_local()) {
+        alike.push_back(port.name());
+      }
+    }
+  }
+  if (alike.size() > chosen.rails.size()) {
+    report.add(
+        Severity::note, "network", "Ports that are as fast stay idle, because they are on other subnets.",
+        "If every node has them, make them rails: export FI_PINION_DEVICE=" + shell_word(joined(alike, ",")));
+  }
+}
+
+// The kernel takes the greater of an interface's value and that of all.
+uint64_t ipv4_setting(const Node& node, const std::string& interface, const char* name) {
+  const auto read = [&](const std::string& scope) {
+    return first_number(read_text(fmt::format("{}/proc/sys/net/ipv4/conf/{}/{}", node.root, scope, name)))
+        .value_or(0);
+  };
+  return std::max(read("all"), read(interface));
+}
+
+// By default any interface answers ARP for any address of the node, and so draws another port's connections.
+void check_arp(const Node& node, const Network& network, DoctorReport& report) {
+  std::vector<std::string> careless;
+  bool share_subnet = false;
+  for (const Port& port : network.rails) {
+    const Interface& own = port.interfaces.front();
+    const std::string name = without_label(own.name);
+    const uint64_t ignore = ipv4_setting(node, name, "arp_ignore");
+    if (own.address.family != AF_INET || ignore == 1 || ignore == 2 ||
+        ipv4_setting(node, name, "arp_filter") != 0)
+      continue;
+    careless.push_back(name);
+    share_subnet = share_subnet || std::ranges::any_of(network.rails, [&](const Port& other) {
+                     return &other != &port && subnet_of(own).contains(other.interfaces.front().address);
+                   });
+  }
+  if (network.rails.size() < 2 || careless.empty()) return;
+  report.add(
+      share_subnet ? Severity::warning : Severity::note, "network",
+      fmt::format("arp_ignore lets {} answer for the addresses of other rails. {}, a connection can reach "
+                  "the wrong port and be refused.",
+                  joined(careless), share_subnet ? "Since they share a subnet" : "If they share a switch"),
+      "Run `sysctl -w net.ipv4.conf.all.arp_ignore=2` as root.");
+}
+
 }  // namespace
 
 void check_devices(const Node& node, const Settings& settings, DoctorReport& report) {
@@ -144,34 +145,20 @@ void check_devices(const Node& node, const Settings& settings, DoctorReport& rep
     report.add(Severity::note, "device", "FI_PINION_LINK=local: no RDMA device is used, nor any other node.");
     return;
   }
-  std::vector<Port> ports = examine_all(node);
-  std::vector<std::string> names;
-  for (const Port& port : ports) names.push_back(port.name());
-  if (!settings.device.empty()) {
-    std::erase_if(ports, [&](const Port& port) {
-      return settings.device != port.device && settings.device != port.name();
-    });
-  }
-  if (ports.empty() && !settings.device.empty()) {
-    report.add(Severity::problem, "device",
-               fmt::format("FI_PINION_DEVICE={} does not exist.", settings.device),
-               names.empty() ? "Unset it: this node has no RDMA device."
-                             : "Unset it, or name one of: " + joined(names));
-  } else if (ports.empty()) {
+  const std::vector<Port> ports = discover_ports(node.root, node.interfaces, current_numa_node());
+  const NetworkChoice choice = choose_networks(ports, settings.device);
+  report_unknown_names(ports, choice, report);
+  report_ports(choice, report);
+  if (!choice.networks.empty()) {
+    report_network(choice, report);
+    check_arp(node, choice.networks.front(), report);
+  } else if (ports.empty() && !choice.named) {
     report_no_device(settings, report);
-  }
-  for (const Port& port : ports) {
-    if (port.cure.empty()) report.ports.push_back(port.name());
-  }
-  for (const Port& port : ports) {
-    const std::string text = port.name() + " " + port.text;
-    if (port.cure.empty()) {
-      report.add(Severity::ok, "device", text);
-    } else if (report.ports.empty()) {
-      report.add(Severity::problem, "device", text, port.cure);
-    } else {
-      report.add(Severity::note, "device", text);  // spare ports are often left unplugged
-    }
+  } else if (choice.unusable.empty() && choice.unknown_names.empty()) {
+    report.add(choice.named || settings.link == LinkChoice::verbs ? Severity::problem : Severity::note,
+               "device",
+               fmt::format("FI_PINION_DEVICE={} excludes every port, so no other node can be reached.",
+                           settings.device));
   }
 }
 

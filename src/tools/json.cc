@@ -6,6 +6,7 @@
 
 #include "tools/doctor_report.h"
 #include "tools/stat_gauges.h"
+#include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 #include "tools/trace_report.h"
 
@@ -82,6 +83,9 @@ Json endpoint_json(const Snapshot& snapshot, const EndpointStats& endpoint) {
   json["pools"] = {{"unexpected", pool_json(endpoint.unexpected_pool)},
                    {"request", pool_json(endpoint.request_pool)}};
   json["links"] = links_json(endpoint);
+  json["rails"] = array_json(listed_rails(endpoint), [](const RailStats& rail) {
+    return fields_json(rail_counters, rail, {{"name", rail_name(rail)}, {"state", rail_state(rail)}});
+  });
   json["peers"] =
       array_json(listed_peers(endpoint), [&](const PeerStats& peer) { return peer_json(snapshot, peer); });
   return json;

@@ -5,6 +5,7 @@
 
 #include "tools/json.h"
 #include "tools/stat_gauges.h"
+#include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 
 namespace pinion {
@@ -66,11 +67,23 @@ void add_pool(Exposition& out, const std::string& labels, const PoolStats& pool)
   out.gauge("pool_peak_bytes", "The most memory that the pool has held", labels, pool.peak_bytes.get());
 }
 
+void add_rails(Exposition& out, const std::string& labels, const EndpointStats& endpoint) {
+  for (const RailStats& rail : listed_rails(endpoint)) {
+    const std::string of_rail =
+        with(with(labels, "rail", std::to_string(&rail - endpoint.rail)), "port", rail_name(rail));
+    out.gauge("rail_state", "1 for the state that the rail is in", with(of_rail, "state", rail_state(rail)),
+              1);
+    for (const auto& field : rail_counters)
+      out.counter(std::string("rail_") + field.name, field.help, of_rail, rail.*field.member);
+  }
+}
+
 void add_endpoint(Exposition& out, const Snapshot& snapshot, const std::string& labels,
                   const EndpointStats& endpoint) {
   out.gauges("", endpoint_gauges, labels, endpoint);
   out.seconds("unpolled", "Time since the endpoint was polled", labels,
               snapshot.ns_since(endpoint.polled_ns));
+  add_rails(out, labels, endpoint);
   add_pool(out, with(labels, "pool", "unexpected"), endpoint.unexpected_pool);
   add_pool(out, with(labels, "pool", "request"), endpoint.request_pool);
   for (size_t kind = 0; kind < request_kind_count; ++kind) {

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include "observe/stats_fields.h"
+#include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 
 namespace pinion {
@@ -57,6 +58,15 @@ std::string links_text(const EndpointStats& endpoint, const Style& style) {
   return rows.size() > 1 ? "\n" + table_text("lrrrrrrr", rows, style) : "";
 }
 
+std::string rails_text(const EndpointStats& endpoint, const Style& style) {
+  std::vector<Row> rows{{"RAIL", "STATE", "BYTES", "BREAKS", "RESUMED"}};
+  for (const RailStats& rail : listed_rails(endpoint)) {
+    rows.push_back({printable(rail_name(rail)), rail_state(rail), bytes_text(rail.bytes.get()),
+                    count_text(rail.breaks.get()), count_text(rail.resumptions.get())});
+  }
+  return rows.size() > 1 ? "\n" + table_text("llrrr", rows, style) : "";
+}
+
 Row pool_row(const char* name, const PoolStats& pool) {
   return {name, bytes_text(pool.in_use_bytes.get()), bytes_text(pooled_bytes(pool)),
           bytes_text(pool.peak_bytes.get())};
@@ -101,7 +111,7 @@ std::string endpoint_text(const Snapshot& snapshot, const EndpointStats& endpoin
          line("requests",
               fmt::format("{}, {} leaked", breakdown<RequestKind>(endpoint.live_requests, " live"),
                           count_text(endpoint.orphaned_requests.get()))) +
-         links_text(endpoint, style) + "\n" +
+         links_text(endpoint, style) + rails_text(endpoint, style) + "\n" +
          table_text("lrrr",
                     {{"POOL", "IN USE", "POOLED", "PEAK"},
                      pool_row("unexpected", endpoint.unexpected_pool),

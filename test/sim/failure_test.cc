@@ -196,15 +196,6 @@ SCENARIO(ReceiverNotReady, CostsMillisecondsAtMost) {
 
 SCENARIO(WrongGid, TheRoutableAddressIsChosenOverTheLinkLocalOne) {
   Node& home = cluster.world.add_home_node(mlx5_like);
-  {
-    const RunAs process(cluster.world.spawn(home));
-    const std::vector<Adapter> adapters = list_adapters(cluster.settings);
-    ASSERT_EQ(adapters.size(), 1U);
-    EXPECT_EQ(adapters[0].addresses, (std::vector{home.ip, home.link_local()}));
-    Settings overridden = cluster.settings;
-    overridden.device = std::string(device_name) + ":2";
-    EXPECT_THROW(list_adapters(overridden), Error);
-  }
   // Packets from GID 0 reach no other node, on the queue pair for RMA as little as on the first.
   Seat& near = cluster.add(home);
   Seat& far = cluster.add();

@@ -10,7 +10,7 @@
 #include "tools/doctor_report.h"
 #include "tools/files.h"
 #include "tools/text.h"
-#include "unit/base/scratch.h"
+#include "unit/device/made_up_node.h"
 
 namespace pinion::test {
 namespace {
@@ -155,12 +155,7 @@ TEST(Doctor, BriefIsOneLineForEachHost) {
 class DoctorChecks : public testing::Test {
  protected:
   DoctorChecks() {
-    add_port("1", "4: ACTIVE");
-    write_device("node_type", "1: CA");
-    write_device("device/net/ib0/dev_port", "0");
-    scratch_.write("sys/class/infiniband_verbs/uverbs0/ibdev", "mlx5_0\n");
-    scratch_.write("dev/infiniband/uverbs0", "");
-    scratch_.write("dev/infiniband/rdma_cm", "");
+    scratch_.add_infiniband("mlx5_0", 100, "ib0", "192.0.2.1/24");
     scratch_.write("proc/meminfo", "MemTotal:       67108864 kB\n");
   }
 
@@ -177,7 +172,7 @@ class DoctorChecks : public testing::Test {
 
   std::string outcome_of(const std::function<void(const Node&, DoctorReport&)>& check) {
     DoctorReport report;
-    check(node_, report);
+    check({scratch_.root(), scratch_.interfaces}, report);
     return findings_text(report.findings, {});
   }
 
@@ -191,8 +186,7 @@ class DoctorChecks : public testing::Test {
     return outcome_of(check_translation_table);
   }
 
-  Scratch scratch_;
-  Node node_{scratch_.root(), {{"ib0", {.ip = {192, 0, 2, 1}, .family = AF_INET}}}};
+  MadeUpNode scratch_;
 };
 
 TEST_F(DoctorChecks, ASparePortMayBeDownUnlessItIsTheOneNamed) {
@@ -204,18 +198,41 @@ TEST_F(DoctorChecks, ASparePortMayBeDownUnlessItIsTheOneNamed) {
   EXPECT_TRUE(says(devices({.device = "mlx5_1"}), {"PROBLEM", "name one of: mlx5_0:1, mlx5_0:2"}));
 }
 
+TEST_F(DoctorChecks, SaysWhichNetworkIsChosenAndWhy) {
+  scratch_.add_roce("mlx5_1", 200, "eth0", "10.0.0.1/24");
+  scratch_.add_infiniband("mlx5_2", 100, "ib1", "198.51.100.1/24");
+  EXPECT_TRUE(
+      says(devices(), {"Jobs use 192.0.2.0/24", "lowest subnet", "only rail is mlx5_0:1",
+                       "mlx5_1:1 (RoCE, 200 Gb/sec) is faster", "FI_PINION_DEVICE=mlx5_0:1,mlx5_2:1"}));
+  EXPECT_TRUE(
+      says(devices({.device = "eth0,mlx9"}), {"Jobs use 10.0.0.0/24", "names it", "mlx9 does not exist"}));
+  EXPECT_TRUE(omits(devices({.device = "eth0,mlx9"}), "PROBLEM"));
+  EXPECT_TRUE(
+      says(devices({.link = LinkChoice::verbs, .device = "^mlx5_*"}), {"PROBLEM", "excludes every port"}));
+}
+
+TEST_F(DoctorChecks, RailsOfOneSubnetNeedArpIgnore) {
+  EXPECT_TRUE(omits(devices(), "arp_ignore"));
+  scratch_.add_infiniband("mlx5_1", 100, "ib1", "192.0.2.2/24");
+  EXPECT_TRUE(says(devices(), {"warning", "arp_ignore lets ib0, ib1 answer", "conf.all.arp_ignore=2"}));
+  scratch_.write("proc/sys/net/ipv4/conf/ib0/arp_ignore", "1\n");
+  EXPECT_TRUE(says(devices(), {"arp_ignore lets ib1 answer"}));
+  scratch_.write("proc/sys/net/ipv4/conf/all/arp_ignore", "2\n");
+  EXPECT_TRUE(omits(devices(), "arp_ignore"));
+}
+
 TEST_F(DoctorChecks, APortWithoutASubnetManager) {
   add_port("1", "2: INIT");
   EXPECT_TRUE(says(devices(), {"PROBLEM", "opensm"}));
 }
 
 TEST_F(DoctorChecks, APortWithoutAnAddress) {
-  node_.interfaces[0].name = "eth0";
+  scratch_.interfaces[0].name = "eth0";
   EXPECT_TRUE(says(devices(), {"PROBLEM", "no IP address", "dev ib0"}));
   scratch_.remove("sys/class/infiniband/mlx5_0/device");
   EXPECT_TRUE(says(devices(), {"PROBLEM", "modprobe ib_ipoib"}));
   write_device("ports/1/link_layer", "Ethernet");
-  write_device("ports/1/gid_attrs/ndevs/3", "eth0");
+  write_device("ports/1/gids/3", "0000:0000:0000:0000:0000:ffff:c000:0201");
   EXPECT_TRUE(says(devices(), {"ok", "RoCE", "192.0.2.1 on eth0"}));
 }
 

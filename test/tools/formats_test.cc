@@ -51,6 +51,30 @@ TEST(Json, StatHasTheCountersAndKeepsNamesAsText) {
   EXPECT_EQ(process["findings"].at(0)["topic"], "memory");
 }
 
+TEST(Rails, AreInEveryReportAndTheirNamesStayText) {
+  const Subject subject([] {
+    static const StatsSlot<EndpointStats> endpoint;
+    std::string_view("mlx5_0:1").copy(endpoint->rail[0].name.data(), 8);
+    endpoint->rail[0].state.set(static_cast<uint64_t>(RailState::broken));
+    endpoint->rail[0].bytes.add(4096);
+    endpoint->rail[0].breaks.add(3);
+    endpoint->rail[1].name.fill('"');
+    endpoint->rail[1].state.set(99);
+  });
+  const Json rails =
+      Json::parse(run_pinion({"stat", subject.id(), "--json"}).out)["processes"][0]["endpoints"][0]["rails"];
+  ASSERT_EQ(rails.size(), 2U);
+  EXPECT_EQ(rails[0].dump(),
+            R"({"breaks":3,"bytes":4096,"name":"mlx5_0:1","resumptions":0,"state":"broken"})");
+  EXPECT_EQ(rails[1]["name"], std::string(RailStats{}.name.size(), '"'));
+  EXPECT_EQ(rails[1]["state"], "unknown");
+  EXPECT_TRUE(says(run_pinion({"stat", subject.id()}).out, {"RAIL", "mlx5_0:1", "broken", "4 KiB"}));
+  const std::string metrics = run_pinion({"stat", subject.id(), "--prometheus"}).out;
+  EXPECT_PRED2(contains, metrics, R"(rail="0",port="mlx5_0:1",state="broken"} 1)");
+  EXPECT_PRED2(contains, metrics, R"(rail="0",port="mlx5_0:1"} 3)");
+  EXPECT_PRED2(contains, metrics, R"(rail="1",port="\"\")");
+}
+
 TEST(Json, TraceKeepsItsPathAsText) {
   const Scratch scratch;
   const Json report =

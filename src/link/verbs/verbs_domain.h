@@ -22,10 +22,6 @@ struct Adapter {
   bool near = true;                // no farther from this thread's memory than any other rail
 };
 
-// The usable ports that `settings` allow, nearest by NUMA first; empty on a machine without any. Throws
-// Error if FI_PINION_DEVICE names one that is missing or unusable.
-std::vector<Adapter> list_adapters(const Settings& settings);
-
 // A protection domain and a registration cache for each rail. It outlives its links.
 class VerbsDomain {
  public:

@@ -25,6 +25,7 @@ class VerbsLink final : public Link {
   void flush() noexcept override;
   void request_rma_notices() noexcept override { features_ |= counts_rma; }
   void set_context(uint16_t context) noexcept override { endpoint_context_ = context; }
+  void set_tos(uint8_t tos) noexcept override { connector_.set_tos(tos); }
   void count_rails_in(std::span<RailStats, max_rails> stats) noexcept override { rail_stats_ = stats; }
   void start(LinkListener& listener, TrafficStats& stats) override;
   [[nodiscard]] Channel* connect(const Address& address) override;

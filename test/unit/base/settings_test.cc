@@ -68,6 +68,9 @@ TEST(Settings, WordsTimesAndDevicesAreToo) {
   EXPECT_FALSE(read("RAILS", "auto").rails);
   EXPECT_TRUE(read("REPEAT_WRITES", "on").repeat_writes);
   EXPECT_EQ(read("TOS", "0x6a").tos, 106);
+  EXPECT_EQ(read("DEVICE", "all").device, "");
+  EXPECT_EQ(read("SERVICE_LEVEL", "15").service_level, 15);
+  EXPECT_EQ(read("RELAXED_ORDERING", "On").relaxed_ordering, RelaxedOrdering::always);
   EXPECT_EQ(read("TRACE", "/tmp/My Trace.%p").trace_path, "/tmp/My Trace.%p");
 }
 
@@ -142,6 +145,7 @@ TEST(Settings, AnUnreadableValueIsRefusedWithNameValueAndForms) {
                                                       {"FI_PINION_RAILS", "0", "from 1 up"},
                                                       {"FI_PINION_UNEXPECTED_MAX", "off", "unlimited"},
                                                       {"FI_PINION_DEVICE", "0", "mlx5_0"},
+                                                      {"FI_PINION_SERVICE_LEVEL", "16", "0 to 15"},
                                                       {"FI_PINION_MONITOR", "magic", "userfaultfd"},
                                                       {"FI_PINION_STATS", "yes|y", "yes or no"},
                                                       {"FI_PINION_DEVICE", "mlx5_0:one", "mlx5_0:1"}};

@@ -7,23 +7,28 @@
 #include "base/os/system.h"
 #include "device/cm.h"
 #include "device/ports.h"
+#include "made_up_node.h"
 #include "mock_verbs.h"
 #include "observe/log.h"
 
 namespace pinion::test {
 namespace {
 
-using Ports = MockVerbs;
 using Adapter = MockVerbs;
 
-Address ipv4(uint8_t first, uint8_t second) { return {.ip = {first, second, 0, 1}, .family = AF_INET}; }
+class Ports : public MockVerbs {
+ protected:
+  Ports() {
+    node.add_infiniband("mock0", 100, "ib0", "10.0.0.1/24");
+    node.path("sys/class/infiniband/mock0").copy(device.ibdev_path, sizeof device.ibdev_path - 1);
+  }
+  [[nodiscard]] size_t count_networks(const Settings& settings = {}) const {
+    return usable_networks(discover_ports(node.root(), node.interfaces, 0), settings).networks.size();
+  }
+  [[nodiscard]] std::string refusal_of(const std::string& setting) const;
 
-std::vector<std::string> chosen(const std::vector<Port>& ports, const std::string& wanted) {
-  std::vector<std::string> names;
-  for (const Port& port : choose_ports(ports, wanted))
-    names.push_back(port.device + ":" + std::to_string(port.number));
-  return names;
-}
+  MadeUpNode node;
+};
 
 std::string error_from(const std::function<void()>& call) {
   try {
@@ -36,44 +41,58 @@ std::string error_from(const std::function<void()>& call) {
 
 #define EXPECT_SAYS(text, part) EXPECT_PRED_FORMAT2(testing::IsSubstring, part, text)
 
+std::string Ports::refusal_of(const std::string& setting) const {
+  return error_from([&] { std::ignore = count_networks({.device = setting}); });
+}
+
 TEST_F(Ports, IwarpIsRefusedWithAMessage) {
   device.transport_type = IBV_TRANSPORT_IWARP;
-  EXPECT_SAYS(error_from([] { choose_ports(discover_ports(), "mock0"); }), "iWARP is not supported");
+  node.set("mock0", "node_type", "4: RNIC");
+  EXPECT_SAYS(refusal_of("mock0"), "iWARP, which Pinion does not support");
   EXPECT_SAYS(error_from([] { Device("mock0", 1); }), "iWARP is not supported");
 }
 
-TEST_F(Ports, EachUnusablePortSaysWhy) {
-  EXPECT_SAYS(discover_ports().at(0).problem, "rdma_ucm");
-  port.state = IBV_PORT_DOWN;
-  EXPECT_SAYS(discover_ports().at(0).problem, "not active");
+TEST_F(Ports, NamingNoUsablePortSaysWhatThereIs) {
+  node.add_infiniband("other", 100, "ib1", "10.0.0.2/24");
+  for (const char* wanted : {"mock", "mock0:3", "other"}) {
+    EXPECT_SAYS(refusal_of(wanted), std::string("FI_PINION_DEVICE=") + wanted);
+    EXPECT_SAYS(refusal_of(wanted), "mock0:1 is active on ib0; other:1 has no driver");
+  }
+  EXPECT_EQ(refusal_of("other,mock0"), "no error");
+  EXPECT_EQ(refusal_of("^mock0"), "no error");
+}
+
+TEST_F(Ports, ChoosingOpensNone) {
   open_error = EACCES;
-  EXPECT_SAYS(discover_ports().at(0).problem, "/dev/infiniband");
+  EXPECT_EQ(count_networks(), 1U);
+  EXPECT_SAYS(error_from([] { Device("mock0", 1); }), "FI_PINION_DEVICE=^mock0");
 }
 
 TEST_F(Ports, UnusablePortsAreWorthAWarningOnlyIfOneIsRequired) {
-  port.state = IBV_PORT_DOWN;
+  node.set("mock0", "ports/1/state", "1: DOWN");
   const uint64_t before = warning_count();
-  EXPECT_TRUE(choose_ports(discover_ports(), "").empty());
+  EXPECT_EQ(count_networks(), 0U);
   EXPECT_EQ(warning_count(), before);
-  EXPECT_TRUE(choose_ports(discover_ports(), "", true).empty());
+  EXPECT_EQ(count_networks({.link = LinkChoice::verbs}), 0U);
   EXPECT_EQ(warning_count(), before + 1);
 }
 
-TEST_F(Ports, RoutableComesBeforeNearAndNamesAreExact) {
-  const std::vector<Port> ports{{"link_local", 1, {ipv4(169, 254)}, "", true},
-                                {"far", 1, {ipv4(10, 1)}, "", false},
-                                {"down", 1, {ipv4(10, 2)}, "it is down", true},
-                                {"near", 1, {ipv4(10, 3)}, "", true},
-                                {"near", 2, {ipv4(10, 4)}, "", true}};
-  using Names = std::vector<std::string>;
-  EXPECT_EQ(chosen(ports, ""), (Names{"near:1", "near:2", "far:1", "link_local:1"}));
-  EXPECT_EQ(chosen(ports, "far"), Names{"far:1"});
-  EXPECT_EQ(chosen(ports, "near:2"), Names{"near:2"});
-  for (const char* wanted : {"nea", "near:3", "down"}) {
-    const std::string text = error_from([&] { choose_ports(ports, wanted); });
-    EXPECT_SAYS(text, std::string("FI_PINION_DEVICE=") + wanted);
-    EXPECT_SAYS(text, "down:1 is unusable, as it is down; near:1");
-  }
+TEST_F(Ports, ManaGetsNoInlineSends) {
+  node.set_driver("mock0", "mana");
+  EXPECT_EQ(Device("mock0", 1).create_queue_pair({.inline_data = true}, 1).inline_bytes, 0U);
+}
+
+TEST_F(Ports, Mlx5WithoutItsLocksIsRefused) {
+  const auto open_with = [](const char* value) {
+    setenv("MLX5_SINGLE_THREADED", value, 1);
+    std::string error = error_from([] { Device("mock0", 1); });
+    unsetenv("MLX5_SINGLE_THREADED");
+    return error;
+  };
+  EXPECT_EQ(open_with("1"), "no error");
+  node.set_driver("mock0", "mlx5_core");
+  EXPECT_SAYS(open_with("1"), "MLX5_SINGLE_THREADED=1");
+  EXPECT_EQ(open_with("0"), "no error");
 }
 
 TEST_F(Adapter, LimitsComeFromTheDevice) {
@@ -99,7 +118,7 @@ TEST_F(Adapter, ASharedQueueNeedsBothKernelAndDriver) {
 }
 
 TEST_F(Adapter, PinsWithExactlyTheRightsAskedFor) {
-  Device adapter("mock0", 1);
+  Device adapter("mock0", 1, RelaxedOrdering::never);
   char byte = 0;
   MemoryKeys keys;
   for (const Access access : {Access::local_read, Access::remote_read, Access::remote_write}) {
@@ -111,6 +130,20 @@ TEST_F(Adapter, PinsWithExactlyTheRightsAskedFor) {
             (std::vector{0, int{IBV_ACCESS_REMOTE_READ}, IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE}));
   pin_error = EFAULT;
   EXPECT_EQ(adapter.pin(&byte, 1, Access::local_write, keys), EFAULT);
+}
+
+TEST_F(Adapter, OrderingIsRelaxedWherePeersWriteOnlyOnRequest) {
+  const auto relaxes = [this](RelaxedOrdering setting, Access access) {
+    Device adapter("mock0", 1, setting);
+    char byte = 0;
+    MemoryKeys keys;
+    EXPECT_EQ(adapter.pin(&byte, 1, access, keys), 0);
+    adapter.unpin(keys);
+    return (pinned_access.back() & IBV_ACCESS_RELAXED_ORDERING) != 0;
+  };
+  EXPECT_TRUE(relaxes(RelaxedOrdering::automatic, Access::local_write | Access::remote_read));
+  EXPECT_FALSE(relaxes(RelaxedOrdering::automatic, Access::local_write | Access::remote_write));
+  EXPECT_TRUE(relaxes(RelaxedOrdering::always, Access::remote_write));
 }
 
 TEST_F(Adapter, InlineSizeIsFoundByTrialOnce) {
@@ -137,10 +170,13 @@ TEST_F(Adapter, AShortageOfMemoryDoesNotShrinkLaterQueuePairs) {
 TEST_F(Adapter, QueuePairsGetOurTimersAndTheAgreedReadDepths) {
   rdma_cm_id id{};
   ibv_qp qp{};
-  ASSERT_EQ(send_confirmation(id, qp, {{.issued = 3, .served = 5}, ack_timeout_for(5 * second_ns), 12}), 0);
+  ASSERT_EQ(
+      send_confirmation(id, qp, {{.issued = 3, .served = 5}, ack_timeout_for(5 * second_ns), 12, 104, 3}), 0);
   ASSERT_EQ(transitions.size(), 3U);
   EXPECT_EQ(transitions[1].qp_state, IBV_QPS_RTR);
   EXPECT_EQ(transitions[1].min_rnr_timer, 12);
+  EXPECT_EQ(transitions[1].ah_attr.grh.traffic_class, 104);
+  EXPECT_EQ(transitions[1].ah_attr.sl, 3);
   EXPECT_EQ(transitions[1].max_dest_rd_atomic, 5);
   EXPECT_EQ(transitions[2].max_rd_atomic, 3);
   EXPECT_EQ(transitions[2].rnr_retry, 7);

@@ -159,7 +159,6 @@ void __wrap_ibv_ack_async_event(ibv_async_event* /*event*/) {
   --mock->unacknowledged;
 }
 
-rdma_event_channel* __wrap_rdma_create_event_channel() { return make(rdma_event_channel{}, ENODEV); }
 int __wrap_rdma_init_qp_attr(rdma_cm_id* /*id*/, ibv_qp_attr* attributes, int* mask) {
   attributes->min_rnr_timer = 0;
   attributes->timeout = 22;

@@ -20,7 +20,9 @@ constexpr size_t queue_pair_bytes = size_t{32} << 10;
 }  // namespace
 
 Connector::Connector(Address& name, const Settings& settings)
-    : peer_timeout_ns_(settings.peer_timeout_ns), channel_(settings.tos) {
+    : peer_timeout_ns_(settings.peer_timeout_ns),
+      service_level_(settings.service_level),
+      channel_(settings.tos) {
   listeners_.reserve(max_rails);
   listeners_.push_back(channel_.listen(name));
   hello_.name = name;
@@ -291,7 +293,8 @@ PathSettings Connector::agree_path(Connection& connection, ReadDepths offered) c
   connection.reads = {std::min(offered.issued, limits.reads_issued),
                       std::min(offered.served, limits.reads_served)};
   return {connection.reads, ack_timeout_for(adapter_retries_ns),
-          connection.rail->sizing.shared_receives ? rnr_timer_shared : rnr_timer_unshared};
+          connection.rail->sizing.shared_receives ? rnr_timer_shared : rnr_timer_unshared, channel_.tos(),
+          service_level_};
 }
 
 }  // namespace pinion::verbs

@@ -25,6 +25,7 @@ class Connector final : public RailObserver {
 
   // Before start, and the home rail first. Any other listens on a port that this chooses. Throws Error.
   void add_rail(Rail& rail);
+  void set_tos(uint8_t tos) noexcept { channel_.set_tos(tos); }  // before start
   // Begins to answer requests. `on_redial` runs on any thread, when a peer waits for this endpoint to poll so
   // that their session can resume. Throws Error.
   void start(uint16_t context, uint8_t features, std::function<void()> on_redial);
@@ -110,6 +111,7 @@ class Connector final : public RailObserver {
   Connection* accept(CmIdHandle& id, const CmEvent& event, const Hello& hello, const Connection* first);
 
   const uint64_t peer_timeout_ns_;
+  const std::optional<uint8_t> service_level_;
   Hello hello_;  // what all our handshakes have in common
   Routes routes_;
   std::function<void()> on_redial_;

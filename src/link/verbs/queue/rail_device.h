@@ -11,7 +11,7 @@ namespace pinion::verbs {
 struct RailDevice {
   // Throws Error.
   RailDevice(const Adapter& port, const Settings& settings)
-      : adapter(port), device(port.device, port.port), cache(device, settings) {}
+      : adapter(port), device(port.device, port.port, settings.relaxed_ordering), cache(device, settings) {}
 
   const Adapter adapter;
   const std::string label = adapter.device + ":" + std::to_string(adapter.port);
