@@ -139,6 +139,7 @@ void Device::read_limits() {
       .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size),
                   !kernel_copies_pinned_pages()},
   };
+  share_.set_adapter_limit(at_least(1, device.max_qp));
   // The kernel may report a shared receive queue that an older user-space driver lacks.
   if (limits_.shared_receives != 0 && !create_srq(1, nullptr) && (errno == EOPNOTSUPP || errno == ENOSYS)) {
     limits_.shared_receives = 0;
@@ -217,11 +218,13 @@ QueuePair Device::create_queue_pair(const QueuePairShape& shape, uint32_t key) n
     if (QpHandle handle{ibv_create_qp(pd_.get(), &attributes)}) {
       if (size_refused) first_inline_trial_.store(trial, std::memory_order_relaxed);
       return {std::move(handle),
-              inline_trials[trial] != 0 ? std::min(attributes.cap.max_inline_data, max_inline_bytes) : 0};
+              inline_trials[trial] != 0 ? std::min(attributes.cap.max_inline_data, max_inline_bytes) : 0,
+              share_.claim()};
     }
     // A shortage of memory passes, and says nothing about the next queue pair.
     size_refused = errno != ENOMEM;
   }
+  if (errno == ENOMEM) share_.note_refusal();
   return {};
 }
 

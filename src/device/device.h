@@ -12,6 +12,7 @@
 #include "core/control_thread.h"
 #include "device/descriptors.h"
 #include "device/handles.h"
+#include "device/queue_pair_share.h"
 #include "memory/cache/registrar.h"
 
 namespace pinion {
@@ -53,6 +54,7 @@ struct QueuePairShape {
 struct QueuePair {
   QpHandle handle;
   uint32_t inline_bytes = 0;
+  QueuePairShare::Claim claim;
 };
 
 class Device final : public Registrar {
@@ -64,6 +66,7 @@ class Device final : public Registrar {
 
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
   [[nodiscard]] const DeviceLimits& capacity() const noexcept { return limits_; }
+  [[nodiscard]] const QueuePairShare& share() const noexcept { return share_; }
 
   [[nodiscard]] int pin(void* address, size_t length, Access access, MemoryKeys& keys) noexcept override;
   void unpin(const MemoryKeys& keys) noexcept override;
@@ -95,6 +98,7 @@ class Device final : public Registrar {
   KeptFromChildren events_kept_;  // a child's copy would keep it in our epoll set after silence()
   PdHandle pd_;
   DeviceLimits limits_{};
+  QueuePairShare share_;
   std::once_flag first_pin_;
   bool rdma_core_hides_pages_ = false;
   std::atomic<size_t> first_inline_trial_{0};

@@ -34,6 +34,7 @@ Engine::Engine(LinkSet links, const Settings& settings, const AddressTable& addr
       // Transfers come first, since the end of each ends its owner too.
       connections_(links_, {&sources_, &sinks_, &sender_, &initiator_, &transmits_, &receiver_}, *stats_,
                    peers_, scheduler_, outbox_, flow_, member().completions),
+      idle_peers_(peers_, connections_),
       cancellations_(scheduler_, outbox_, transmits_, sources_, sinks_, initiator_, connections_),
       census_(pools_, *stats_, scheduler_) {
   stats_->address = links.name;
@@ -298,6 +299,7 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
   // A program that is computing is not stuck, so its peers need no loan.
   flow_.tick(attended ? elapsed_ns : 0);
   cancellations_.tick();
+  idle_peers_.tick(scheduler_.clock_ns());
   awaits_remote_node_ = false;
   scheduler_.for_each_watched([this](Peer& peer) {
     const Peer& first = *peer.identity->first_context;
@@ -306,6 +308,9 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
     if (awaited && peer.outbox->writable && peer.outbox->channel->limits.needs_probes) {
       awaits_remote_node_ = true;
       peer.outbox->channel->probe();
+    } else if (awaited && peer.connection->given_up && peer.connection->phase == Phase::none) {
+      awaits_remote_node_ = true;
+      idle_peers_.await(peer, scheduler_.clock_ns());
     }
     if (first.identity->removed && peer.connection->channel != nullptr) {
       connections_.retire_if_idle(peer);
@@ -323,7 +328,8 @@ void Engine::tick(uint64_t elapsed_ns) noexcept {
 }
 
 bool Engine::prepare_sleep() noexcept {
-  bool needs_tick = awaits_remote_node_ || flow_.needs_tick() || cancellations_.needs_tick();
+  bool needs_tick =
+      awaits_remote_node_ || flow_.needs_tick() || cancellations_.needs_tick() || idle_peers_.needs_tick();
   pools_.for_each([&needs_tick](const auto& pool) { needs_tick |= pool.wants_trim(); });
   return scheduler_.prepare_sleep(links_, needs_tick,
                                   scheduler_.has_waiting() ? waker_.scan(precise_now_ns()) : 0);

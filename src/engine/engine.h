@@ -14,6 +14,7 @@
 #include "engine/cancel/cancellations.h"
 #include "engine/census.h"
 #include "engine/connection/connections.h"
+#include "engine/connection/idle_peers.h"
 #include "engine/members.h"
 #include "engine/peer/waker.h"
 #include "engine/receive/receiver.h"
@@ -213,6 +214,7 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   RmaTarget target_;
   Receiver receiver_;
   Connections connections_;
+  IdlePeers idle_peers_;
   Cancellations cancellations_;
   Census census_;
 };

@@ -66,6 +66,12 @@ struct RemoteBuffer {
   RailKeys rail_keys{};
 };
 
+// The channels that a link would rather be without.
+struct Surplus {
+  size_t channels = 0;
+  bool is_urgent = false;  // a connection has just been refused for want of them
+};
+
 // One connection. The link owns it, and frees it when on_closed returns.
 class Channel {
  public:
@@ -118,6 +124,10 @@ class Channel {
   virtual void wake_peer() noexcept {}
   // Called at each tick while something waits on this peer: close the channel if its node has died.
   virtual void probe() noexcept {}
+  // On a link that can have a surplus: it changes with each packet and transfer.
+  [[nodiscard]] virtual uint32_t activity() const noexcept { return 0; }
+  // Whether both sides could expect to reach each other again if it were closed.
+  [[nodiscard]] virtual bool is_replaceable() const noexcept { return true; }
   // Whether some committed packet would be lost if this process ended now.
   [[nodiscard]] virtual bool has_unsent() const noexcept { return false; }
   // Ends the connection once committed packets have left. Nothing more is reported but on_closed.
@@ -132,6 +142,7 @@ class Channel {
   uint16_t peer_context = 0;  // what the peer gave to set_context; valid from on_opened on
   ChannelLimits limits;
   bool ends_in_farewell = false;  // set by the listener: closing need not wait long for its last packet
+  bool peer_has_left = false;     // likewise: it takes no more packets, so closing waits for none
   void* owner = nullptr;          // the listener's own
 
  protected:
@@ -197,6 +208,7 @@ class Link {
   virtual void flush() noexcept {}
   // Whether the death of this process would lose packets that it has committed.
   [[nodiscard]] virtual bool has_unsent() const noexcept { return false; }
+  [[nodiscard]] virtual Surplus surplus() const noexcept { return {}; }
   // Runs deadlines and retries; what they decide is reported by the next poll. Called about ten times a
   // second while the endpoint is polled, and during sleep while needs_tick().
   virtual void tick(uint64_t now_ns) noexcept = 0;

@@ -82,6 +82,73 @@ SCENARIO(Scale, ConnectionStormLeavesOneConnectionForEachPair) {
   EXPECT_EQ(cluster.warnings.shown, std::vector<std::string>{});
 }
 
+// An overloaded InfiniBand fabric, whose firmware makes a thousand queue pairs a second.
+Profile crowded_adapter(Profile profile, size_t queue_pairs) {
+  profile.max_queue_pairs = static_cast<int>(queue_pairs);
+  profile.queue_pair_creation_ns = millisecond_ns;
+  profile.is_infiniband = true;
+  return profile;
+}
+
+// Finishes what was posted, and reports the time and the most that `seat` took for each of its peers.
+void measure(Cluster& cluster, const char* what, const Seat& seat, int64_t bytes_before) {
+  const uint64_t began_ns = cluster.world.now();
+  int64_t peak_bytes = 0;
+  const auto is_done = [&] {
+    peak_bytes = std::max(peak_bytes, seat.rank->process.own_bytes - bytes_before);
+    return cluster.ledger.is_settled();
+  };
+  ASSERT_TRUE(cluster.run_until(is_done, 300 * second_ns, what));
+  const Totals& totals = cluster.world.totals;
+  const size_t peers = cluster.seats.size() - 1;
+  const double seconds = static_cast<double>(cluster.world.now() - began_ns) / second_ns;
+  report(fmt::format(
+      "{} with {} peers: {:.1f} s, {:.2f} ms and {} bytes for each; so far {} requests, {} path queries",
+      what, peers, seconds, seconds * 1000 / static_cast<double>(peers),
+      peak_bytes / static_cast<int64_t>(peers), totals.connection_requests, totals.path_queries));
+  EXPECT_EQ(cluster.ledger.tally().failed, 0U);
+  EXPECT_GT(totals.route_errors, 0U);
+  EXPECT_GT(totals.refused_queue_pairs, 0U);
+  EXPECT_EQ(cluster.warnings.shown, std::vector<std::string>{});
+}
+
+// A barrier: the root answers once all have reached it. scripts/simulate --crowded runs both at full size.
+SCENARIO(Crowded, EveryRankDialsOneRoot) {
+  const size_t count = chosen_number("SIM_ROOT_PEERS", 256 / slowdown);
+  Profile root_adapter = crowded_adapter(mlx5_like, count / 4);
+  root_adapter.max_backlog = std::min(root_adapter.max_backlog, static_cast<int>(count / 4));
+  Seat& root = cluster.add(root_adapter);
+  add_ranks(cluster, count, {crowded_adapter(client_adapter, 1024)});
+  cluster.world.faults.busy_subnet_manager = 0.1;
+  const int64_t bytes_before = root.rank->process.own_bytes;
+  const std::vector<std::reference_wrapper<Seat>> peers(cluster.seats.begin() + 1, cluster.seats.end());
+  for (Seat& peer : peers) {
+    ASSERT_TRUE(cluster.ledger.send(*peer.rank, root));
+    ASSERT_TRUE(cluster.ledger.receive(*peer.rank, {.from = &root}));
+    ASSERT_TRUE(cluster.ledger.receive(*root.rank, {.from = &peer}));
+  }
+  measure(cluster, "gather", root, bytes_before);
+  for (Seat& peer : peers) ASSERT_TRUE(cluster.ledger.send(*root.rank, peer));
+  measure(cluster, "broadcast", root, bytes_before);
+  const Totals& totals = cluster.world.totals;
+  EXPECT_EQ(cluster.ledger.tally().received, 2 * count);
+  EXPECT_LE(totals.path_queries - totals.route_errors, count + count / ranks_per_node);
+  EXPECT_GT(totals.backlog_rejections, 0U);
+}
+
+SCENARIO(Crowded, AllRanksDialEachOther) {
+  const size_t count = chosen_number("SIM_RANKS", 48);
+  cluster.world.cores = ranks_per_node;
+  add_ranks(cluster, count, {crowded_adapter(mlx5_like, std::min(count, ranks_per_node) * (count - 1) / 4)});
+  cluster.world.faults.busy_subnet_manager = 0.1;
+  const int64_t bytes_before = cluster.seats.front().rank->process.own_bytes;
+  for (size_t distance = 1; distance < count; ++distance) shift(cluster, distance, 8);
+  measure(cluster, "all-to-all", cluster.seats.front(), bytes_before);
+  const Totals& totals = cluster.world.totals;
+  EXPECT_EQ(cluster.ledger.tally().received, count * (count - 1));
+  EXPECT_LE(totals.path_queries - totals.route_errors, count * ((count - 1) / ranks_per_node + 1));
+}
+
 // Mappings count in full, touched or not. The queues that a driver allocates are not Pinion's own.
 void hold_peers(Cluster& cluster, const Profile& profile, size_t count) {
   Seat& hub = cluster.add(profile);

@@ -176,7 +176,7 @@ void Connections::end(Peer& peer, Failure failure) noexcept {
   if (PeerObserver* observer = completions_.observer())
     observer->on_peer_gone(peer.identity->address, failure.error, failure.reason);
   if (failure.error == 0) {
-    state.left_in_order = true;
+    state.left_in_order = !state.given_up;
     if (is_connected_endpoint(peer)) {
       Outbox::drop_backlog(peer);
     } else if (peer.transmits->live != 0 || !peer.outbox->backlog.empty()) {
@@ -185,6 +185,7 @@ void Connections::end(Peer& peer, Failure failure) noexcept {
   }
   if (failure.error != 0) {
     Outbox::drop_backlog(peer);
+    state.given_up = false;
     state.dead = !state.left_in_order;
     if (std::exchange(state.inject_waiting, false) && !was_open) state.unreported_error = failure.error;
     if (was_open) stats_.failed_peers.add();
@@ -264,9 +265,22 @@ void Connections::retire_if_idle(Peer& peer) noexcept {
   outbox_.send_control(peer, wire::Prefix{wire::Kind::retire});
 }
 
+bool Connections::give_up(Peer& peer) noexcept {
+  if (peer.connection->phase != Phase::open || !may_part(peer) || is_connected_endpoint(peer) ||
+      !peer.connection->channel->is_replaceable() || peer.identity->source->receiver->posted != 0) {
+    return false;
+  }
+  peer.connection.edit().phase = Phase::retiring;
+  peer.connection.edit().given_up = true;
+  outbox_.send_control(peer, wire::Prefix{wire::Kind::retire, wire::flag::idle});
+  return true;
+}
+
 // Everything that the peer sent before asking has arrived, and it sends no more, so nothing can be lost.
-bool Connections::on_retire(Peer& peer, const wire::Prefix& /*header*/) noexcept {
+bool Connections::on_retire(Peer& peer, const wire::Prefix& header) noexcept {
+  // A receive that names the peer is no reason to decline: a root may answer only once all have reached it.
   if (may_part(peer) && say_goodbye(peer)) {
+    peer.connection.edit().given_up = (header.flags & wire::flag::idle) != 0 && !is_connected_endpoint(peer);
     close(peer);
   } else {
     outbox_.send_control(peer, wire::Prefix{wire::Kind::keep});
@@ -277,6 +291,7 @@ bool Connections::on_retire(Peer& peer, const wire::Prefix& /*header*/) noexcept
 bool Connections::on_keep(Peer& peer, const wire::Prefix& /*header*/) noexcept {
   if (peer.connection->phase != Phase::retiring) return false;
   peer.connection.edit().phase = Phase::open;
+  peer.connection.edit().given_up = false;
   scheduler_.schedule(peer);
   return true;
 }

@@ -52,7 +52,10 @@ class Connections {
   void abort_started(Peer& peer, Failure failure) noexcept;
   // Asks the peer to end it in good order, if nothing is under way.
   void retire_if_idle(Peer& peer) noexcept;
-  // The same, for a peer that has lost its index. It is freed once its connection has ended.
+  // The same, unless the connection cannot be made again or a receive names the peer. Returns whether it
+  // asked.
+  bool give_up(Peer& peer) noexcept;
+  // Like retire_if_idle, for a peer that has lost its index. It is freed once its connection has ended.
   void dismiss(Peer& peer) noexcept;
   // Makes it the one peer of a connected endpoint, in place of any other. The second leaves it none.
   void attach(Peer& peer, Member& member) noexcept;
@@ -65,7 +68,10 @@ class Connections {
   bool on_notice(Peer& peer, const wire::Prefix& header, wire::Bytes payload) noexcept;
   bool on_retire(Peer& peer, const wire::Prefix& header) noexcept;
   bool on_keep(Peer& peer, const wire::Prefix& header) noexcept;
-  void on_goodbye(Peer& peer) noexcept { close(peer); }
+  void on_goodbye(Peer& peer) noexcept {
+    peer.connection->channel->peer_has_left = true;
+    close(peer);
+  }
 
  private:
   int connect(Peer& peer, size_t first_link = 0) noexcept;

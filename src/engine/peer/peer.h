@@ -56,9 +56,17 @@ struct ConnectionState {
   bool inject_waiting = false;  // one was refused for want of a connection
   bool left_in_order = false;   // the last connection ended with a goodbye
   bool dead = false;            // a receive that names it must find out whether it is back
+  bool given_up = false;        // its connection ends, or has ended, only because it was idle
   int unreported_error = 0;     // for that inject's next try
   Channel* channel = nullptr;   // from the dial on
   Failure failure;              // why we are closing it
+};
+
+struct IdleState {
+  uint64_t since_ns = 0;    // when `activity` was last seen to change, or a receive began to wait
+  uint32_t activity = 0;    // of its channel
+  uint16_t connection = 0;  // which channel that is, from 1 on
+  bool is_awaited = false;  // by a receive, before that channel is made
 };
 
 struct OutboxState {
@@ -194,6 +202,7 @@ struct Peer {
   PeerPart<TargetState, class RmaTarget> target;
   PeerPart<TransferQueue, class Sources> copying;       // sources with bytes to send
   PeerPart<TransferQueue, class Sinks> deferred_sinks;  // sinks with reads that the link could not take yet
+  PeerPart<IdleState, class IdlePeers> idle;
   PeerPart<SurveyState, class Census> survey;
 
   // Its number within a scalable endpoint, or 0.
@@ -212,7 +221,7 @@ struct Peer {
   }
 };
 
-static_assert(sizeof(Peer) <= 704);
+static_assert(sizeof(Peer) <= 720);
 
 // A component whose requests end with a peer's connection.
 class RequestHolder {

@@ -56,6 +56,7 @@ inline constexpr uint8_t confirming = 8;  // the sender awaits its adapter's wor
 inline constexpr uint8_t copy = 16;       // pull: send the bytes as packets
 inline constexpr uint8_t fetch = 32;      // atomic, accessed: the initiator reads
 inline constexpr uint8_t fence = 64;      // announce: answer `matched` once all earlier messages have
+inline constexpr uint8_t idle = 128;      // retire: the sender is only short of connections, and stays
 }  // namespace flag
 
 // Starts every packet.

@@ -244,6 +244,16 @@ void VerbsLink::end_sleep() noexcept {
   }
 }
 
+Surplus VerbsLink::surplus() const noexcept {
+  Surplus most;
+  for (const Rail& rail : context_.rails) {
+    const QueuePairShare& share = rail.port.device.share();
+    if (const size_t surplus = share.surplus(); surplus != 0 && !rail.qps.empty())
+      most = {std::max(most.channels, surplus), most.is_urgent || share.is_short()};
+  }
+  return most;
+}
+
 bool VerbsLink::has_unsent() const noexcept {
   return std::ranges::any_of(remotes_, [](const auto& entry) { return entry.second.has_unsent(); });
 }

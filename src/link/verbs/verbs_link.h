@@ -30,6 +30,7 @@ class VerbsLink final : public Link {
   void start(LinkListener& listener, TrafficStats& stats) override;
   [[nodiscard]] Channel* connect(const Address& address) override;
   bool poll() noexcept override;
+  [[nodiscard]] Surplus surplus() const noexcept override;
   void tick(uint64_t now) noexcept override;
   [[nodiscard]] bool needs_tick() const noexcept override;
   [[nodiscard]] int wait_fd() override;

@@ -75,7 +75,9 @@ bool sim::run_control_threads() {
     if (world().random.chance(0.5)) continue;
     watch.process->stir();
     const RunAs owner(watch.process);
+    watch.process->in_handler = true;
     (*watch.handler)();
+    watch.process->in_handler = false;
   }
   in_handler = false;
   return busy;

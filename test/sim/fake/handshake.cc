@@ -62,6 +62,8 @@ void deliver(const CmMessage& message) {
   if (message.type == Type::request && !nic->has_address) return;
   CmId* id = message.to != 0 ? find_id(message.to) : child_of(nic->node, message.destination, message.from);
   if (id == nullptr && message.type == Type::request) id = listener_at(nic->node, message.destination);
+  if (message.type == Type::request && nic->node.answers_arp_anywhere && nic != &nic->node.nics.front())
+    id = nullptr;
   if (id != nullptr) {
     id->receive(message);
   } else if (message.type == Type::request) {
@@ -251,6 +253,7 @@ void CmId::abandon() {
   own_offer.data.assign(reject_data_bytes, std::byte{});
   switch (state) {
     case State::request_sent:
+      if (remote.port != 0) ++world().totals.abandoned_requests;
       send(Type::reject, reject_timeout);
       break;
     case State::request_received:

@@ -348,8 +348,8 @@ int rdma_disconnect(rdma_cm_id* id) {
 int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   const Call call;
   auto& self = as<EventChannel>(channel);
-  // A process in a slow call has not yet come to its next event.
-  if (self.events.empty() || self.process->blocked_until_ns > world().now()) {
+  // A control thread in a slow call has not yet come to its next event.
+  if (self.events.empty() || (self.process->in_handler && self.process->blocked_until_ns > world().now())) {
     return self.readiness.nothing_to_read("rdma_get_cm_event");
   }
   const std::shared_ptr<CmEvent> next = std::move(self.events.front());

@@ -121,7 +121,7 @@ int __wrap_getrlimit(int resource, rlimit* limit) {
 }
 
 long __wrap_sysconf(int name) {
-  if (name == _SC_NPROCESSORS_ONLN) return 1;
+  if (name == _SC_NPROCESSORS_ONLN) return pinion::sim::world_exists() ? pinion::sim::world().cores : 1;
   if (name != _SC_PHYS_PAGES) return __real_sysconf(name);
   return static_cast<long>(pinion::sim::world().memory_bytes) / __real_sysconf(_SC_PAGESIZE);
 }

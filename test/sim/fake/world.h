@@ -75,6 +75,7 @@ struct Totals {
   uint64_t connection_requests = 0, lost_handshakes = 0, data_before_established = 0;
   uint64_t hung_queue_pairs = 0, late_requests = 0, lost_acknowledged = 0;
   uint64_t path_queries = 0, route_errors = 0, backlog_rejections = 0, refused_queue_pairs = 0;
+  uint64_t abandoned_requests = 0;  // destroyed while the kernel was still repeating them
 };
 
 struct CmId;
@@ -85,6 +86,7 @@ struct Process;
 struct Node {
   Address ip;  // of the first device
   bool reachable = true;
+  bool answers_arp_anywhere = false;  // so requests for its other devices reach the first, which refuses them
   std::deque<Nic> nics;
   std::vector<Process*> processes;
   std::multimap<uint16_t, CmId*> ports;
@@ -97,7 +99,7 @@ struct Process {
 
   Node& node;
   State state = State::running;
-  bool stirred = false;
+  bool stirred = false, in_handler = false;
   int64_t own_bytes = 0;  // heap and mappings taken by the code that ran as this process
 
   uint64_t alarm_ns = UINT64_MAX;  // when its timerfd expires
@@ -181,7 +183,8 @@ class World {
 
   Random random;
   Faults faults;
-  size_t memory_bytes = size_t{64} << 30;  // of every node, which has one core
+  size_t memory_bytes = size_t{64} << 30;  // of every node
+  long cores = 1;                          // likewise
   Totals totals;
   uint64_t wires_busy_until_ns = 0;
   // What the other processes do while one waits in pause_briefly.

@@ -100,5 +100,23 @@ TEST_F(ConnectionsTest, ARetirementMayBeDeclinedAndOneThatIsAgreedFailsNothingTh
   EXPECT_FALSE(dialler().connection->dead);
 }
 
+TEST_F(ConnectionsTest, APeerThatWasGivenUpHasNotLeft) {
+  ASSERT_TRUE(connections_.give_up(dialler()));
+  EXPECT_EQ(take<wire::Prefix>(wire::Kind::retire).flags, wire::flag::idle);
+  connections_.on_goodbye(dialler());
+  connections_.on_closed(channel_, 0, "");
+  EXPECT_TRUE(waiting_.empty());
+  EXPECT_TRUE(dialler().connection->given_up);
+  EXPECT_FALSE(dialler().connection->left_in_order);
+}
+
+TEST_F(ConnectionsTest, AConnectedEndpointsPeerIsNeverGivenUp) {
+  connections_.on_closed(channel_, 0, "");
+  channel_.owner = nullptr;
+  channel_.peer_address.connection = 2;
+  connections_.on_opened(channel_);
+  EXPECT_FALSE(connections_.give_up(dialler()));
+}
+
 }  // namespace
 }  // namespace pinion::test

@@ -7,6 +7,7 @@
 #include "base/containers/list.h"
 #include "device/cm.h"
 #include "device/device.h"
+#include "link/verbs/connect/dial_clocks.h"
 #include "link/verbs/connect/handshake.h"
 #include "link/verbs/connect/routes.h"
 
@@ -21,7 +22,8 @@ struct Failure {
 enum class Phase : uint8_t {
   waiting,    // a dial that backs off, or yields to the peer's own request
   queued,     // a dial that waits for fewer handshakes to be in flight
-  resolving,  // the address, then the route
+  resolving,  // the address
+  routing,
   requested,
   accepted,  // the peer's request, not yet confirmed; its data may come first
   established,
@@ -34,7 +36,11 @@ struct Connection {
   [[nodiscard]] bool carries_packets() const noexcept { return purpose <= Purpose::replace; }
   [[nodiscard]] Path path() const noexcept { return {rail->index, remote.rail}; }
   [[nodiscard]] bool is_handshaking() const noexcept {
-    return phase == Phase::resolving || phase == Phase::requested;
+    return phase >= Phase::resolving && phase <= Phase::requested;
+  }
+  // A session makes its own attempts, on every rail.
+  [[nodiscard]] bool makes_one_attempt() const noexcept {
+    return purpose == Purpose::knock || (carries_packets() && first_key != 0);
   }
 
   uint32_t key = 0;  // names it in the device's events
@@ -59,16 +65,19 @@ struct Connection {
   bool session_ended = false;
   bool patient = false;       // its peer's node answers, so its attempt lasts long
   bool last_receive = false;  // the queue pair takes no more buffers from the shared queue
+  bool node_answers = false;  // a knock has shown it, during this attempt
+  bool has_turn = false;      // it counts among the handshakes in flight
+  CmIdHandle knock;           // while a request is overdue
+  DialClocks clocks;
   Failure failure;
   Address target;         // of a dial
   uint32_t detours = 0;   // attempts that found no way, each of which moves a first dial to another rail
-  uint32_t attempts = 0;  // at dialling, this one included
   uint32_t related = 0;   // as in Hello
-  uint64_t began_ns = 0;  // the first attempt, or the acceptance
+  uint64_t began_ns = 0;  // the acceptance
   uint64_t due_ns = 0;    // when this phase times out, or 0
   // The keys of the connections that serve the lanes of its session's peer: for RMA, then by our rail.
   std::array<uint32_t, 1 + max_rails> served_lanes{};
-  ListHook peer_hook, phase_hook, mailbox_hook;
+  ListHook peer_hook, phase_hook, wait_hook, mailbox_hook;
 };
 
 // The state of a connection that has changed.

@@ -43,9 +43,11 @@ ConnectionTable::PeerList& ConnectionTable::to_peer(const Address& peer) noexcep
 }
 
 void ConnectionTable::set_phase(Connection& connection, Phase phase, uint64_t due_ns) noexcept {
-  if (connection.is_handshaking()) --queue_of(connection).handshakes;
+  if (connection.has_turn) --queue_of(connection).handshakes;
   connection.phase = phase;
-  if (connection.is_handshaking()) ++queue_of(connection).handshakes;
+  // Dials to stopped processes must not hold up the others.
+  connection.has_turn = connection.is_handshaking() && !connection.node_answers;
+  if (connection.has_turn) ++queue_of(connection).handshakes;
   connection.due_ns = due_ns;
   connection.phase_hook.unlink();
   if (phase == Phase::queued) queue_of(connection).queued.push_back(connection);

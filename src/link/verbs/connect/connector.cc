@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/os/cancel_state.h"
 #include "base/os/system.h"
+#include "memory/budget/pin_budget.h"
 #include "observe/log.h"
 
 namespace pinion::verbs {
@@ -66,6 +67,7 @@ void Connector::announce(Connection& connection) noexcept {
 void Connector::establish(Connection& connection) noexcept {
   table_.set_phase(connection, Phase::established);
   connection.was_established = true;
+  connection.knock.reset();
   if (connection.purpose == Purpose::messages) suspend_dials_to(connection.peer);
   announce(connection);
 }
@@ -119,12 +121,15 @@ void Connector::destroy_queue_pair(Connection& first) noexcept {
   first.mailbox_hook.unlink();
   first.qp = {};
   first.id.reset();
+  on_queue_pair_freed();
 }
 
 void Connector::release(Connection& connection) noexcept {
   const UncancellableLock lock(mutex_);
+  const bool had_queue_pair = connection.qp.handle != nullptr;
   drop_served_lanes(connection);
   table_.erase(connection);
+  if (had_queue_pair) on_queue_pair_freed();
 }
 
 std::optional<ConnectionEvent> Connector::take_event() noexcept {
@@ -152,15 +157,21 @@ void Connector::tick(uint64_t now) noexcept {
   if (timed.empty()) return;
   // After this process was stopped, answers may be waiting that the control thread has not seen yet.
   if (std::ranges::any_of(timed, [now](const Connection& each) { return each.due_ns <= now; })) read_events();
+  // One that is overdue may take others out of the list.
+  ConnectionTable::PhaseList due;
   for (auto next = timed.begin(); next != timed.end();) {
-    Connection& connection = *next++;
-    if (connection.due_ns > now) continue;
+    const auto each = next++;
+    if (each->due_ns <= now) due.splice(due.end(), timed, each);
+  }
+  while (!due.empty()) {
+    Connection& connection = due.front();
+    due.pop_front();
     if (connection.phase == Phase::waiting) {
       enqueue(connection);
     } else if (connection.phase == Phase::accepted) {
       end(connection, {FI_ETIMEDOUT, "it did not finish the handshake"});
     } else {
-      on_silence(connection);
+      on_overdue(connection);
     }
   }
   start_queued();
@@ -228,6 +239,7 @@ void Connector::read_events() noexcept {
 }
 
 void Connector::handle(Connection& connection, const CmEvent& event) noexcept {
+  if (event.id == connection.knock.get()) return handle_knock(connection, event);
   if (connection.is_handshaking()) return handle_dial(connection, event);
   switch (event.type) {
     case RDMA_CM_EVENT_ESTABLISHED:
@@ -259,7 +271,7 @@ int Connector::make_queue_pair(Connection& connection) noexcept {
   }
   if (connection.carries_packets()) {
     shape.srq = rail.receives.shared_queue();
-    shape.receives = max_peer_receives;
+    shape.receives = std::min(stream_receives, device.capacity().queue_depth);
   } else if (connection.dialled) {
     shape.pieces = std::min(max_pieces, device.capacity().write_pieces);
   }
@@ -267,8 +279,9 @@ int Connector::make_queue_pair(Connection& connection) noexcept {
     connection.qp = device.create_queue_pair(shape, connection.key);
     if (connection.qp.handle) return 0;
     const int error = last_errno();
-    // When nothing is left to evict, the cache says why.
-    if (error == ENOMEM && rail.port.cache.make_room(queue_pair_bytes)) continue;
+    // Evicting helps only against memlock. When nothing is left to evict, the cache says why.
+    if (error == ENOMEM && memlock_limit() != no_limit && rail.port.cache.make_room(queue_pair_bytes))
+      continue;
     PINION_INFO("{} cannot make a queue pair: {}", device.name(), error_text(error));
     return error;
   }

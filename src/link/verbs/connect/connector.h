@@ -9,6 +9,7 @@
 
 #include "config/settings.h"
 #include "core/control_thread.h"
+#include "device/path_cache.h"
 #include "link/mailbox.h"
 #include "link/verbs/connect/connection_table.h"
 
@@ -88,15 +89,26 @@ class Connector final : public RailObserver {
   void start_queued() noexcept;
   bool must_yield(const Connection& dial, uint64_t now) noexcept;
   void attempt(Connection& dial) noexcept;
+  int resolve_address(Connection& dial, Address target, CmIdHandle& id) noexcept;
   void handle_dial(Connection& dial, const CmEvent& event) noexcept;
   void request(Connection& dial) noexcept;
+  void starve(Connection& dial) noexcept;
+  void on_queue_pair_freed() noexcept;
   void on_reply(Connection& dial, const CmEvent& event) noexcept;
   void on_rejection(Connection& dial, const CmEvent& event) noexcept;
   void on_silence(Connection& dial) noexcept;
   void on_unresolved(Connection& dial, int error) noexcept;
-  void retry(Connection& dial, Failure failure) noexcept;
+  void retry(Connection& dial, Obstacle obstacle, Failure failure) noexcept;
   void suspend(Connection& dial, uint64_t due_ns) noexcept;
   void suspend_dials_to(const Address& peer) noexcept;
+
+  // connector_route.cc
+  void await_route(Connection& dial) noexcept;
+  void find_routes() noexcept;
+  void on_route(Connection& dial) noexcept;
+  void on_route_error(Connection& dial, int error) noexcept;
+  void on_overdue(Connection& dial) noexcept;
+  void handle_knock(Connection& dial, const CmEvent& event) noexcept;
 
   // connector_accept.cc
   void on_request(const CmEvent& event) noexcept;
@@ -120,6 +132,10 @@ class Connector final : public RailObserver {
   Mailbox<Connection, &Connection::mailbox_hook> mailbox_;
   CmChannel channel_;
   std::vector<CmIdHandle> listeners_;  // by rail; empty for one that has been removed
+  PathCache paths_;
+  List<Connection, &Connection::wait_hook> unrouted_, querying_;  // for the subnet manager
+  List<Connection, &Connection::wait_hook> starved_;              // for a queue pair
+  uint64_t refused_ns_ = 0, freed_ns_ = 0;  // when the adapter last refused a dial one, and got one back
   ConnectionTable table_;
   uint32_t last_serial_ = 0;  // Hellos sent
   uint64_t ticked_ns_ = 0;    // shows whether the endpoint is polled

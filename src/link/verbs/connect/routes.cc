@@ -51,6 +51,10 @@ Routes::Choice Routes::rails_to(const Address& target) const noexcept {
   return choice.empty() ? Choice(rails_.begin(), rails_.end()) : choice;
 }
 
+bool Routes::share_subnet_of(const Address& target) const noexcept {
+  return std::ranges::count_if(rails_, [&](const Rail* rail) { return rail->reaches_directly(target); }) > 1;
+}
+
 Rail* Routes::rail_for(const Address& target, uint32_t attempt) const noexcept {
   Choice choice = rails_to(target);
   choice.erase(std::remove_if(choice.begin(), choice.end(), std::mem_fn(&Rail::failure)), choice.end());

@@ -35,6 +35,8 @@ class Routes {
   // For a first connection. Attempts take turns among the rails on the target's subnet, or among all rails if
   // none is on it. Null once all of those have failed.
   [[nodiscard]] Rail* rail_for(const Address& target, uint32_t attempt) const noexcept;
+  // Whether several of our ports are on its subnet, as those of its own node then probably are.
+  [[nodiscard]] bool share_subnet_of(const Address& target) const noexcept;
   // The paths worth trying to a peer with these rails, best first, beginning with `first`. Throws bad_alloc.
   [[nodiscard]] std::vector<Path> pair_with(std::span<const Address> peer_rails, Path first) const;
 

@@ -11,6 +11,8 @@ namespace pinion::verbs {
 namespace {
 
 constexpr uint32_t receives_per_growth = 8 * max_peer_receives;
+// About 12 MiB.
+constexpr uint32_t max_stream_buffers = 64 * stream_receives;
 
 int post_receive(ibv_qp& qp, uint32_t slot, ibv_sge piece) noexcept {
   ibv_recv_wr request{.wr_id = slot, .sg_list = &piece, .num_sge = 1};
@@ -79,6 +81,26 @@ int ReceivePool::post(ibv_qp& qp, uint32_t slot) noexcept { return post_receive(
 void ReceivePool::take_back(ReceiveSlots& slots) noexcept {
   for (const uint32_t slot : slots) buffers_.give_back(slot);
   slots.clear();
+}
+
+void ReceivePool::post_stream_buffers(ibv_qp& qp, uint32_t count, std::vector<uint32_t>& slots) noexcept {
+  if (stream_buffers_ + count > max_stream_buffers) return;
+  try {
+    slots.reserve(count);
+  } catch (const std::bad_alloc&) {
+    return;
+  }
+  while (slots.size() < count && ensure_free(false)) {
+    const uint32_t slot = buffers_.take();
+    if (post(qp, slot) != 0) return buffers_.give_back(slot);
+    slots.push_back(slot);
+    ++stream_buffers_;
+  }
+}
+
+void ReceivePool::take_back_stream_buffers(std::vector<uint32_t>& slots) noexcept {
+  stream_buffers_ -= slots.size();
+  for (const uint32_t slot : std::exchange(slots, {})) buffers_.give_back(slot);
 }
 
 // Pinning more buffers may take long, so it happens outside the lock. The other thread only takes spares.

@@ -37,6 +37,9 @@ class ReceivePool {
   [[nodiscard]] bool post_first_buffers(ibv_qp& qp, ReceiveSlots& slots) noexcept;
   [[nodiscard]] int post(ibv_qp& qp, uint32_t slot) noexcept;
   void take_back(ReceiveSlots& slots) noexcept;
+  // Adds up to `count` more, while memory is plentiful and few peers have them.
+  void post_stream_buffers(ibv_qp& qp, uint32_t count, std::vector<uint32_t>& slots) noexcept;
+  void take_back_stream_buffers(std::vector<uint32_t>& slots) noexcept;
   // Sets buffers aside, so that the next few peers get their first ones while the application computes.
   void refill_spares() noexcept;
   // Gives a new queue pair some of those. The only call that the control thread may make.
@@ -62,6 +65,7 @@ class ReceivePool {
   const uint32_t cq_credits_;  // buffers that may be posted at once, each of which may complete
   const uint32_t batch_;       // buffers that go back to the shared queue in one call
   uint32_t pending_ = 0;       // of those, the ones gathered so far
+  uint32_t stream_buffers_ = 0;
   int post_error_ = 0;
   std::array<ibv_recv_wr, max_batch> requests_{};
   std::array<ibv_sge, max_batch> pieces_{};

@@ -13,6 +13,9 @@ inline constexpr uint32_t max_pieces = 4;
 // Without a shared receive queue, each peer gets this many buffers: the fewer, once they run short.
 inline constexpr uint32_t min_peer_receives = 2;
 inline constexpr uint32_t max_peer_receives = 6;
+// A peer that sends bursts gets one for each send that it can have in flight. A send that finds none is
+// repeated after a delay that irdma does not let us shorten.
+inline constexpr uint32_t stream_receives = 48;
 
 struct Sizing {
   bool shared_receives;

@@ -121,6 +121,21 @@ void VerbsChannel::probe() noexcept {
   if (is_open()) session_->probe(now_ns());
 }
 
+uint32_t VerbsChannel::activity() const noexcept {
+  const auto of = [](const ConnectedQp* qp) {
+    return qp != nullptr ? qp->received() + qp->sends().last_request() : 0;
+  };
+  uint32_t sum = session_ != nullptr ? of(session_->current()) : 0;
+  for (const Lane& lane : lanes_) sum += of(lane.qp());
+  return sum;
+}
+
+// Only the session knows the other rails, which a new one could not begin on.
+bool VerbsChannel::is_replaceable() const noexcept {
+  return is_open() && session_->sends() != nullptr &&
+         session_->last_path() == session_->paths().all().front();
+}
+
 void VerbsChannel::close() noexcept {
   if (std::exchange(closed_by_owner_, true)) return;
   failure_ = {};
@@ -213,7 +228,8 @@ void VerbsChannel::detach() noexcept {
 
 bool VerbsChannel::has_unsent() const noexcept {
   const auto is_busy = [](const Lane& lane) { return lane.qp() != nullptr && lane.qp()->has_unsent(); };
-  return (session_ != nullptr && session_->unacknowledged_packets() > (ends_in_farewell ? 1 : 0)) ||
+  return (session_ != nullptr && !peer_has_left &&
+          session_->unacknowledged_packets() > (ends_in_farewell ? 1 : 0)) ||
          std::ranges::any_of(lanes_, is_busy);
 }
 

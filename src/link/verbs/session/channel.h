@@ -29,6 +29,8 @@ class VerbsChannel final : public Channel {
                                  uint64_t token) noexcept override;
   void wake_peer() noexcept override;
   void probe() noexcept override;
+  [[nodiscard]] uint32_t activity() const noexcept override;
+  [[nodiscard]] bool is_replaceable() const noexcept override;
   void close() noexcept override;
   void abort() noexcept override;
   [[nodiscard]] bool has_unsent() const noexcept override;

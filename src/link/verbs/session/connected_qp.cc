@@ -61,6 +61,7 @@ ConnectedQp::~ConnectedQp() {
                           : context_.connector.release(connection_);
   sends_.release_all();
   rail_.receives.take_back(slots_);
+  rail_.receives.take_back_stream_buffers(stream_slots_);
   if (!shares_receives_) return;
   for (const HeldPacket& packet : held_) rail_.receives.recycle(packet.slot);
 }
@@ -91,8 +92,21 @@ void ConnectedQp::hold(HeldPacket packet) noexcept {
   schedule();
 }
 
+// One poll has found all its buffers used, so the peer may be waiting for more.
+void ConnectedQp::look_for_burst() noexcept {
+  size_t used = 0;
+  for (int i = 0; i < rail_.cq.batch_size(); ++i) {
+    if (rail_.cq[i].qp_num == number() && (rail_.cq[i].opcode & IBV_WC_RECV) != 0) ++used;
+  }
+  if (used < max_peer_receives) return;
+  has_seen_burst_ = true;
+  const uint32_t depth = std::min(stream_receives, rail_.port.device.capacity().queue_depth);
+  rail_.receives.post_stream_buffers(*connection_.qp.handle, depth - max_peer_receives, stream_slots_);
+}
+
 void ConnectedQp::recycle_own(uint32_t slot) noexcept {
   if (is_live()) {
+    if (!has_seen_burst_) look_for_burst();
     const int error = rail_.receives.post(*connection_.qp.handle, slot);
     if (error == 0) return;
     disconnect({error, "the adapter refused a receive buffer"});
@@ -191,7 +205,8 @@ bool ConnectedQp::advance(uint64_t now) noexcept {
     stage_ = Stage::awaiting_drain;
     due_ns_ = now + drain_ns;
   }
-  if (stage_ != Stage::finished && (stage_ != Stage::drained || idle_slots_ + held_.size() < slots_.size())) {
+  if (stage_ != Stage::finished &&
+      (stage_ != Stage::drained || idle_slots_ + held_.size() < slots_.size() + stream_slots_.size())) {
     if (now < due_ns_ || !rail_.cq.was_emptied()) return false;
     PINION_INFO("queue pair {} did not drain in time", number());
   }

@@ -105,6 +105,7 @@ class ConnectedQp {
     recycle_own(slot);
   }
   void recycle_own(uint32_t slot) noexcept;
+  void look_for_burst() noexcept;
   void finish(Work& work, int error) noexcept;
   void schedule() noexcept { context_.tasks.schedule(task_); }
 
@@ -121,12 +122,14 @@ class ConnectedQp {
   Stage stage_ = Stage::live;
   bool established_ = false;
   bool opened_ = false;
+  bool has_seen_burst_ = false;
   bool schedules_at_completions_ = false;
   bool last_receive_;    // no more buffers will be taken from the shared queue
   uint64_t due_ns_ = 0;  // when this stage of draining is given up
   Failure failure_;
-  ReceiveSlots slots_;     // its own receive buffers, without a shared queue
-  size_t idle_slots_ = 0;  // those that will not be posted again
+  ReceiveSlots slots_;                  // its own receive buffers, without a shared queue
+  std::vector<uint32_t> stream_slots_;  // more of them, once its peer has sent a burst
+  size_t idle_slots_ = 0;               // those that will not be posted again
   std::vector<HeldPacket> held_;
 };
 

@@ -235,6 +235,8 @@ void Session::watch(uint64_t now) noexcept {
   if (current_ == nullptr || !current_->is_live()) {
     if (!confirmed_) return end(failure_);
     if (opened_ && channel_ == nullptr && unacknowledged_packets() == 0) return end({});
+    // A goodbye may be among the completions, and thousands of peers may be parting at once.
+    if (current_ != nullptr && !redialler_.is_searching() && current_->rail().cq.has_waiting()) return;
     return search(Purpose::resume, std::min(silent_ns, adapter_retries_ns), now);
   }
   const uint64_t patience_ns =
