@@ -36,7 +36,7 @@ check-quick: require-test-libraries libpinion-fi.la $(quick_programs) test/api/a
 	done
 
 # The next two rules name their targets through variables, so that Automake passes them on untouched.
-test_objects = $(foreach folder,unit api tools,test/$(folder)/%.o test/$(folder)/%.lo)
+test_objects = $(foreach folder,unit api tools gpu,test/$(folder)/%.o test/$(folder)/%.lo)
 $(test_objects): CXXFLAGS = $(TEST_CXXFLAGS)
 
 before_checks = check-am
@@ -69,6 +69,7 @@ include test/unit/engine/Makefile.include
 include test/unit/core/Makefile.include
 include test/tools/Makefile.include
 include test/api/Makefile.include
+include test/gpu/Makefile.include
 include test/sim/Makefile.include
 include test/model/Makefile.include
 include test/fuzz/Makefile.include

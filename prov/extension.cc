@@ -6,6 +6,7 @@
 
 #include "memory/monitor/unmap_log.h"
 #include "observe/stats_fields.h"
+#include "prov/gpu_extension.h"
 #include "prov/objects/endpoint.h"
 
 namespace pinion {
@@ -68,6 +69,7 @@ int cache_flush(fid_domain* handle) noexcept {
     auto& domain = ours<Domain>(handle);
     const Guard guard(domain.lock());
     if (RegistrationCache* cache = domain.nic().cache()) cache->flush();
+    domain.device_memory().paths().flush();
     return 0;
   });
 }
@@ -148,6 +150,18 @@ ssize_t census(fid_ep* handle, void (*visit)(const fi_pinion_request*, void*), v
   });
 }
 
+int read_gpu_stats(fi_pinion_gpu_stats* into, size_t size) noexcept {
+  return copy_out(gpu_counters(), into, size);
+}
+
+int gpu_path(fid_domain* handle, const void* address, fi_pinion_gpu_path* into, size_t size) noexcept {
+  return shielded([&] {
+    auto& domain = ours<Domain>(handle);
+    domain.lock().refuse_if_inherited();
+    return copy_out(path_of(domain.device_memory(), domain.nic().cache() != nullptr, address), into, size);
+  });
+}
+
 }  // namespace
 
 fi_pinion_ops* extension_ops() noexcept {
@@ -157,7 +171,9 @@ fi_pinion_ops* extension_ops() noexcept {
                            .report_unmap = report_unmap,
                            .endpoint_stats = endpoint_stats,
                            .link_stats = link_stats,
-                           .census = census};
+                           .census = census,
+                           .gpu_stats = read_gpu_stats,
+                           .gpu_path = gpu_path};
   return &ops;
 }
 

@@ -137,7 +137,7 @@ void adopt_mode(const Domain& domain, const Hints& hints, fi_info& info) {
   const int needed = mr_bits_of(domain.regions().mode());
   if ((needed & ~hints.domain.mr_mode) != 0 || hints.domain.mr_mode == mr_basic)
     unmet("the open domain has another mr_mode");
-  info.domain_attr->mr_mode = needed;
+  info.domain_attr->mr_mode = needed | (info.domain_attr->mr_mode & FI_MR_HMEM);
 }
 
 // The open instances that the hints name. One that has been closed since names nothing.

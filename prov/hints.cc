@@ -13,6 +13,7 @@
 #include "engine/send/ordering.h"
 #include "link/link.h"
 #include "prov/mr_modes.h"
+#include "prov/objects/device_memory.h"
 #include "prov/objects/object.h"
 #include "prov/offer.h"
 #include "prov/traffic_class.h"
@@ -106,7 +107,14 @@ uint64_t choose_order(const Hints& hints) {
   return free_orders | hints.tx.msg_order | hints.rx.msg_order;
 }
 
-uint64_t choose_caps(const Hints& hints, fi_ep_type type) {
+// With descriptors, host messages cost no call of the driver. MPICH offers them too, and then injects device
+// pointers. It is the one caller that also offers both of these modes.
+bool gives_descriptors(const Hints& hints) noexcept {
+  constexpr uint64_t mpich_modes = FI_ASYNC_IOV | FI_RX_CQ_DATA;
+  return (hints.domain.mr_mode & FI_MR_HMEM) != 0 && (hints.info.mode & mpich_modes) != mpich_modes;
+}
+
+uint64_t choose_caps(const Hints& hints, fi_ep_type type, const Settings& settings) {
   within_bits("caps", hints.info.caps, all_caps, FI_TYPE_CAPS);
   within_bits("tx_attr->caps", hints.tx.caps, all_caps, FI_TYPE_CAPS);
   within_bits("rx_attr->caps", hints.rx.caps, all_caps, FI_TYPE_CAPS);
@@ -115,6 +123,10 @@ uint64_t choose_caps(const Hints& hints, fi_ep_type type) {
   const uint64_t of_contexts = hints.tx.caps | hints.rx.caps;
   uint64_t caps =
       hints.info.caps | hints.domain.caps | (of_contexts & ~(message_modifiers | memory_modifiers));
+  if ((caps & FI_HMEM) != 0 && !DeviceMemory::is_available(settings))
+    unmet("FI_HMEM needs FI_PINION_GPU=yes and NVIDIA's driver (see `pinion doctor`)");
+  // MPICH asks for what it was shown when it gave no hints.
+  if (hints.any_mr_mode && caps == 0 && DeviceMemory::is_available(settings)) caps = FI_HMEM;
   if ((caps & (message_caps | memory_caps | FI_DIRECTED_RECV)) == 0) {
     caps |= message_caps | FI_DIRECTED_RECV | memory_caps | (type == FI_EP_RDM ? FI_NAMED_RX_CTX : 0);
   }
@@ -242,7 +254,7 @@ InfoPtr match_attributes(const Hints& hints, fi_ep_type type, const Settings& se
   InfoPtr info = copy_info(nullptr);
   const uint64_t order = choose_order(hints);
   const int mr_mode = mr_mode_for_rma(hints, settings.mr_keys);
-  info->caps = choose_caps(hints, type);
+  info->caps = choose_caps(hints, type, settings);
   info->handle = hints.info.handle;
   *info->tx_attr = transmit_attributes(hints.tx, info->caps, order);
   info->tx_attr->tclass = tclass_in_effect(hints.tx.tclass, settings);
@@ -251,6 +263,7 @@ InfoPtr match_attributes(const Hints& hints, fi_ep_type type, const Settings& se
   *info->domain_attr = domain_attributes(hints.domain, type, settings);
   if (hints.version < FI_VERSION(1, 5) || (info->caps & memory_caps) != 0 || hints.domain.mr_mode == mr_basic)
     info->domain_attr->mr_mode = mr_mode;
+  if ((info->caps & FI_HMEM) != 0 && gives_descriptors(hints)) info->domain_attr->mr_mode |= FI_MR_HMEM;
   return info;
 }
 

@@ -54,6 +54,9 @@ class OpenNic {
   [[nodiscard]] std::vector<HeldPort> hold_ports(const Address& wanted, size_t count) const;
   // Null without an adapter.
   [[nodiscard]] RegistrationCache* cache() const noexcept { return verbs_ ? &verbs_->cache() : nullptr; }
+  [[nodiscard]] DeviceRegistrar* device_registrar() const noexcept {
+    return verbs_ ? &verbs_->device_registrar() : nullptr;
+  }
   [[nodiscard]] std::string name() const { return nic_.name(); }
 
  private:
@@ -71,6 +74,8 @@ class PortReservation {
   const Address& reserve(const OpenNic& nic, const Address& wanted);
   // Without `tos`, the links keep their domain's. Throws Refusal if nothing is reserved.
   LinkSet take(std::optional<uint8_t> tos = std::nullopt);
+  // Null if nothing is reserved.
+  [[nodiscard]] LinkSet* links() noexcept { return links_ ? &*links_ : nullptr; }
   void cancel() noexcept { links_.reset(); }
 
  private:

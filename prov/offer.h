@@ -15,10 +15,10 @@ inline constexpr uint64_t memory_caps = FI_RMA | FI_ATOMIC;
 inline constexpr uint64_t message_modifiers = FI_SEND | FI_RECV;
 inline constexpr uint64_t memory_modifiers = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 inline constexpr uint64_t transmit_caps =
-    message_caps | memory_caps | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX;
+    message_caps | memory_caps | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX | FI_HMEM;
 inline constexpr uint64_t receive_caps = message_caps | memory_caps | FI_RECV | FI_REMOTE_READ |
                                          FI_REMOTE_WRITE | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE |
-                                         FI_SOURCE_ERR | FI_RMA_EVENT;
+                                         FI_SOURCE_ERR | FI_RMA_EVENT | FI_HMEM;
 inline constexpr uint64_t domain_caps = FI_LOCAL_COMM | FI_REMOTE_COMM;
 inline constexpr uint64_t all_caps = transmit_caps | receive_caps | domain_caps;
 

@@ -1,4 +1,4 @@
-/* Pinion's extensions to libfabric: statistics, the request census and the registration cache.
+/* Pinion's extensions to libfabric: statistics, the request census, the registration cache and GPU memory.
  *
  *   struct fi_pinion_ops *ops;
  *   fi_open_ops(&domain->fid, FI_PINION_OPS, 0, (void **)&ops, NULL);
@@ -87,6 +87,31 @@ struct fi_pinion_request {
   int leaked; /* in no queue and awaited by nobody */
 };
 
+struct fi_pinion_gpu_cache_stats {
+  uint64_t hits;
+  uint64_t misses;
+  uint64_t invalidations; /* entries dropped because their memory was freed */
+  uint64_t evictions;
+  uint64_t entries;
+  uint64_t bytes;
+};
+
+/* Of the whole process: bytes moved into or out of its device memory, by path. */
+struct fi_pinion_gpu_stats {
+  uint64_t ipc_bytes;    /* counted at the receiving end alone */
+  uint64_t direct_bytes; /* by the adapter, apart from peers' RMA */
+  uint64_t staged_bytes;
+  struct fi_pinion_gpu_cache_stats ipc_cache;
+  struct fi_pinion_gpu_cache_stats registration_cache;
+};
+
+/* How large transfers of one GPU buffer travel. */
+struct fi_pinion_gpu_path {
+  char within_node[16];   /* "ipc" or "staged" */
+  char between_nodes[16]; /* "dmabuf", "peer_memory", "staged", or "none" without an adapter */
+  char reason[256];       /* why there is no better path between nodes, or empty */
+};
+
 struct fi_pinion_ops {
   size_t size;
   int (*cache_stats)(struct fid_domain* domain, struct fi_pinion_cache_stats* stats, size_t size);
@@ -101,6 +126,11 @@ struct fi_pinion_ops {
   /* Calls `visit`, unless it is NULL, for each live request, and returns their number. */
   ssize_t (*census)(struct fid_ep* ep, void (*visit)(const struct fi_pinion_request* request, void* arg),
                     void* arg);
+  int (*gpu_stats)(struct fi_pinion_gpu_stats* stats, size_t size);
+  /* For a domain with FI_HMEM and an address in GPU memory. It runs the adapter's self-test if that is due.
+   */
+  int (*gpu_path)(struct fid_domain* domain, const void* address, struct fi_pinion_gpu_path* path,
+                  size_t size);
 };
 
 #ifdef __cplusplus

@@ -9,6 +9,7 @@ namespace {
 struct Elements {
   const fi_ioc* pieces = nullptr;
   size_t count = 0;
+  void* const* descriptors = nullptr;
 };
 
 struct AtomicCall {
@@ -38,11 +39,16 @@ class ByteVector {
       pieces_[count_++] = {piece.addr, bytes};
       length += bytes;
     }
+    if (elements.descriptors != nullptr) {
+      for (void* each : std::span(elements.descriptors, count_))
+        any_descriptor |= std::bit_cast<uint64_t>(each);
+    }
     valid = true;
   }
   [[nodiscard]] std::span<const iovec> pieces() const noexcept { return {pieces_.data(), count_}; }
 
   size_t length = 0;
+  uint64_t any_descriptor = 0;
   bool valid = false;
 
  private:
@@ -68,9 +74,28 @@ ssize_t post_atomic(Endpoint& ep, const AtomicCall& call, uint64_t flags) {
     return -FI_EINVAL;
   }
   if (reads_only) flags &= ~FI_INJECT;
-  return ep.post(AtomicOperation{operands.pieces(), compares.pieces(), results.pieces(), length,
-                                 ep.destination(call.peer), flags | (fetches ? FI_READ : FI_WRITE),
-                                 call.address, call.key, call.datatype, call.op, call.data, call.context});
+  AtomicOperation operation{operands.pieces(),
+                            compares.pieces(),
+                            results.pieces(),
+                            length,
+                            ep.destination(call.peer),
+                            flags | (fetches ? FI_READ : FI_WRITE),
+                            call.address,
+                            call.key,
+                            call.datatype,
+                            call.op,
+                            call.data,
+                            call.context};
+  const DeviceMemory& memory = ep.domain().device_memory();
+  if (memory.may_hold(operands.any_descriptor | compares.any_descriptor | results.any_descriptor))
+      [[unlikely]] {
+    const RegionTable& regions = ep.domain().regions();
+    int error = memory.classify(regions, operation.operands, call.operands.descriptors);
+    if (error == 0) error = memory.classify(regions, operation.compares, call.compares.descriptors);
+    if (error == 0) error = memory.classify(regions, operation.results, call.results.descriptors);
+    if (error != 0) return error;
+  }
+  return ep.post(operation);
 }
 
 ssize_t post_message(Endpoint& ep, AtomicForm form, const fi_msg_atomic* message, Elements compares,
@@ -80,7 +105,7 @@ ssize_t post_message(Endpoint& ep, AtomicForm form, const fi_msg_atomic* message
   const fi_rma_ioc& target = *message->rma_iov;
   return post_atomic(ep,
                      {form,
-                      {message->msg_iov, message->iov_count},
+                      {message->msg_iov, message->iov_count, message->desc},
                       compares,
                       results,
                       message->addr,
@@ -96,18 +121,27 @@ ssize_t post_message(Endpoint& ep, AtomicForm form, const fi_msg_atomic* message
 
 fi_ioc elements_at(const void* buffer, size_t count) noexcept { return {const_cast<void*>(buffer), count}; }
 
-ssize_t update_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptors*/, size_t count,
+ssize_t update_pieces(Endpoint& ep, const fi_ioc* operands, void** operand_descriptors, size_t count,
                       fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype, fi_op op,
                       void* context) {
   return post_atomic(ep,
-                     {AtomicForm::base, {operands, count}, {}, {}, peer, address, key, datatype, op, context},
+                     {AtomicForm::base,
+                      {operands, count, operand_descriptors},
+                      {},
+                      {},
+                      peer,
+                      address,
+                      key,
+                      datatype,
+                      op,
+                      context},
                      ep.transmit_flags());
 }
 
-ssize_t update(Endpoint& ep, const void* buffer, size_t count, void* /*descriptor*/, fi_addr_t peer,
+ssize_t update(Endpoint& ep, const void* buffer, size_t count, void* descriptor, fi_addr_t peer,
                uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
   const fi_ioc operands = elements_at(buffer, count);
-  return update_pieces(ep, &operands, nullptr, 1, peer, address, key, datatype, op, context);
+  return update_pieces(ep, &operands, &descriptor, 1, peer, address, key, datatype, op, context);
 }
 
 ssize_t update_message(Endpoint& ep, const fi_msg_atomic* message, uint64_t flags) {
@@ -122,14 +156,14 @@ ssize_t inject(Endpoint& ep, const void* buffer, size_t count, fi_addr_t peer, u
                      (ep.transmit_flags() & completion_levels) | FI_INJECT);
 }
 
-ssize_t fetch_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptors*/, size_t count,
-                     fi_ioc* results, void** /*descriptors*/, size_t result_count, fi_addr_t peer,
+ssize_t fetch_pieces(Endpoint& ep, const fi_ioc* operands, void** operand_descriptors, size_t count,
+                     fi_ioc* results, void** result_descriptors, size_t result_count, fi_addr_t peer,
                      uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
   return post_atomic(ep,
                      {AtomicForm::fetch,
-                      {operands, count},
+                      {operands, count, operand_descriptors},
                       {},
-                      {results, result_count},
+                      {results, result_count, result_descriptors},
                       peer,
                       address,
                       key,
@@ -139,29 +173,29 @@ ssize_t fetch_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptors*
                      ep.transmit_flags());
 }
 
-ssize_t fetch(Endpoint& ep, const void* buffer, size_t count, void* /*descriptor*/, void* result,
-              void* /*descriptor*/, fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype,
+ssize_t fetch(Endpoint& ep, const void* buffer, size_t count, void* descriptor, void* result,
+              void* result_descriptor, fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype,
               fi_op op, void* context) {
   const fi_ioc operands = elements_at(buffer, count);
   fi_ioc results = elements_at(result, count);
-  return fetch_pieces(ep, &operands, nullptr, 1, &results, nullptr, 1, peer, address, key, datatype, op,
-                      context);
+  return fetch_pieces(ep, &operands, &descriptor, 1, &results, &result_descriptor, 1, peer, address, key,
+                      datatype, op, context);
 }
 
-ssize_t fetch_message(Endpoint& ep, const fi_msg_atomic* message, fi_ioc* results, void** /*descriptors*/,
+ssize_t fetch_message(Endpoint& ep, const fi_msg_atomic* message, fi_ioc* results, void** result_descriptors,
                       size_t result_count, uint64_t flags) {
-  return post_message(ep, AtomicForm::fetch, message, {}, {results, result_count}, flags);
+  return post_message(ep, AtomicForm::fetch, message, {}, {results, result_count, result_descriptors}, flags);
 }
 
-ssize_t compare_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptors*/, size_t count,
-                       const fi_ioc* compares, void** /*descriptors*/, size_t compare_count, fi_ioc* results,
-                       void** /*descriptors*/, size_t result_count, fi_addr_t peer, uint64_t address,
-                       uint64_t key, fi_datatype datatype, fi_op op, void* context) {
+ssize_t compare_pieces(Endpoint& ep, const fi_ioc* operands, void** operand_descriptors, size_t count,
+                       const fi_ioc* compares, void** compare_descriptors, size_t compare_count,
+                       fi_ioc* results, void** result_descriptors, size_t result_count, fi_addr_t peer,
+                       uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
   return post_atomic(ep,
                      {AtomicForm::compare,
-                      {operands, count},
-                      {compares, compare_count},
-                      {results, result_count},
+                      {operands, count, operand_descriptors},
+                      {compares, compare_count, compare_descriptors},
+                      {results, result_count, result_descriptors},
                       peer,
                       address,
                       key,
@@ -171,21 +205,21 @@ ssize_t compare_pieces(Endpoint& ep, const fi_ioc* operands, void** /*descriptor
                      ep.transmit_flags());
 }
 
-ssize_t compare(Endpoint& ep, const void* buffer, size_t count, void* /*descriptor*/, const void* compared,
-                void* /*descriptor*/, void* result, void* /*descriptor*/, fi_addr_t peer, uint64_t address,
-                uint64_t key, fi_datatype datatype, fi_op op, void* context) {
+ssize_t compare(Endpoint& ep, const void* buffer, size_t count, void* descriptor, const void* compared,
+                void* compare_descriptor, void* result, void* result_descriptor, fi_addr_t peer,
+                uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
   const fi_ioc operands = elements_at(buffer, count);
   const fi_ioc compares = elements_at(compared, count);
   fi_ioc results = elements_at(result, count);
-  return compare_pieces(ep, &operands, nullptr, 1, &compares, nullptr, 1, &results, nullptr, 1, peer, address,
-                        key, datatype, op, context);
+  return compare_pieces(ep, &operands, &descriptor, 1, &compares, &compare_descriptor, 1, &results,
+                        &result_descriptor, 1, peer, address, key, datatype, op, context);
 }
 
 ssize_t compare_message(Endpoint& ep, const fi_msg_atomic* message, const fi_ioc* compares,
-                        void** /*descriptors*/, size_t compare_count, fi_ioc* results, void** /*descriptors*/,
-                        size_t result_count, uint64_t flags) {
-  return post_message(ep, AtomicForm::compare, message, {compares, compare_count}, {results, result_count},
-                      flags);
+                        void** compare_descriptors, size_t compare_count, fi_ioc* results,
+                        void** result_descriptors, size_t result_count, uint64_t flags) {
+  return post_message(ep, AtomicForm::compare, message, {compares, compare_count, compare_descriptors},
+                      {results, result_count, result_descriptors}, flags);
 }
 
 int count_limit(AtomicForm form, fi_datatype datatype, fi_op op, size_t* count) noexcept {

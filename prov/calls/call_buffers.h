@@ -20,22 +20,29 @@ struct CallBuffers {
   std::span<const iovec> pieces;
   size_t length = 0;
   uint64_t descriptor = 0;
+  uint64_t any_descriptor = 0;         // all of them, or-ed together
+  void* const* descriptors = nullptr;  // null if there is only `descriptor`
   bool valid = false;
 
   [[gnu::always_inline]] CallBuffers(const iovec& piece, void* given_descriptor) noexcept
       : pieces(&piece, 1),
         length(piece.iov_len),
         descriptor(std::bit_cast<uint64_t>(given_descriptor)),
+        any_descriptor(descriptor),
         valid(piece.iov_base != nullptr || piece.iov_len == 0) {}
 
-  [[gnu::always_inline]] CallBuffers(const iovec* given, size_t count, void** descriptors) noexcept {
+  [[gnu::always_inline]] CallBuffers(const iovec* given, size_t count, void** given_descriptors) noexcept {
     if (count > max_iov_count || (given == nullptr && count != 0)) return;
     pieces = {given, count};
     for (const iovec& piece : pieces) {
       if (piece.iov_base == nullptr && piece.iov_len != 0) return;
       if (__builtin_add_overflow(length, piece.iov_len, &length)) return;
     }
-    if (descriptors != nullptr && count != 0) descriptor = std::bit_cast<uint64_t>(descriptors[0]);
+    if (given_descriptors != nullptr && count != 0) {
+      descriptors = given_descriptors;
+      descriptor = std::bit_cast<uint64_t>(descriptors[0]);
+      for (void* each : std::span(descriptors, count)) any_descriptor |= std::bit_cast<uint64_t>(each);
+    }
     valid = true;
   }
 

@@ -8,7 +8,8 @@ namespace {
 [[gnu::always_inline]] inline ssize_t post_send(Endpoint& ep, const CallBuffers& from, fi_addr_t peer,
                                                 uint64_t flags, uint64_t tag, uint64_t data, void* context) {
   if (const int error = from.check(flags)) return error;
-  return ep.post(SendOperation{from.pieces, from.length, ep.destination(peer), flags, tag, data, context,
+  return post_on(ep, from,
+                 SendOperation{from.pieces, from.length, ep.destination(peer), flags, tag, data, context,
                                from.descriptor});
 }
 
@@ -26,7 +27,8 @@ namespace {
   if (!into.valid || (into.pieces.size() != 1 && (flags & FI_MULTI_RECV) != 0)) [[unlikely]]
     return into.pieces.size() == 1 ? post_receive_without_buffer(ep, flags, tag, ignore, context)
                                    : -FI_EINVAL;
-  return ep.post(ReceiveOperation{into.pieces, into.length, ep.source(peer), flags, tag, ignore, context,
+  return post_on(ep, into,
+                 ReceiveOperation{into.pieces, into.length, ep.source(peer), flags, tag, ignore, context,
                                   into.descriptor});
 }
 

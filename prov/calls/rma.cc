@@ -10,7 +10,8 @@ namespace {
                                                void* context) {
   if ((flags & FI_READ) != 0) flags &= ~(FI_INJECT | FI_REMOTE_CQ_DATA);
   if (const int error = local.check(flags)) return error;
-  return ep.post(RmaOperation{local.pieces, local.length, ep.destination(peer), flags, address, key, data,
+  return post_on(ep, local,
+                 RmaOperation{local.pieces, local.length, ep.destination(peer), flags, address, key, data,
                               context, local.descriptor});
 }
 

@@ -1,9 +1,28 @@
-// Wraps a data transfer call for an ops table. If the call fails, it sends what FI_MORE has held back.
+// What data transfer calls share: posting on host or device memory, and their wrapper for an ops table.
 #pragma once
 
+#include "prov/calls/call_buffers.h"
 #include "prov/objects/endpoint.h"
 
 namespace pinion {
+
+template <class Operation>
+[[gnu::noinline]] ssize_t classify_and_post(Endpoint& ep, Operation operation, void* const* descriptors) {
+  void* const only = std::bit_cast<void*>(operation.descriptor);
+  if (descriptors == nullptr && only != nullptr) descriptors = &only;
+  Domain& domain = ep.domain();
+  const int error = domain.device_memory().classify(domain.regions(), operation.buffers, descriptors);
+  return error != 0 ? error : ep.post(operation);
+}
+
+// Posts an operation on these buffers, wherever they are.
+template <class Operation>
+[[gnu::always_inline]] inline ssize_t post_on(Endpoint& ep, const CallBuffers& buffers,
+                                              const Operation& operation) {
+  if (ep.domain().device_memory().may_hold(buffers.any_descriptor)) [[unlikely]]
+    return classify_and_post(ep, operation, buffers.descriptors);
+  return ep.post(operation);
+}
 
 template <auto Function>
 struct TransferShim;

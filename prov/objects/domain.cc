@@ -72,8 +72,10 @@ Domain::Domain(Fabric& parent, const fi_info& info, void* context)
       counts_rma_((info.caps & FI_RMA_EVENT) != 0),
       helper_mode_(helper_mode(info, settings_)),
       nic_(info, settings_),
+      device_memory_(settings_, nic_.device_registrar()),
       // One without RMA was told of no mode, and Open MPI goes on to use it for RMA under the basic one.
-      regions_((info.caps & memory_caps) != 0 ? stated_mr_mode(info) : MrMode{}) {
+      regions_((info.caps & memory_caps) != 0 ? stated_mr_mode(info) : MrMode{}, &device_memory_.paths()) {
+  device_memory_.serve(info);
   ops = &domain_ops;
   mr = &registration_ops;
 }
@@ -97,12 +99,15 @@ int Domain::control(int command, void* argument) {
 
 Region& Domain::add_region(const iovec& range, Access access, Pin pin, bool counted, RegionTerms terms) {
   require(!terms.chosen_key || !regions_.is_taken(*terms.chosen_key), FI_ENOKEY, "that key is in use");
-  return regions_.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, access, std::move(pin),
-                         counted || counts_rma_, std::move(terms));
+  Region& region = regions_.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, access,
+                                   std::move(pin), counted || counts_rma_, std::move(terms));
+  device_memory_.region_opened(region);
+  return region;
 }
 
 void Domain::remove_region(Region& region) {
   regions_.hide(region);
+  device_memory_.region_closing(region);
   visit_engines(endpoints_, [&region](Engine& engine) { engine.region_closing(region); });
   regions_.remove(region);
 }

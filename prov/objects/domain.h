@@ -10,6 +10,7 @@
 #include "core/region_table.h"
 #include "prov/address_format.h"
 #include "prov/nic.h"
+#include "prov/objects/device_memory.h"
 #include "prov/objects/eq.h"
 #include "prov/objects/fabric.h"
 #include "prov/objects/object.h"
@@ -39,6 +40,7 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
   [[nodiscard]] const OpenNic& nic() const noexcept { return nic_; }
   [[nodiscard]] const RegionTable& regions() const noexcept { return regions_; }
+  [[nodiscard]] DeviceMemory& device_memory() noexcept { return device_memory_; }
   // FI_MR_ALLOCATED. A domain without RMA may lack it although its regions have the basic mode.
   [[nodiscard]] bool pages_stay() const noexcept { return pages_stay_; }
 
@@ -75,6 +77,7 @@ class Domain final : public FidObject<Domain, fid_domain, FI_CLASS_DOMAIN> {
   bool reports_registrations_ = false;
   GroupLock lock_;
   OpenNic nic_;
+  DeviceMemory device_memory_;
   RegionTable regions_;
   Use<Eq> events_;
   std::vector<RunningEndpoint> endpoints_;

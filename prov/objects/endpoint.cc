@@ -12,9 +12,11 @@
 namespace pinion {
 namespace {
 
-// Options of API 1.21, which the headers of this build may not know.
+// Options of API 1.18 to 1.21, which the headers of this build may not know.
 enum NewerOption : uint8_t {
-  max_msg_size = 12,
+  cuda_api_permitted = 10,
+  shared_memory_permitted,
+  max_msg_size,
   max_tagged_size,
   max_rma_size,
   max_atomic_size,
@@ -82,6 +84,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
                                 .rx_size_left = unsupported,
                                 .tx_size_left = unsupported};
   require((info.caps & ~all_caps) == 0, FI_EINVAL, "the endpoint asks for capabilities that are not offered");
+  domain.device_memory().serve(info);
   if (info.ep_attr != nullptr) {
     require(info.ep_attr->type == type || info.ep_attr->type == FI_EP_UNSPEC, FI_EINVAL,
             "endpoints are FI_EP_RDM or FI_EP_MSG");
@@ -138,6 +141,8 @@ void Endpoint::open_links(const Address& wanted) {
   require(!engine_, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
   name_ = port_.reserve(domain_->nic(), wanted);
   deferred_source_.reset();
+  require(permits_shared_memory_ || turn_off_shared_memory(*port_.links()), FI_EADDRNOTAVAIL,
+          "without shared memory, the endpoint needs an address of its adapter");
 }
 
 int Endpoint::set_name(void* address, size_t length) {
@@ -463,6 +468,14 @@ ssize_t Endpoint::cancel(void* context) {
 int Endpoint::get_option(int level, int name, void* value, size_t* length) {
   if (level != FI_OPT_ENDPOINT) return -FI_ENOPROTOOPT;
   if (name == FI_OPT_CM_DATA_SIZE) return give_option(max_connection_data_bytes, value, length);
+  if (name == cuda_api_permitted || name == shared_memory_permitted) {
+    if (length == nullptr || value == nullptr) return -FI_EINVAL;
+    if (std::exchange(*length, sizeof(bool)) < sizeof(bool)) return -FI_ETOOSMALL;
+    const Guard guard(lock_);
+    *static_cast<bool*>(value) =
+        name == cuda_api_permitted ? domain_->device_memory().permits_cuda() : permits_shared_memory_;
+    return 0;
+  }
   const auto limit = limit_named(name);
   if (!limit && name != FI_OPT_MIN_MULTI_RECV) return -FI_ENOPROTOOPT;
   const Guard guard(lock_);
@@ -471,7 +484,26 @@ int Endpoint::get_option(int level, int name, void* value, size_t* length) {
       length);
 }
 
+// The link to itself stays: it reads a region that only the adapter may reach through the adapter, so that
+// NCCL's flush does what it is for.
+int Endpoint::permit(int name, bool permitted) {
+  if (name == cuda_api_permitted) return domain_->device_memory().permit_cuda(permitted);
+  const Guard domain_guard(domain_->lock());
+  const Guard guard(lock_);
+  if (permitted == permits_shared_memory_) return 0;
+  if (engine_) return -FI_EOPBADSTATE;
+  // Only an endpoint with a port to itself can choose its links.
+  LinkSet* links = destination_mask_ != 0 ? port_.links() : nullptr;
+  if (permitted || links == nullptr || !turn_off_shared_memory(*links)) return -FI_EOPNOTSUPP;
+  permits_shared_memory_ = false;
+  return 0;
+}
+
 int Endpoint::set_option(int level, int name, const void* value, size_t length) {
+  if (level == FI_OPT_ENDPOINT && (name == cuda_api_permitted || name == shared_memory_permitted)) {
+    if (value == nullptr || length != sizeof(bool)) return -FI_EINVAL;
+    return permit(name, *static_cast<const unsigned char*>(value) != 0);
+  }
   const auto limit = limit_named(name);
   if (level != FI_OPT_ENDPOINT || (!limit && name != FI_OPT_MIN_MULTI_RECV)) return -FI_ENOPROTOOPT;
   size_t bytes = 0;

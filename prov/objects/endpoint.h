@@ -143,6 +143,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   void stop_engine();
   int change_flags(int command, uint64_t* flags);
   ssize_t cancel(void* context);
+  int permit(int name, bool permitted);
   int get_option(int level, int name, void* value, size_t* length);
   int set_option(int level, int name, const void* value, size_t length);
 
@@ -155,6 +156,7 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   fi_addr_t any_source_;
   bool counts_rma_;  // FI_RMA_EVENT
   bool source_errors_;
+  bool permits_shared_memory_ = true;
   uint64_t orders_ = 0;
   std::optional<uint8_t> tos_;
   ProgressSource* source_ = nullptr;

@@ -116,26 +116,45 @@ RegionTerms terms_for(Domain& domain, const iovec& range, Access access, uint64_
   return terms;
 }
 
+int register_attributes(Domain& domain, const fi_mr_attr* given, uint64_t flags, fid_mr** opened) {
+  if (given == nullptr) return -FI_EINVAL;
+  const size_t count = given->iov_count;
+  require(opened != nullptr && count <= 1 && (given->mr_iov != nullptr || count == 0), FI_EINVAL,
+          "a memory region is one range");
+  require(given->offset == 0, FI_EINVAL, "the offset of a memory region must be 0");
+  // fi_mr(3) says to ignore `iface` without FI_HMEM, and callers leave it unset.
+  MemoryOrigin origin{.iface = domain.device_memory().serves_gpus() ? std::bit_cast<int>(given->iface) : 0};
+  iovec range{};
+  if (count != 0 && (flags & mr_dmabuf) != 0) {
+    const auto& part = *reinterpret_cast<const DmabufRange*>(given->mr_iov);
+    require(part.fd >= 0, FI_EBADF, "FI_MR_DMABUF needs a descriptor");
+    range = {Range::of(reinterpret_cast<uintptr_t>(part.base) + part.offset, 0).address(), part.length};
+    origin.dmabuf = {part.fd, part.offset};
+  } else if (count != 0) {
+    range = *given->mr_iov;
+  }
+  *opened =
+      new Mr(domain, range, origin, given->access, given->requested_key, flags & ~mr_dmabuf, given->context);
+  return 0;
+}
+
 int register_vector(Domain& domain, const iovec* ranges, size_t count, uint64_t access, uint64_t offset,
                     uint64_t requested_key, uint64_t flags, fid_mr** opened, void* context) {
-  require(opened != nullptr && count <= 1 && (ranges != nullptr || count == 0), FI_EINVAL,
-          "a memory region is one range");
-  require(offset == 0, FI_EINVAL, "the offset of a memory region must be 0");
-  *opened = new Mr(domain, count == 0 ? iovec{} : *ranges, access, requested_key, flags, context);
-  return 0;
+  require((flags & mr_dmabuf) == 0, FI_EBADFLAGS, "FI_MR_DMABUF is for fi_mr_regattr");
+  fi_mr_attr attributes{};
+  attributes.mr_iov = ranges;
+  attributes.iov_count = count;
+  attributes.access = access;
+  attributes.offset = offset;
+  attributes.requested_key = requested_key;
+  attributes.context = context;
+  return register_attributes(domain, &attributes, flags, opened);
 }
 
 int register_buffer(Domain& domain, const void* buffer, size_t length, uint64_t access, uint64_t offset,
                     uint64_t requested_key, uint64_t flags, fid_mr** opened, void* context) {
   const iovec range{const_cast<void*>(buffer), length};
   return register_vector(domain, &range, 1, access, offset, requested_key, flags, opened, context);
-}
-
-// `iface` is not read: fi_mr(3) says to ignore it without FI_HMEM, and callers leave it unset.
-int register_attributes(Domain& domain, const fi_mr_attr* attributes, uint64_t flags, fid_mr** opened) {
-  if (attributes == nullptr) return -FI_EINVAL;
-  return register_vector(domain, attributes->mr_iov, attributes->iov_count, attributes->access,
-                         attributes->offset, attributes->requested_key, flags, opened, attributes->context);
 }
 
 }  // namespace
@@ -145,8 +164,8 @@ fi_ops_mr registration_ops{.size = sizeof(fi_ops_mr),
                            .regv = Shim<&register_vector>::call,
                            .regattr = Shim<&register_attributes>::call};
 
-Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_key, uint64_t flags,
-       void* context)
+Mr::Mr(Domain& domain, const iovec& range, const MemoryOrigin& origin, uint64_t access,
+       uint64_t requested_key, uint64_t flags, void* context)
     : FidObject(context), domain_(domain) {
   require((flags & ~(FI_RMA_EVENT | FI_HMEM_HOST_ALLOC | FI_HMEM_DEVICE_ONLY)) == 0, FI_EBADFLAGS,
           "unknown memory region flags");
@@ -154,8 +173,15 @@ Mr::Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_k
   domain.lock().refuse_if_inherited();
   // Pinning is slow, so threads do it side by side.
   const bool is_asked_about = is_remote(rights) && !domain.regions().mode().is_basic();
-  Pin pin = is_asked_about ? Pin() : pin_range(domain, range, rights);
-  RegionTerms terms = is_asked_about ? terms_for(domain, range, rights, requested_key) : RegionTerms{};
+  Pin pin;
+  RegionTerms terms;
+  if (domain.device_memory().prepare_region(range, rights, origin, !is_asked_about, pin, terms)) {
+    if (is_asked_about && domain.regions().mode().chosen_keys) terms.chosen_key = requested_key;
+  } else if (is_asked_about) {
+    terms = terms_for(domain, range, rights, requested_key);
+  } else {
+    pin = pin_range(domain, range, rights);
+  }
   const Guard guard(domain.lock());
   region_ = &domain.add_region(range, rights, std::move(pin), (flags & FI_RMA_EVENT) != 0, std::move(terms));
   mem_desc = std::bit_cast<void*>(region_->key);

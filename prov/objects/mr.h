@@ -9,8 +9,8 @@ namespace pinion {
 // A memory region. Its descriptor is its key in the region table, so a stale one finds nothing.
 class Mr final : public FidObject<Mr, fid_mr, FI_CLASS_MR> {
  public:
-  Mr(Domain& domain, const iovec& range, uint64_t access, uint64_t requested_key, uint64_t flags,
-     void* context);
+  Mr(Domain& domain, const iovec& range, const MemoryOrigin& origin, uint64_t access, uint64_t requested_key,
+     uint64_t flags, void* context);
 
   int bind(struct fid* other, uint64_t flags) override;
   int control(int command, void* argument) override;

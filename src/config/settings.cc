@@ -55,6 +55,7 @@ constexpr Word<RelaxedOrdering> relaxed_words[] = {{"yes", RelaxedOrdering::alwa
                                                    {"never", RelaxedOrdering::never}};
 
 constexpr Word<bool> switch_words[] = {{"yes", true}, {"no", false}};
+constexpr Word<bool> opposite_switch_words[] = {{"yes", false}, {"no", true}};
 
 // Each reader returns whether it could read `text`, and changes nothing if not.
 template <auto Field, const auto& Words>
@@ -140,6 +141,7 @@ struct Knob {
   SettingDescription description;
   bool (*read)(std::string_view text, Settings& settings);
   const char* fallback = nullptr;  // libfabric's name for it, read when ours is not set
+  decltype(read) read_fallback = read;
 };
 
 constexpr std::array knobs{
@@ -208,6 +210,21 @@ constexpr std::array knobs{
           "When a helper thread makes progress for a process that is computing: when a peer waits, never, or "
           "at every packet"},
          read_word<&Settings::progress, progress_words>},
+    Knob{{"gpu", "yes or no", "yes", "Offer FI_HMEM where NVIDIA's driver is installed"},
+         read_word<&Settings::gpu, switch_words>},
+    Knob{{"gpu_ipc", "yes or no", "yes",
+          "Copy straight between GPU buffers on one node. no stages them through host memory"},
+         read_word<&Settings::gpu_ipc, switch_words>},
+    Knob{{"gpu_direct", "yes or no", "yes",
+          "Let the adapter reach GPU memory, once that has passed a self-test. no stages it through host "
+          "memory. Overrides FI_HMEM_DISABLE_P2P"},
+         read_word<&Settings::gpu_direct, switch_words>,
+         "FI_HMEM_DISABLE_P2P",
+         read_word<&Settings::gpu_direct, opposite_switch_words>},
+    Knob{{"gpu_cache_max_size", "auto, off, unlimited, or a size such as 65536, 64K, 64MiB or 1.5G", "auto",
+          "The most GPU memory that each of the caches of IPC mappings and of registrations keeps. auto is a "
+          "quarter of the GPU's memory"},
+         read_cache_limit<&Settings::gpu_cache_max_bytes, parse_bytes>},
     Knob{{"name", "pinion, or the name of a core provider such as tcp", "pinion",
           "The provider name to go by, in place of libfabric's own provider of that name, for programs with "
           "a fixed list of names"},
@@ -289,9 +306,11 @@ Settings read_valid_settings(std::vector<std::string>& refusals) {
   Settings settings;
   for (const Knob& knob : knobs) {
     std::string variable = variable_of(knob);
-    if (value_of(variable).empty() && knob.fallback != nullptr) variable = knob.fallback;
+    const bool falls_back = value_of(variable).empty() && knob.fallback != nullptr;
+    if (falls_back) variable = knob.fallback;
+    const auto read = falls_back ? knob.read_fallback : knob.read;
     const std::string_view text = value_of(variable);
-    if (text.empty() || knob.read(text, settings) || usual_word(text) == "default") continue;
+    if (text.empty() || read(text, settings) || usual_word(text) == "default") continue;
     const std::string shown = text.size() > 80 ? std::string(text.substr(0, 77)) + "..." : std::string(text);
     refusals.push_back(fmt::format("{}={} is not valid: use {}", variable, shown, knob.description.accepted));
   }

@@ -39,6 +39,10 @@ struct Settings {
   std::optional<size_t> rails;  // the most that carry one transfer; empty means those nearest by NUMA
   bool repeat_writes = false;
   ProgressChoice progress = ProgressChoice::automatic;
+  bool gpu = true;
+  bool gpu_ipc = true;
+  bool gpu_direct = true;
+  std::optional<size_t> gpu_cache_max_bytes;
   bool stats = false;
   std::string trace_path;  // empty means no trace
 

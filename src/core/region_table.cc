@@ -43,6 +43,7 @@ Region& RegionTable::insert(uint64_t address, size_t length, Access access, Pin 
                       .generation = slot.generation,
                       .software_only = !direct,
                       .readable = readable,
+                      .on_device = terms.kind != MemoryKind::host,
                       .counted = counted};
   Region& region = slot.region;
   region = {std::move(terms), address,       mode_.offsets ? 0 : address, length, access,

@@ -14,8 +14,11 @@
 #include "core/mr_mode.h"
 #include "core/region_key.h"
 #include "memory/cache/registration_cache.h"
+#include "memory/gpu/device_memory.h"
 
 namespace pinion {
+
+class DevicePaths;
 
 // What stands behind a region's addresses.
 enum class Backing : uint8_t {
@@ -24,11 +27,13 @@ enum class Backing : uint8_t {
   sparse,       // anything, or nothing
 };
 
-// What a region has beyond the usual, unless the mode is basic.
+// What a region has beyond the usual, for device memory or a mode that is not basic.
 struct RegionTerms {
   Backing backing = Backing::fixed;
   std::unique_ptr<Lease> lease;        // null if peers must send packets
   std::optional<uint64_t> chosen_key;  // the application's
+  MemoryKind kind = MemoryKind::host;
+  std::unique_ptr<AdapterMemory> adapter_memory;  // which `kind` names, if any
 };
 
 struct Region : RegionTerms {
@@ -46,7 +51,8 @@ struct Region : RegionTerms {
 
 class RegionTable {
  public:
-  explicit RegionTable(MrMode mode = {}) noexcept : mode_(mode) {}
+  explicit RegionTable(MrMode mode = {}, DevicePaths* paths = nullptr) noexcept
+      : mode_(mode), device_paths_(paths) {}
 
   // Gives the region a slot and its key; `counted` is RegionKey's. Throws Error or bad_alloc.
   Region& insert(uint64_t address, size_t length, Access access, Pin pin, bool counted,
@@ -69,6 +75,8 @@ class RegionTable {
     return mode_.chosen_keys ? find_published(key) : find(key);
   }
   [[nodiscard]] const MrMode& mode() const noexcept { return mode_; }
+  // The domain's. It is not null wherever a buffer can be device memory.
+  [[nodiscard]] DevicePaths* device_paths() const noexcept { return device_paths_; }
 
  private:
   static constexpr uint32_t none = UINT32_MAX;
@@ -91,6 +99,7 @@ class RegionTable {
   [[nodiscard]] Region* find_published(uint64_t chosen_key) const noexcept;
 
   MrMode mode_;
+  DevicePaths* device_paths_;
   std::atomic<size_t> slot_count_{0};
   std::array<std::unique_ptr<Chunk>, max_slots / chunk_slots> chunks_;
   mutable std::shared_mutex published_mutex_;

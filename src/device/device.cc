@@ -146,15 +146,20 @@ void Device::read_limits() {
   }
 }
 
+int access_flags(Access access) noexcept {
+  int flags = 0;
+  if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
+  if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
+  if (allows(access, Access::remote_write)) flags |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
+  return flags;
+}
+
 int Device::pin(void* address, size_t length, Access access, MemoryKeys& keys) noexcept {
   // A completion still follows the data that it reports. But the target of a write gets none, and may rely on
   // the order in which writes land.
   const bool relaxed = relaxed_ == RelaxedOrdering::always ||
                        (relaxed_ == RelaxedOrdering::automatic && !allows(access, Access::remote_write));
-  int flags = relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0;
-  if (allows(access, Access::local_write)) flags |= IBV_ACCESS_LOCAL_WRITE;
-  if (allows(access, Access::remote_read)) flags |= IBV_ACCESS_REMOTE_READ;
-  if (allows(access, Access::remote_write)) flags |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
+  const int flags = access_flags(access) | (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
   const Uncancellable uncancellable;
   std::call_once(first_pin_, [this] { rdma_core_hides_pages_ = rdma_core_hides_pages(); });
   const Range range = Range::of(address, length);

@@ -51,6 +51,9 @@ struct QueuePairShape {
   bool inline_data = false;
 };
 
+// IBV_ACCESS bits.
+int access_flags(Access access) noexcept;
+
 struct QueuePair {
   QpHandle handle;
   uint32_t inline_bytes = 0;
@@ -65,6 +68,8 @@ class Device final : public Registrar {
   Device(const std::string& name, uint8_t port, RelaxedOrdering relaxed = RelaxedOrdering::automatic);
 
   [[nodiscard]] const std::string& name() const noexcept { return name_; }
+  [[nodiscard]] uint8_t port() const noexcept { return port_; }
+  [[nodiscard]] ibv_pd* pd() const noexcept { return pd_.get(); }
   [[nodiscard]] const DeviceLimits& capacity() const noexcept { return limits_; }
   [[nodiscard]] const QueuePairShare& share() const noexcept { return share_; }
 

@@ -63,6 +63,7 @@ inline bool Engine::take_prefix(Peer& peer, const wire::Prefix& prefix) noexcept
     case release:         return to(sources_, &Sources::on_release);
     case done:            return to(sources_, &Sources::on_done);
     case offer:           return to(sinks_, &Sinks::on_offer);
+    case share:           return to(sinks_, &Sinks::on_share);
     case data:            return to(sinks_, &Sinks::on_data);
     case abort:           return to(sinks_, &Sinks::on_abort);
     case write:           return to(target_, &RmaTarget::on_write);

@@ -36,6 +36,7 @@ struct ChannelLimits {
   uint32_t rendezvous_bytes = 16384;         // messages above this go by rendezvous; at most 128 KiB
   bool commit_reaches_peer = false;          // a committed packet no longer depends on this side
   bool direct_rma = false;                   // rma_read and rma_write work
+  bool shares_gpus = false;                  // the peer is on this node, and is_exposed works
   bool needs_probes = false;                 // the peer's node can die silently, so waiting calls probe()
   bool wakes_sleepers = true;                // a packet committed here makes its receiver's wait_fd readable
   bool peer_counts_rma = false;              // the peer wants a notice of every direct RMA operation
@@ -91,6 +92,7 @@ class Channel {
   // Lets the peer read some prefix of the range. A `speculative` exposure may wait long for its reader, and
   // is made only if that is cheap. False means that the bytes must be offered later, or copied.
   // `hint`, here and below, is null or the application's own registration, to use where it fits.
+  // One of device memory covers the whole range, which then is never copied, nor pinned in another way.
   [[nodiscard]] virtual bool expose(const void* address, size_t length, bool speculative, const Pin* hint,
                                     Exposure& exposure) noexcept = 0;
   // Each exposure is withdrawn once, at the latest inside on_closed. On a link without direct RMA, a read
@@ -100,6 +102,11 @@ class Channel {
   // -FI_EAGAIN to be tried again after a poll; or another error if the bytes must be copied instead.
   [[nodiscard]] virtual ssize_t read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
                                      uint64_t token) noexcept = 0;
+  // For bytes that the caller copies itself: whether the peer still exposes them. An answer counts for a copy
+  // only if it is given after the copy.
+  [[nodiscard]] virtual bool is_exposed(RemoteBuffer /*from*/, size_t /*length*/) const noexcept {
+    return false;
+  }
   // Without direct RMA only: on return, reads with this token place no more bytes and report nothing.
   virtual void cancel_read(uint64_t /*token*/) noexcept {}
 

@@ -1,6 +1,8 @@
 // Chooses a port that every link can hold.
 #include "link/open_links.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/os/system.h"
 #include "link/local/handshake.h"
@@ -87,6 +89,15 @@ LinkSet HeldPort::open(uint16_t context) && {
 LinkSet open_links(Address name, VerbsDomain* verbs, const Settings& settings) {
   return on_free_ports(name, [&] { return hold(name, verbs, &VerbsDomain::open_link, settings.link); })
       .open(0);
+}
+
+bool turn_off_shared_memory(LinkSet& set) {
+  if (std::ranges::none_of(set.links, &Link::reaches_other_nodes)) return false;
+  const auto link = std::ranges::find(set.links, LinkKind::local, &Link::kind);
+  if (!(*link)->accepts_connections()) return true;
+  *link = std::make_unique<PortHolder>(FileDescriptor());  // which frees the name
+  *link = std::make_unique<PortHolder>(local::bind_name(set.name));
+  return true;
 }
 
 std::vector<HeldPort> hold_ports(Address first, size_t count, VerbsDomain* verbs, const Settings& settings) {

@@ -23,6 +23,10 @@ struct LinkSet {
 // Throws Error.
 LinkSet open_links(Address name, VerbsDomain* verbs, const Settings& settings);
 
+// Leaves the other endpoints of this node to the adapter. False, with nothing changed, if there is none.
+// Throws Error.
+[[nodiscard]] bool turn_off_shared_memory(LinkSet& set);
+
 // A port whose links are not open yet. It costs a descriptor for each link, and dials to it wait.
 class HeldPort {
  public:

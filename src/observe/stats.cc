@@ -32,6 +32,7 @@ constinit KeptFile segment_file;
 // Set in a forked child, which gets a segment of its own only if it goes on to use Pinion.
 constinit bool awaits_publication = false;
 constinit PinStats unmapped_pins;
+constinit GpuStats unmapped_gpu;
 
 void* map_private() noexcept {
   return mmap(nullptr, segment_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -103,6 +104,7 @@ void leave_parent() noexcept {
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
     }
     segment_file.close();
+    new (&current->gpu) GpuStats;
     disown(current->caches);
     disown(current->endpoints);
     current->generation.store(0, std::memory_order_relaxed);
@@ -219,6 +221,12 @@ PinStats& pin_stats() noexcept {
   StatsSegment* current = segment.load(std::memory_order_acquire);
   if (current == nullptr) current = open_segment();
   return current != nullptr ? current->pins : unmapped_pins;
+}
+
+GpuStats& gpu_stats() noexcept {
+  StatsSegment* current = segment.load(std::memory_order_acquire);
+  if (current == nullptr) current = open_segment();
+  return current != nullptr ? current->gpu : unmapped_gpu;
 }
 
 }  // namespace pinion

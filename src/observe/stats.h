@@ -58,6 +58,21 @@ struct PinStats {
   Stat last_wanted_bytes;  // the length that it failed to pin
 };
 
+struct GpuCacheStats {
+  Stat hits, misses;
+  Stat invalidations;   // entries dropped because their memory was freed
+  Stat evictions;       // entries dropped for the budget, or for lying idle
+  Stat entries, bytes;  // now
+};
+
+// One for the process. Bytes count at each end that moves them into or out of its own device memory.
+struct GpuStats {
+  Stat ipc_bytes;  // copied straight from a GPU buffer on this node, which counts at the receiving end alone
+  Stat direct_bytes;  // read or written by an adapter, apart from peers' RMA
+  Stat staged_bytes;  // copied through host memory
+  GpuCacheStats ipc_cache, registration_cache;
+};
+
 enum class LinkKind : uint8_t { self, local, verbs };
 inline constexpr size_t link_kind_count = 3;
 
@@ -157,6 +172,7 @@ class StatsSlot {
 };
 
 PinStats& pin_stats() noexcept;
+GpuStats& gpu_stats() noexcept;
 
 // What FI_PINION_STATS=yes writes to stderr when an endpoint or a domain closes: lines of key=value pairs.
 void print_summary(const EndpointStats& stats) noexcept;

@@ -39,6 +39,7 @@ struct StatsSegment {
   // Odd while a slot is being taken or given back.
   std::atomic<uint64_t> generation;
   PinStats pins;
+  GpuStats gpu;
   StatsTable<CacheStats, 64> caches;
   StatsTable<EndpointStats, 256> endpoints;
 };

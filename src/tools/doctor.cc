@@ -53,6 +53,7 @@ void examine(DoctorReport& report) {
   check_cross_memory(node, report);
   if (offered && settings.link != LinkChoice::verbs) check_loopback(LinkChoice::local, report);
   if (sound && !report.ports.empty()) check_loopback(LinkChoice::verbs, report);
+  if (sound) check_gpus(settings, report);
 }
 
 std::string verdict(const DoctorReport& report) {

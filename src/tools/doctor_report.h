@@ -53,6 +53,7 @@ void check_cross_memory(const Node& node, DoctorReport& report);
 // Fills in `memlock`.
 void check_memlock(DoctorReport& report);
 void check_monitors(const Settings& settings, DoctorReport& report);
+void check_gpus(const Settings& settings, DoctorReport& report);
 void check_loopback(LinkChoice link, DoctorReport& report);
 
 }  // namespace pinion

@@ -6,6 +6,7 @@
 
 #include "tools/doctor_report.h"
 #include "tools/stat_gauges.h"
+#include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 #include "tools/trace_report.h"
@@ -91,6 +92,15 @@ Json endpoint_json(const Snapshot& snapshot, const EndpointStats& endpoint) {
   return json;
 }
 
+Json gpu_json(const GpuStats& stats) {
+  Json json{{"bytes", fields_json(gpu_paths, stats)}};
+  for (const auto& [name, cache] : gpu_caches) {
+    json[std::string(name) + "_cache"] =
+        fields_json(gpu_cache_gauges, stats.*cache, fields_json(gpu_cache_fields, stats.*cache));
+  }
+  return json;
+}
+
 Json process_json(const Snapshot& snapshot) {
   const PinStats& pins = snapshot.pins();
   Json cache = fields_json(cache_fields, snapshot.cache(), {{"monitor", monitor_name(pins)}});
@@ -107,6 +117,7 @@ Json process_json(const Snapshot& snapshot) {
           {"resident_bytes", snapshot.resident_bytes},
           {"cache", cache},
           {"pinning", pinning},
+          {"gpu", gpu_json(snapshot.segment->gpu)},
           {"links", links_json(snapshot.totals())},
           {"endpoints", array_json(snapshot.endpoints(), convert)},
           {"findings", findings_json(diagnose(snapshot))}};

@@ -5,6 +5,7 @@
 
 #include "tools/json.h"
 #include "tools/stat_gauges.h"
+#include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 
@@ -101,11 +102,24 @@ void add_endpoint(Exposition& out, const Snapshot& snapshot, const std::string& 
   }
 }
 
+void add_gpu(Exposition& out, const std::string& labels, const GpuStats& stats) {
+  for (const auto& path : gpu_paths)
+    out.counter("gpu_bytes", "Bytes of device memory moved", with(labels, "path", path.name),
+                stats.*path.member);
+  for (const auto& [name, cache] : gpu_caches) {
+    const std::string of_cache = with(labels, "cache", name);
+    out.gauges("gpu_cache_", gpu_cache_gauges, of_cache, stats.*cache);
+    for (const auto& field : gpu_cache_fields)
+      out.counter(std::string("gpu_cache_") + field.name, field.help, of_cache, stats.*cache.*field.member);
+  }
+}
+
 void add_process(Exposition& out, const Snapshot& snapshot) {
   const std::string labels = with(label("host", snapshot.host), "pid", std::to_string(snapshot.pid));
   out.gauge("process_info", "1 for each process that uses Pinion",
             with(with(labels, "command", snapshot.command), "monitor", monitor_name(snapshot.pins())), 1);
   out.gauges("", pin_gauges, labels, snapshot.pins());
+  add_gpu(out, labels, snapshot.segment->gpu);
 
   const CacheStats& cache = snapshot.cache();
   out.gauge("cache_regions", "Regions registered now", labels, cache.regions.get());

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include "observe/stats_fields.h"
+#include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 
@@ -144,7 +145,7 @@ std::string process_text(const Snapshot& snapshot, const Style& style) {
   std::string text = style.bold(fmt::format("Process {} ({}) on {}", snapshot.pid,
                                             printable(snapshot.command), printable(snapshot.host)));
   text += fmt::format(", {} resident\n\n", bytes_text(snapshot.resident_bytes));
-  text += cache_text(snapshot, style);
+  text += cache_text(snapshot, style) + gpu_text(snapshot.segment->gpu, style);
   for (const EndpointStats* endpoint : snapshot.endpoints()) {
     text += "\n" + endpoint_text(snapshot, *endpoint, style);
   }

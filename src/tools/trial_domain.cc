@@ -13,10 +13,10 @@ void must_succeed(ssize_t result, const char* call) {
   if (result < 0) throw Error(code, fmt::format("{}: {}", call, fi_strerror(code)));
 }
 
-FabricObject<fi_info> find_provider(uint32_t api_version) {
+FabricObject<fi_info> find_provider(uint32_t api_version, uint64_t more_caps) {
   const FabricObject<fi_info> hints(fi_allocinfo());
   if (!hints) throw std::bad_alloc();
-  hints->caps = FI_MSG;
+  hints->caps = FI_MSG | more_caps;
   hints->ep_attr->type = FI_EP_RDM;
   hints->fabric_attr->prov_name = strdup("pinion");
   fi_info* info = nullptr;
@@ -24,8 +24,8 @@ FabricObject<fi_info> find_provider(uint32_t api_version) {
   return FabricObject<fi_info>(info);
 }
 
-TrialDomain::TrialDomain()
-    : info(find_provider(fi_version())),
+TrialDomain::TrialDomain(uint64_t more_caps)
+    : info(find_provider(fi_version(), more_caps)),
       fabric(open_object<fid_fabric>("fi_fabric", fi_fabric, info->fabric_attr)),
       domain(open_object<fid_domain>("fi_domain", fi_domain, fabric.get(), info.get())) {
   must_succeed(fi_open_ops(&domain->fid, FI_PINION_OPS, 0, reinterpret_cast<void**>(&ops), nullptr),

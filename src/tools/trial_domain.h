@@ -26,10 +26,10 @@ FabricObject<T> open_object(const char* call, Open open, Args... args) {
   return FabricObject<T>(object);
 }
 
-FabricObject<fi_info> find_provider(uint32_t api_version);
+FabricObject<fi_info> find_provider(uint32_t api_version, uint64_t more_caps = 0);
 
 struct TrialDomain {
-  TrialDomain();
+  explicit TrialDomain(uint64_t more_caps = 0);
 
   FabricObject<fi_info> info;
   FabricObject<fid_fabric> fabric;

@@ -127,7 +127,7 @@ TEST(Getinfo, ServesTheMemoryModeOfOldCallers) {
 
 TEST(Getinfo, SaysWhyHintsCannotBeMet) {
   const std::vector<std::pair<const char*, Change>> cases{
-      {"caps asks for FI_HMEM", [](fi_info& hints) { hints.caps = FI_MSG | FI_HMEM; }},
+      {"caps asks for FI_MULTICAST", [](fi_info& hints) { hints.caps = FI_MSG | FI_MULTICAST; }},
       {"caps asks for FI_TRIGGER", [](fi_info& hints) { hints.caps = FI_MSG | FI_TRIGGER; }},
       {"caps asks for unknown bits", [](fi_info& hints) { hints.caps = FI_MSG | uint64_t{1} << 39; }},
       {"ep_attr->type must be", [](fi_info& hints) { hints.ep_attr->type = FI_EP_DGRAM; }},

@@ -12,7 +12,8 @@ fuzzers: packets handshakes ring
 .PHONY: fuzzers
 
 packets: $(core) $(call objects,test/fuzz/packets src/engine/* src/engine/*/* \
-  src/base/address src/observe/log src/base/containers/slab_heap src/observe/stats* src/observe/trace)
+  src/base/address src/observe/log src/base/containers/slab_heap src/observe/stats* src/observe/trace \
+  src/base/os/cuda_api src/memory/gpu/*)
 handshakes: $(call objects,test/fuzz/handshakes src/link/verbs/connect/handshake src/link/local/handshake \
   src/link/verbs/session/report src/link/local/shared_memory src/base/address src/observe/log src/base/os/system)
 handshakes: LDLIBS = $(shell pkg-config --libs libfabric)

@@ -59,6 +59,7 @@ const char* layout_of(Kind kind) {
     case Kind::pull:
       return "nnll";
     case Kind::offer:
+    case Kind::share:
       return "nnl??l";
     case Kind::release:
       return "nl";

@@ -56,11 +56,12 @@ static void open_both_sides(void) {
   struct fi_info *hints = fi_allocinfo(), *info;
   struct fid_fabric* fabric;
   struct fid_mr* region;
-  hints->caps = FI_TAGGED | FI_DIRECTED_RECV | FI_RMA;
+  // Open MPI 5 always asks for FI_HMEM.
+  hints->caps = FI_TAGGED | FI_DIRECTED_RECV | FI_RMA | FI_HMEM;
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;
   hints->domain_attr->threading = FI_THREAD_DOMAIN;
-  hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+  hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
   MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
   MUST(fi_fabric(info->fabric_attr, &fabric, NULL));
   MUST(fi_domain(fabric, info, &domain, NULL));

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <poll.h>
 
+#include "memory/gpu/gpu_process.h"
+
 namespace pinion::sim {
 
 std::vector<Adapter> rails_of(const Node& node, size_t home) {
@@ -36,9 +38,7 @@ Window::Window(Rank& rank, size_t length, Access access, bool counted, bool pinn
 
 void Window::close() {
   if (!is_open()) return;
-  const Rank::Entry entry(owner);
-  if (owner.is_open()) owner.engine_->region_closing(*region_);
-  owner.regions_.remove(*std::exchange(region_, nullptr));
+  owner.close_region(*std::exchange(region_, nullptr));
   hook.unlink();
 }
 
@@ -47,9 +47,10 @@ Rank::Rank(Seat& place, const Settings& chosen, MrMode mode, Arena& arena)
       process(world().spawn(place.node)),
       settings(chosen),
       buffers(arena, process),
-      regions_(mode) {
+      domain_(open_domain()),
+      device_paths_(std::in_place, settings, &domain_->device_registrar()),
+      regions_(mode, &*device_paths_) {
   const Entry entry(*this);
-  domain_ = VerbsDomain::open(rails_of(seat.node, seat.home), settings);
   LinkSet links{.name = seat.address};
   links.links.push_back(domain_->open_link(links.name));
   engine_ = Engine::create(std::move(links), settings, addresses, regions_,
@@ -60,6 +61,28 @@ Rank::Rank(Seat& place, const Settings& chosen, MrMode mode, Arena& arena)
                             .reads = &transmits});
 }
 
+std::unique_ptr<VerbsDomain> Rank::open_domain() {
+  const Entry entry(*this);
+  return VerbsDomain::open(rails_of(seat.node, seat.home), settings);
+}
+
+Region& Rank::open_gpu_region(Range range) {
+  constexpr Access access = Access::local_write | Access::remote_read | Access::remote_write;
+  const Entry entry(*this);
+  Gpu& gpu = *GpuProcess::get()->gpu;
+  GpuBuffer buffer;
+  Pin pin;
+  if (gpu.find(range.address(), buffer) == 0)
+    std::ignore = device_paths_->direct()->pin(gpu, *buffer.context, range, access, pin);
+  return regions_.insert(range.start, range.size(), access, std::move(pin), false, {.kind = MemoryKind::gpu});
+}
+
+void Rank::close_region(Region& region) {
+  const Entry entry(*this);
+  if (is_open()) engine_->region_closing(region);
+  regions_.remove(region);
+}
+
 void Rank::close() {
   {
     const Entry entry(*this);
@@ -67,6 +90,7 @@ void Rank::close() {
   }
   while (!windows_.empty()) windows_.front().close();
   const Entry entry(*this);
+  device_paths_.reset();
   domain_.reset();
 }
 

@@ -8,6 +8,7 @@
 #include "base/containers/list.h"
 #include "engine/engine.h"
 #include "link/verbs/verbs_domain.h"
+#include "memory/gpu/device_paths.h"
 #include "test/sim/buffer.h"
 #include "test/sim/fake/world.h"
 
@@ -76,6 +77,9 @@ class Rank {
   fi_addr_t index_of(const Seat& peer);
   void forget(const Seat& peer);
   [[nodiscard]] const EndpointStats& stats() const { return engine_->stats(); }
+  // As fi_mr_regattr and fi_close do for GPU memory that peers may read and write.
+  Region& open_gpu_region(Range range);
+  void close_region(Region& region);
   // The live requests in words, or nothing.
   [[nodiscard]] std::string census();
 
@@ -104,11 +108,14 @@ class Rank {
     RunAs scope_;
   };
 
+  std::unique_ptr<VerbsDomain> open_domain();
+
   bool in_call_ = false;
   int sleeping_on_ = -1;
   std::unordered_map<size_t, fi_addr_t> indices_;  // by seat
   List<Window, &Window::hook> windows_;
   std::unique_ptr<VerbsDomain> domain_;
+  std::optional<DevicePaths> device_paths_;
   RegionTable regions_;
   std::unique_ptr<Engine> engine_;
 };

@@ -32,7 +32,9 @@ void Receiver::bind(Receive& receive, Peer& peer, const MessageHead& head) noexc
 // Bytes beyond the buffer are dropped; finish reports that.
 void Receiver::place(Receive& receive, size_t offset, wire::Bytes bytes) noexcept {
   if (offset >= receive.length) return;
-  copy_out(receive.buffers.view(), offset, bytes.first(std::min(bytes.size(), receive.length - offset)));
+  if (!try_copy_out(receive.buffers.view(), offset,
+                    bytes.first(std::min(bytes.size(), receive.length - offset))))
+    receive.error = device_copy_failed.error;
 }
 
 void Receiver::deliver(Receive* found, Peer& peer, const wire::Envelope& header,
@@ -136,7 +138,7 @@ bool Receiver::cancel_matched(Inbox& inbox, const void* context) noexcept {
   Receive* receive = inbox.arriving.find_key(
       0, reinterpret_cast<uintptr_t>(context),
       [](const Receive& other) { return reinterpret_cast<uintptr_t>(other.context); });
-  if (receive != nullptr) receive->error = FI_ECANCELED;
+  if (receive != nullptr && receive->error == 0) receive->error = FI_ECANCELED;
   return receive != nullptr;
 }
 
@@ -194,6 +196,7 @@ void Receiver::finish(Receive& receive, Failure failure) noexcept {
   --receive.peer->receiver.edit().matched;
   if (receive.state != RequestState::posted) receive.inbox->arriving.remove(receive);
   size_t overflow_bytes = 0;
+  if (receive.error == device_copy_failed.error) failure = device_copy_failed;
   if (failure.error != 0) {
     if (receive.error == FI_ECANCELED) failure.error = FI_ECANCELED;
     completion.length = 0;

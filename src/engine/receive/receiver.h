@@ -201,8 +201,8 @@ inline bool Receiver::on_eager(Peer& peer, const wire::Envelope& header, wire::B
   const MessageHead head = head_of(header, payload.size());
   Matcher& queue = matcher_for(peer, head.flags);
   Receive* receive = queue.find_receive(&peer, head.tag);
-  if (receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 && head.length <= receive->length)
-      [[likely]] {
+  if (receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 && head.length <= receive->length &&
+      !receive->buffers.is_on_device()) [[likely]] {
     dequeue(queue, *receive);
     deliver_whole(*receive, peer, head, payload.data());
     flow_.pass(peer, cost);

@@ -1,4 +1,4 @@
-// The application's memory, seen as one run of bytes, and the only two ways in which the engine copies it.
+// The application's memory, seen as one run of bytes, and the only ways in which the engine copies it.
 #pragma once
 
 #include <sys/uio.h>
@@ -10,13 +10,11 @@
 #include <span>
 
 #include "base/containers/pieces.h"
+#include "memory/gpu/device_memory.h"
 
 namespace pinion {
 
 inline constexpr size_t max_iov_count = 4;
-
-// Where the bytes are, which decides how they can be copied.
-enum class MemoryKind : uint32_t { host };
 
 // Refers to a list of pieces that someone else keeps.
 struct BufferView : std::span<const iovec> {
@@ -28,16 +26,32 @@ struct BufferView : std::span<const iovec> {
   MemoryKind kind = MemoryKind::host;
 };
 
-// From the application's memory into Pinion's.
+// From the application's host memory into Pinion's.
 [[gnu::always_inline]] inline void copy_in(std::byte* into, BufferView from, size_t offset,
                                            size_t bytes) noexcept {
   gather(from, offset, into, bytes);
 }
 
-// From Pinion's memory into the application's.
+// From Pinion's memory into the application's host memory.
 [[gnu::always_inline]] inline void copy_out(BufferView into, size_t offset,
                                             std::span<const std::byte> bytes) noexcept {
   scatter(into, offset, bytes.data(), bytes.size());
+}
+
+// The same for memory of any kind. With device memory they wait, and give false if the copy fails. So nothing
+// is copied straight into a reserved packet.
+[[nodiscard]] inline bool try_copy_in(std::byte* into, BufferView from, size_t offset,
+                                      size_t bytes) noexcept {
+  if (from.kind != MemoryKind::host) [[unlikely]]
+    return copy_from_device(from.kind, from, offset, {into, bytes});
+  return copy_in(into, from, offset, bytes), true;
+}
+
+[[nodiscard]] inline bool try_copy_out(BufferView into, size_t offset,
+                                       std::span<const std::byte> bytes) noexcept {
+  if (into.kind != MemoryKind::host) [[unlikely]]
+    return copy_to_device(into.kind, into, offset, bytes);
+  return copy_out(into, offset, bytes), true;
 }
 
 // Keeps a list of at most max_iov_count pieces.
@@ -61,6 +75,7 @@ class Buffers {
   }
 
   [[nodiscard]] BufferView view() const noexcept { return {{pieces_.data(), count_}, kind_}; }
+  [[nodiscard]] bool is_on_device() const noexcept { return kind_ != MemoryKind::host; }
   [[nodiscard]] std::byte* start() const noexcept {
     return count_ == 0 ? nullptr : static_cast<std::byte*>(pieces_[0].iov_base);
   }

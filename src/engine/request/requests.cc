@@ -2,6 +2,7 @@
 
 #include <rdma/fi_errno.h>
 
+#include "engine/request/device_transfer.h"
 #include "observe/log.h"
 
 namespace pinion {
@@ -13,6 +14,12 @@ Failure failure_of(wire::Outcome outcome) noexcept {
   return {FI_EACCES,
           "it refused the access: the key is wrong or closed, or the region lacks the range or the right"};
 }
+
+DeviceTransfer* new_device_transfer(BufferView buffers) noexcept {
+  return new (std::nothrow) DeviceTransfer(buffers);
+}
+
+void DeleteDeviceTransfer::operator()(DeviceTransfer* device) const noexcept { delete device; }
 
 void record_state(const Request& request) noexcept {
   const auto detail = static_cast<unsigned>(request.kind) << 8 | static_cast<unsigned>(request.state);

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string_view>
 
 #include "base/containers/indexed_queue.h"
@@ -19,6 +20,7 @@
 namespace pinion {
 
 class Completions;
+struct DeviceTransfer;
 struct Inbox;
 struct Peer;
 struct Region;
@@ -32,6 +34,7 @@ struct Failure {
 Failure failure_of(wire::Outcome outcome) noexcept;
 inline constexpr Failure cancelled{ECANCELED, ""};
 inline constexpr Failure no_memory_for_transfer{ENOMEM, "there is no memory for the transfer"};
+inline constexpr Failure device_copy_failed{EIO, "the device memory here could not be copied"};
 
 struct Request {
   PoolId id;
@@ -150,8 +153,10 @@ struct Rma : Transmit {
   bool must_repeat = false;        // the adapter has dropped it, for a dead key or with a connection
   bool by_packets = false;         // found unfit for the adapter
   bool in_statistics = false;
-  bool counted;         // its region wants a notice
-  std::byte last_byte;  // read ahead of an access that may take several work requests
+  bool counted;             // its region wants a notice
+  std::byte last_byte;      // read ahead of an access that may take several work requests
+  bool reads_back = false;  // a write to device memory, whose last byte has yet to be read after it
+  Pin device_pin;           // of its own buffer, if that is device memory
 };
 
 struct Atomic : Transmit {
@@ -177,6 +182,12 @@ class TransferClient {
   ~TransferClient() = default;
 };
 
+// Null if there is no memory. The buffers outlive it.
+DeviceTransfer* new_device_transfer(BufferView buffers) noexcept;
+struct DeleteDeviceTransfer {
+  void operator()(DeviceTransfer* device) const noexcept;
+};
+
 // One end of a bulk transfer. It serves `owner`, a request of ours, or else a peer's access to `region`.
 struct Transfer : Request {
   // Two chunks in flight let pinning overlap with reading.
@@ -190,6 +201,8 @@ struct Transfer : Request {
   size_t cursor = 0;       // bytes offered or copied so far
   size_t end;              // bytes that the sink wants
   Buffers buffers;
+  // Null for host memory. Resetting it waits for the GPU's copies.
+  std::unique_ptr<DeviceTransfer, DeleteDeviceTransfer> device;
 };
 using TransferQueue = List<Transfer, &Transfer::queue>;
 
@@ -200,6 +213,7 @@ struct Source : Transfer {
     Exposure exposure;  // empty while unused
   };
   std::array<Chunk, max_chunks> chunks;
+  bool sink_on_gpu = false;
 };
 
 // The end that wants them.

@@ -5,6 +5,7 @@
 #include "base/os/system.h"
 #include "core/region_key.h"
 #include "engine/rma/atomic_ops.h"
+#include "memory/gpu/device_paths.h"
 
 namespace pinion {
 namespace {
@@ -31,6 +32,12 @@ bool needs_notice(const Rma& rma) noexcept {
 // Its bytes alone take about as long as the waker waits.
 bool is_large(const Request& rma) noexcept { return rma.length >= 256 * 1024; }
 
+ssize_t read_last_byte(Rma& rma) noexcept {
+  const iovec into{&rma.last_byte, 1};
+  return rma.peer->outbox->channel->rma_read(
+      {&into, 1}, {rma.direct.address + rma.length - 1, rma.direct.key}, nullptr, token_of(rma));
+}
+
 // The operation leaves the queue.
 void started(Rma& rma, RequestState state) noexcept {
   TrafficStats& traffic = *rma.peer->outbox->traffic;
@@ -49,6 +56,9 @@ void started(Rma& rma, RequestState state) noexcept {
   while (!state.queue.empty() && state.unanswered < wire::max_unanswered) {
     Transmit& next = state.queue.front();
     const bool is_atomic = next.kind == RequestKind::atomic;
+    const bool is_short_write = next.kind == RequestKind::write && next.length <= peer.outbox->eager_bytes;
+    if (next.buffers.is_on_device() && is_short_write && !transmits_.stage(next)) [[unlikely]]
+      continue;
     const Route route = is_atomic ? Route::packets : choose_route(static_cast<Rma&>(next));
     if (route == Route::undecided || must_wait(next, route)) break;
     if (is_atomic) {
@@ -90,16 +100,27 @@ RmaInitiator::Route RmaInitiator::choose_route(Rma& rma) noexcept {
     if (rma.length != 0 && key.software_only) return Route::packets;
     rma.direct = {rma.address, key.rkey};
     rma.counted = key.counted;
+    rma.reads_back = key.on_device && rma.kind == RequestKind::write && rma.length != 0;
   } else if (const Route route = look_up_key(rma); route != Route::adapter) {
     return route;
   }
+  if (rma.buffers.is_on_device()) return route_for_device(rma);
   if (rma.kind == RequestKind::read || rma.length > peer.outbox->eager_bytes) return Route::adapter;
   // The notice would follow at a later poll, which an inject may never get. One packet is quicker too.
   const bool is_inject = (rma.flags & FI_INJECT) != 0;
-  if (has_data(rma) || (is_inject && needs_notice(rma))) return Route::packets;
+  if (has_data(rma) || (is_inject && (needs_notice(rma) || rma.reads_back))) return Route::packets;
   // A remembered key may have died, or the connection may break, and the bytes are then needed again.
   const bool needs_copy = is_inject && (!regions_.mode().is_basic() || may_land_twice(rma));
   return !needs_copy || transmits_.keep_copy(rma) ? Route::adapter : Route::packets;
+}
+
+// The adapter takes one piece of device memory, if it can be pinned.
+RmaInitiator::Route RmaInitiator::route_for_device(Rma& rma) noexcept {
+  const BufferView buffers = rma.buffers.view();
+  if (!rma.device_pin && buffers.size() == 1)
+    rma.device_pin = regions_.device_paths()->pin(buffers.kind, buffers[0]);
+  rma.by_packets = !rma.device_pin;
+  return rma.by_packets ? Route::packets : Route::adapter;
 }
 
 // Only the target refuses an access: whatever a remembered key does not cover goes to it as packets.
@@ -148,14 +169,17 @@ bool RmaInitiator::start_direct(Rma& rma) noexcept {
   InitiatorState& state = rma.peer->initiator.edit();
   const bool is_remembered = !regions_.mode().is_basic();
   if (rma.cancel != Transmit::Cancel::no && rma.error == 0) rma.error = FI_ECANCELED;
-  while (rma.started_bytes < rma.length && rma.error == 0) {
+  while ((rma.started_bytes < rma.length || rma.reads_back) && rma.error == 0) {
     const Buffers rest = rma.buffers.slice(rma.started_bytes, rma.length - rma.started_bytes);
     const RemoteBuffer remote{rma.direct.address + rma.started_bytes, rma.direct.key};
-    const Pin* pin = pin_of(regions_, &rma);
+    const Pin* pin = rma.device_pin ? &rma.device_pin : pin_of(regions_, &rma);
     const bool first = rma.state == RequestState::queued;
     const bool may_overrun = first && !is_remembered;
     ssize_t taken = -FI_EMSGSIZE;
-    if (rma.kind == RequestKind::write) {
+    if (rma.started_bytes == rma.length) {
+      taken = read_last_byte(rma);
+      rma.reads_back = taken == -FI_EAGAIN;
+    } else if (rma.kind == RequestKind::write) {
       taken = channel.rma_write(rest.view(), remote, may_overrun, pin, token_of(rma));
     } else if (!may_overrun || rma.length <= rma.peer->outbox->eager_bytes) {
       taken = channel.rma_read(rest.view(), remote, pin, token_of(rma));
@@ -165,17 +189,15 @@ bool RmaInitiator::start_direct(Rma& rma) noexcept {
       // the last byte is read first; where the key does not allow that, the target checks a write's range.
       rma.by_packets = rma.kind == RequestKind::write && !RegionKey::decode(rma.key).readable;
       if (rma.by_packets) return true;
-      const iovec last_byte{&rma.last_byte, 1};
-      taken = channel.rma_read({&last_byte, 1}, {rma.address + rma.length - 1, remote.key}, nullptr,
-                               token_of(rma));
-    } else if (taken > 0) {
+      taken = read_last_byte(rma);
+    } else if (taken > 0 && rma.started_bytes < rma.length) {
       rma.started_bytes += static_cast<size_t>(taken);
     }
     if (taken == -FI_EAGAIN) return false;
     if (taken == -FI_ENETDOWN && first) return rma.by_packets = true;
     if (taken <= 0) {
       rma.error = taken < 0 ? static_cast<int>(-taken) : FI_EIO;
-      rma.must_repeat = taken == -FI_ENETDOWN;
+      rma.must_repeat = taken == -FI_ENETDOWN && may_land_twice(rma);
       break;
     }
     ++rma.in_flight;
@@ -254,6 +276,12 @@ void RmaInitiator::finish_direct(Rma& rma) noexcept {
                             "(see FI_PINION_REPEAT_WRITES)"});
     return transmits_.fail_waiting(peer, {FI_ECANCELED, "it is fenced behind a write whose fate is unknown"});
   }
+  if (rma.error == 0 && rma.device_pin) [[unlikely]] {
+    gpu_stats().direct_bytes.add_shared(rma.length);
+    if (rma.kind == RequestKind::read &&
+        !flush_adapter_writes(rma.device_pin, rma.buffers.start() + rma.length))
+      failure = device_copy_failed;
+  }
   if (rma.error == 0 && needs_notice(rma)) {
     outbox_.send_control(*rma.peer, wire::Accessed{{wire::Kind::accessed, wire_flags(rma)},
                                                    rma.data,
@@ -269,7 +297,8 @@ bool RmaInitiator::abandon(Transmit& transmit) noexcept {
   scheduler_.schedule(*transmit.peer);
   transmit.queue.unlink();
   step(transmit, RequestState::awaiting_reply);
-  if (transmit.in_flight == 0) transmits_.finish(transmit, cancelled);
+  if (transmit.in_flight == 0)
+    transmits_.finish(transmit, transmit.error != 0 ? device_copy_failed : cancelled);
   return true;
 }
 
@@ -322,6 +351,21 @@ void RmaInitiator::note_progress(Peer& peer) noexcept {
   if (!state.queue.empty() || (held_others && peer.transmits->fenced_count != 0)) scheduler_.schedule(peer);
 }
 
+// For operands in device memory. If they cannot be copied, it sets the atomic's error.
+bool RmaInitiator::send_staged_run(Atomic& atomic, const wire::Atomic& header) noexcept {
+  std::array<std::byte, wire::max_reply_bytes> staged;  // NOLINT(*-member-init): filled before it is read
+  const size_t arrays = atomic_arrays(atomic.op);
+  const size_t bytes = header.run_bytes;
+  if (try_copy_in(staged.data(), atomic.buffers.view(), header.offset, bytes) &&
+      (arrays < 2 || try_copy_in(&staged[bytes], atomic.compares.view(), header.offset, bytes))) {
+    return Outbox::try_send(*atomic.peer, header, Buffers(staged.data(), staged.size()).view(), 0,
+                            arrays * bytes);
+  }
+  atomic.error = device_copy_failed.error;
+  if (atomic.state == RequestState::queued) step(atomic, RequestState::sending);
+  return false;
+}
+
 // Sends the next run. Runs of all atomics to a peer leave, and are applied, in the order of posting.
 bool RmaInitiator::start_atomic(Atomic& atomic) noexcept {
   Peer& peer = *atomic.peer;
@@ -346,7 +390,11 @@ bool RmaInitiator::start_atomic(Atomic& atomic) noexcept {
     if (arrays > 0) copy_in(payload, atomic.buffers.view(), offset, bytes);
     if (arrays > 1) copy_in(payload + bytes, atomic.compares.view(), offset, bytes);
   };
-  if (!Outbox::try_fill(peer, header, arrays * bytes, {}, fill)) return false;
+  if (atomic.buffers.is_on_device() || atomic.compares.is_on_device()) [[unlikely]] {
+    if (!send_staged_run(atomic, header)) return atomic.error != 0 && abandon(atomic);
+  } else if (!Outbox::try_fill(peer, header, arrays * bytes, {}, fill)) {
+    return false;
+  }
 
   atomic.started_bytes += bytes;
   ++atomic.in_flight;
@@ -367,13 +415,15 @@ bool RmaInitiator::on_atomic_reply(Peer& peer, const wire::Status& header, wire:
   const size_t bytes = std::min(atomic->run_bytes, atomic->length - atomic->answered_bytes);
   const bool succeeded = header.outcome == wire::Outcome::success;
   if (results.size() != (succeeded && (atomic->flags & FI_READ) != 0 ? bytes : 0)) return false;
-  if (!results.empty() && atomic->cancel != Transmit::Cancel::reported)
-    copy_out(atomic->results.view(), atomic->answered_bytes, results);
+  if (!results.empty() && atomic->cancel != Transmit::Cancel::reported &&
+      !try_copy_out(atomic->results.view(), atomic->answered_bytes, results)) {
+    atomic->error = device_copy_failed.error;
+  }
   if (!succeeded) atomic->outcome = header.outcome;
   atomic->answered_bytes += bytes;
   take_answer(peer);
   if (--atomic->in_flight == 0 && atomic->state == RequestState::awaiting_reply) {
-    transmits_.finish(*atomic, failure_of(atomic->outcome));
+    transmits_.finish(*atomic, atomic->error != 0 ? device_copy_failed : failure_of(atomic->outcome));
   }
   return true;
 }

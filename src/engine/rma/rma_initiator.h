@@ -53,12 +53,14 @@ class RmaInitiator final : public RequestHolder, private TransferClient {
   enum class Route : uint8_t { packets, adapter, undecided };
 
   [[nodiscard]] Route choose_route(Rma& rma) noexcept;
+  [[nodiscard]] Route route_for_device(Rma& rma) noexcept;
   [[nodiscard]] Route look_up_key(Rma& rma) noexcept;
   [[nodiscard]] bool must_wait(const Transmit& transmit, Route route) noexcept;
   // Each start returns as serve does.
   [[nodiscard]] bool start_direct(Rma& rma) noexcept;
   [[nodiscard]] bool start_by_packets(Rma& rma) noexcept;
-  [[nodiscard]] static bool start_atomic(Atomic& atomic) noexcept;
+  [[nodiscard]] bool start_atomic(Atomic& atomic) noexcept;
+  [[gnu::noinline]] static bool send_staged_run(Atomic& atomic, const wire::Atomic& header) noexcept;
   void finish_direct(Rma& rma) noexcept;
   [[nodiscard]] bool may_land_twice(const Rma& rma) const noexcept;
   void note_dropped(Rma& rma, int error) noexcept;

@@ -34,6 +34,17 @@ bool is_backed(uint64_t address, size_t length, Access access) noexcept {
          (pages.size() <= page_bytes() || is_usable(pages, allows(access, Access::remote_write)));
 }
 
+// Atomic towards every other atomic that this process serves, but not towards its kernels.
+template <class Apply>
+[[gnu::noinline]] bool apply_on_device(BufferView target, size_t offset, size_t bytes, bool modifies,
+                                       Apply apply) noexcept {
+  alignas(16) std::array<std::byte, wire::max_reply_bytes> staged;  // NOLINT(*-member-init): filled next
+  const std::lock_guard lock(device_atomics_mutex());
+  if (!try_copy_in(staged.data(), target, offset, bytes)) return false;
+  apply(staged.data());
+  return !modifies || try_copy_out(target, offset, {staged.data(), bytes});
+}
+
 }  // namespace
 
 // The table of chosen keys has a lock that all engines share, so each remembers what it has found there.
@@ -83,10 +94,12 @@ bool RmaTarget::on_key_query(Peer& peer, const wire::Amount& header) noexcept {
 [[gnu::flatten]] bool RmaTarget::on_write(Peer& peer, const wire::Write& header,
                                           wire::Bytes payload) noexcept {
   const auto range = authorise({header.address, header.key, payload.size()}, Access::remote_write);
-  const bool written = range && touch(range->region, [&] { copy_out(range->buffers().view(), 0, payload); });
-  if (written) report_write(peer, *range, header.prefix.flags, header.data);
-  outbox_.send_status(peer, wire::Kind::write_reply, header.request,
-                      written ? wire::Outcome::success : wire::Outcome::denied);
+  bool copied = false;
+  wire::Outcome outcome = wire::Outcome::denied;
+  if (range && touch(range->region, [&] { copied = try_copy_out(range->buffers().view(), 0, payload); }))
+    outcome = copied ? wire::Outcome::success : wire::Outcome::failed;
+  if (outcome == wire::Outcome::success) report_write(peer, *range, header.prefix.flags, header.data);
+  outbox_.send_status(peer, wire::Kind::write_reply, header.request, outcome);
   return true;
 }
 
@@ -125,7 +138,9 @@ bool RmaTarget::on_read(Peer& peer, const wire::Access& header) noexcept {
   ++peer.target.edit().transfers;
   source->region = range->region;
   const ChannelLimits& limits = peer.outbox->channel->limits;
-  sources_.answer(*source, header.sink, limits.direct_rma || range->length <= limits.rendezvous_bytes);
+  source->sink_on_gpu = (header.prefix.flags & wire::flag::on_gpu) != 0;
+  const bool is_short = range->length <= limits.rendezvous_bytes && !source->device;
+  sources_.answer(*source, header.sink, limits.direct_rma || is_short);
   return true;
 }
 
@@ -133,7 +148,12 @@ void RmaTarget::answer_at_once(Peer& peer, uint64_t sink, const Range& range) no
   const wire::Data header{{wire::Kind::data}, sink};
   const Buffers from = range.buffers();
   bool faulted = false;
-  if (!may_fault(range.region)) {
+  if (from.is_on_device()) [[unlikely]] {
+    std::array<std::byte, wire::max_reply_bytes> copy;  // NOLINT(*-member-init): filled before it is read
+    if (!try_copy_in(copy.data(), from.view(), 0, range.length))
+      return outbox_.send_status(peer, wire::Kind::abort, sink, wire::Outcome::failed);
+    outbox_.send_control(peer, header, Buffers(copy.data(), copy.size()).view(), range.length);
+  } else if (!may_fault(range.region)) {
     outbox_.send_control(peer, header, from.view(), range.length);
   } else if (!peer.outbox->backlog.empty() ||
              !Outbox::try_send_guarded(peer, header, from.view(), range.length, faulted)) {
@@ -178,13 +198,17 @@ bool RmaTarget::on_atomic(Peer& peer, const wire::Atomic& header, wire::Bytes pa
                                (fetches ? Access::remote_read : Access::local_read) |
                                    (modifies ? Access::remote_write : Access::local_read));
   std::array<std::byte, wire::max_reply_bytes> results;  // NOLINT(*-member-init): filled before it is read
-  const auto apply = [&] {
-    apply_atomic(datatype, op, header.run_bytes / atomic_element_bytes(datatype),
-                 range->start + header.offset, payload.data(),
+  const auto apply = [&](std::byte* target) {
+    apply_atomic(datatype, op, header.run_bytes / atomic_element_bytes(datatype), target, payload.data(),
                  is_comparison(op) ? payload.data() + header.run_bytes : nullptr,
                  fetches ? results.data() : nullptr);
   };
-  if (!range || !touch(range->region, apply)) {
+  if (range && range->kind() != MemoryKind::host) [[unlikely]] {
+    if (!apply_on_device(range->buffers().view(), header.offset, header.run_bytes, modifies, apply)) {
+      outbox_.send_status(peer, wire::Kind::atomic_reply, header.request, wire::Outcome::failed);
+      return true;
+    }
+  } else if (!range || !touch(range->region, [&] { apply(range->start + header.offset); })) {
     end_interrupted_atomic();
     outbox_.send_status(peer, wire::Kind::atomic_reply, header.request, wire::Outcome::denied);
     return true;

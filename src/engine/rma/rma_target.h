@@ -37,7 +37,10 @@ class RmaTarget final : private TransferClient {
     std::byte* start;
     size_t length;
 
-    [[nodiscard]] Buffers buffers() const noexcept { return {start, length}; }
+    [[nodiscard]] MemoryKind kind() const noexcept {
+      return region != nullptr ? region->kind : MemoryKind::host;
+    }
+    [[nodiscard]] Buffers buffers() const noexcept { return {start, length, kind()}; }
   };
 
   static constexpr unsigned recent_region_bits = 8;

@@ -22,7 +22,9 @@ bool Sender::serve(Peer& peer) noexcept {
     bool by_rendezvous = false;
     if (send.state == RequestState::queued) {
       size_t cost = wire::message_cost(send.length);
-      by_rendezvous = send.length > max_copied || (send.flags & FI_MATCH_COMPLETE) != 0;
+      // Each segment would wait for a device copy of its own.
+      by_rendezvous = send.length > (send.buffers.is_on_device() ? peer.outbox->eager_bytes : max_copied) ||
+                      (send.flags & FI_MATCH_COMPLETE) != 0;
       if (!by_rendezvous && cost > peer.flow->credit && cost > wire::credit_floor) {
         // Only the floor is sure to come back, so a larger message must not wait for credit.
         flow_.request_credit(peer, 0);
@@ -34,6 +36,7 @@ bool Sender::serve(Peer& peer) noexcept {
         return true;
       }
     }
+    if (!by_rendezvous && !transmits_.stage(send)) continue;
     if (!(by_rendezvous ? announce(send) : send_segments(send))) return false;
   }
   return true;

@@ -69,7 +69,8 @@ class Sender final : public RequestHolder, private TransferClient {
                                     !transmits_.ordering().message_would_pass(peer));
   const bool ends_at_once =
       (flags & (FI_FENCE | FI_MATCH_COMPLETE)) == 0 && completion_flags(flags, peer) == 0;
-  if (!is_next || !ends_at_once || cost > peer.flow->credit || operation.length > peer.outbox->eager_bytes ||
+  if (operation.buffers.kind != MemoryKind::host || !is_next || !ends_at_once || cost > peer.flow->credit ||
+      operation.length > peer.outbox->eager_bytes ||
       ((flags & FI_COMPLETION) != 0 && completions.is_backlogged()) ||
       !Outbox::try_send(
           peer, wire::Envelope{{wire::Kind::eager, message_flags(flags)}, operation.tag, operation.data},

@@ -139,15 +139,19 @@ bool Transmits::copy_injected_bytes(Transmit& transmit) noexcept {
   const bool is_atomic = transmit.kind == RequestKind::atomic;
   auto* copy = static_cast<std::byte*>(heap_.allocate(is_atomic ? 2 * length : length));
   if (copy == nullptr) return false;
+  Buffers none;
+  Buffers& compares = is_atomic ? static_cast<Atomic&>(transmit).compares : none;
+  const bool has_bytes = !transmit.buffers.view().empty();
+  const bool has_compares = !compares.view().empty();
+  if ((has_bytes && !try_copy_in(copy, transmit.buffers.view(), 0, length)) ||
+      (has_compares && !try_copy_in(copy + length, compares.view(), 0, length))) {
+    heap_.release(copy);
+    return false;
+  }
   transmit.copy = copy;
   transmit.descriptor = 0;
-  const auto move_to = [length](Buffers& buffers, std::byte* place) {
-    if (buffers.view().empty()) return;
-    copy_in(place, buffers.view(), 0, length);
-    buffers = {place, length};
-  };
-  move_to(transmit.buffers, copy);
-  if (is_atomic) move_to(static_cast<Atomic&>(transmit).compares, copy + length);
+  if (has_bytes) transmit.buffers = {copy, length};
+  if (has_compares) compares = {copy + length, length};
   return true;
 }
 

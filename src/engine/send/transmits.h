@@ -56,9 +56,17 @@ class Transmits final : public RequestHolder {
   void mark_cancelled(Transmit& transmit) noexcept;
   // For one that no longer uses its buffers, but must still hear from its peer.
   void report_cancelled(Transmit& transmit) noexcept;
-  // Makes the request read its own copy of the bytes from now on. False if there is no memory.
+  // Makes the request read its own copy of the bytes from now on. False if that fails.
   [[nodiscard]] bool keep_copy(Transmit& transmit) noexcept {
     return transmit.copy != nullptr || copy_injected_bytes(transmit);
+  }
+
+  // Makes that copy of a short one whose bytes are device memory. False if that failed, and so ended it.
+  [[nodiscard]] bool stage(Transmit& transmit) noexcept {
+    if (!transmit.buffers.is_on_device() || copy_injected_bytes(transmit)) [[likely]]
+      return true;
+    finish(transmit, device_copy_failed);
+    return false;
   }
 
   // Reports the request's end, and frees it.

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "engine/request/device_transfer.h"
+#include "memory/gpu/device_paths.h"
+
 namespace pinion {
 namespace {
 
@@ -37,6 +40,30 @@ void accept(Sink& sink, Sink::Chunk& chunk, wire::Exposed window) noexcept {
   sink.cursor += window.length;
 }
 
+uint8_t gpu_flag(const Sink& sink) noexcept {
+  return sink.buffers.view().kind == MemoryKind::gpu ? wire::flag::on_gpu : 0;
+}
+
+bool has_ended(const Sink& sink) noexcept {
+  return (sink.cursor == sink.end || sink.error != 0) && std::ranges::all_of(sink.chunks, is_read);
+}
+
+// For a sink in device memory that has all its bytes.
+Failure device_outcome(const Sink& sink) noexcept {
+  const DeviceTransfer& device = *sink.device;
+  if (device.copies.has_failed() ||
+      (device.written_pin && !flush_adapter_writes(device.written_pin, device.written_end))) {
+    return device_copy_failed;
+  }
+  const wire::Exposed& shared = device.shared;
+  if (shared.length == 0 ||
+      sink.peer->outbox->channel->is_exposed({shared.address, shared.key}, shared.length))
+    return {};
+  if (sink.owner != nullptr && sink.owner->kind == RequestKind::read)
+    return failure_of(wire::Outcome::denied);
+  return {FI_ECONNRESET, "it took its buffer back during the transfer"};
+}
+
 }  // namespace
 
 void Sinks::pull(Sink& sink, const wire::Stream& stream, bool copy) noexcept {
@@ -48,8 +75,9 @@ void Sinks::pull(Sink& sink, const wire::Stream& stream, bool copy) noexcept {
   } else {
     accept(sink, sink.chunks[0], stream.first);
     if (sink.cursor < sink.end) {
-      outbox_.send_control(*sink.peer,
-                           wire::Pull{{wire::Kind::pull}, sink.remote_id, sink.id, sink.cursor, sink.end});
+      outbox_.send_control(
+          *sink.peer,
+          wire::Pull{{wire::Kind::pull, gpu_flag(sink)}, sink.remote_id, sink.id, sink.cursor, sink.end});
     }
   }
   advance(sink);
@@ -58,7 +86,8 @@ void Sinks::pull(Sink& sink, const wire::Stream& stream, bool copy) noexcept {
 int Sinks::request_read(Rma& owner, TransferClient& client) noexcept {
   Sink* sink = make(*owner.peer, client, owner.buffers, owner.length);
   if (sink == nullptr) return FI_ENOMEM;
-  const wire::Access header{{wire::Kind::read}, sink->id, {owner.address, owner.key, owner.length}};
+  const wire::Access header{
+      {wire::Kind::read, gpu_flag(*sink)}, sink->id, {owner.address, owner.key, owner.length}};
   if (!Outbox::try_send(*owner.peer, header)) {
     pool_.release(*sink);
     return FI_EAGAIN;
@@ -78,10 +107,10 @@ bool Sinks::start_reads(Sink& sink) noexcept {
     const RemoteBuffer from{chunk->window.address + chunk->started_bytes, chunk->window.key,
                             chunk->window.rail_keys};
     const uint64_t token = token_of(sink, static_cast<unsigned>(chunk - sink.chunks.data()));
-    const ssize_t taken = sink.losses >= max_losses
-                              ? -FI_ENETDOWN
-                              : peer.outbox->channel->read(run.iov_base, run.iov_len, from,
-                                                           pin_of(regions_, sink.owner), token);
+    const Pin* pin = sink.device ? pin_device(regions_, sink, run) : pin_of(regions_, sink.owner);
+    const bool can_read = sink.losses < max_losses && (pin != nullptr || !sink.device);
+    const ssize_t taken =
+        can_read ? peer.outbox->channel->read(run.iov_base, run.iov_len, from, pin, token) : -FI_ENETDOWN;
     if (taken == -FI_EAGAIN) return false;
     if (taken <= 0) {
       // Our own reads will free their pins; with none in flight there is nothing to wait for.
@@ -90,6 +119,11 @@ bool Sinks::start_reads(Sink& sink) noexcept {
     }
     chunk->started_bytes += static_cast<size_t>(taken);
     ++chunk->in_flight;
+    if (sink.device) {
+      sink.device->written_end = static_cast<std::byte*>(run.iov_base) + taken;
+      sink.device->written_pin = *pin;
+      gpu_stats().direct_bytes.add_shared(static_cast<size_t>(taken));
+    }
     peer.outbox->traffic->zero_copy_bytes.add(static_cast<size_t>(taken));
   }
   return true;
@@ -105,17 +139,28 @@ void Sinks::ask_for_copy(Sink& sink, size_t offset) noexcept {
       wire::Pull{{wire::Kind::pull, wire::flag::copy}, sink.remote_id, sink.id, offset, sink.end});
 }
 
+void Sinks::defer(Sink& sink) noexcept {
+  if (!sink.queue.is_linked()) sink.peer->deferred_sinks.edit().push_back(sink);
+  scheduler_.schedule(*sink.peer);
+}
+
+// Whether only the GPU's copies are left. The peer then stays scheduled, as no descriptor would wake a
+// sleeper.
+bool Sinks::awaits_device(Sink& sink) noexcept {
+  if (!sink.device || sink.error != 0 || !has_ended(sink) || sink.device->copies.settle()) return false;
+  scheduler_.schedule(*sink.peer);
+  return true;
+}
+
 // Does whatever the sink can do next, which may be to finish.
 void Sinks::advance(Sink& sink) noexcept {
   Peer& peer = *sink.peer;
   if (!peer.outbox->writable) return;  // the end of the connection fails it
   if (sink.error != 0) abandon_unread(sink);
-  if (!sink.queue.is_linked() && !start_reads(sink)) {
-    peer.deferred_sinks.edit().push_back(sink);
-    scheduler_.schedule(peer);
-  }
-  if ((sink.cursor == sink.end || sink.error != 0) && std::ranges::all_of(sink.chunks, is_read)) {
-    if (sink.error == 0) return finish(sink, {});
+  if (!sink.queue.is_linked() && !start_reads(sink)) defer(sink);
+  if (awaits_device(sink)) return defer(sink);
+  if (has_ended(sink)) {
+    if (sink.error == 0) return finish(sink, sink.device ? device_outcome(sink) : Failure{});
     if (sink.error == FI_EACCES) return finish(sink, failure_of(wire::Outcome::denied));
     if (sink.error == FI_ECONNABORTED) return finish(sink, failure_of(wire::Outcome::cancelled));
     return finish(sink, {sink.error, "its memory could not be read into the buffer"});
@@ -131,7 +176,7 @@ bool Sinks::serve(Peer& peer) noexcept {
   TransferQueue& deferred = peer.deferred_sinks.edit();
   while (!deferred.empty()) {
     auto& sink = static_cast<Sink&>(deferred.front());
-    if (!start_reads(sink)) return false;
+    if (!start_reads(sink) || awaits_device(sink)) return false;
     deferred.pop_front();
     advance(sink);
   }
@@ -175,6 +220,28 @@ bool Sinks::on_offer(Peer& peer, const wire::Offer& header) noexcept {
   return true;
 }
 
+bool Sinks::on_share(Peer& peer, const wire::Offer& header, wire::Bytes payload) noexcept {
+  SharedBuffer buffer{};
+  if (!peer.outbox->channel->limits.shares_gpus || !wire::take_header(payload, buffer)) return false;
+  Sink* sink = pool_.find_for(peer, header.sink);
+  if (sink == nullptr || sink->state == RequestState::copying) return true;
+  sink->remote_id = header.source;
+  if (sink->error != 0) return advance(*sink), true;
+  if (!sink->device || sink->cursor != 0 || sink->end == 0 || header.window.length != sink->end) return false;
+  const wire::Exposed& window = header.window;
+  if (peer.outbox->channel->is_exposed({window.address, window.key}, window.length) &&
+      sink->device->copies.import(buffer, window.address, window.length,
+                                  regions_.device_paths()->settings().gpu_cache_max_bytes)) {
+    sink->device->shared = window;
+    sink->cursor = sink->end;
+    peer.outbox->traffic->zero_copy_bytes.add(window.length);
+  } else {
+    ask_for_copy(*sink, 0);
+  }
+  advance(*sink);
+  return true;
+}
+
 bool Sinks::on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) noexcept {
   Sink* sink = pool_.find_for(peer, header.sink);
   if (sink == nullptr) return true;
@@ -185,8 +252,11 @@ bool Sinks::on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) n
   if (header.offset != sink->cursor) return sink->state == RequestState::copying;
   if (payload.size() > sink->end - sink->cursor) return false;
   sink->remote_id = header.source;
-  if (!touch(sink->region, [&] { copy_out(sink->buffers.view(), sink->cursor, payload); }))
+  if (sink->device) {
+    sink->device->copies.place(sink->cursor, sink->end, payload);
+  } else if (!touch(sink->region, [&] { copy_out(sink->buffers.view(), sink->cursor, payload); })) {
     sink->error = FI_EACCES;
+  }
   sink->cursor += payload.size();
   peer.outbox->traffic->copied_bytes.add(payload.size());
   // A short read is answered by one packet, and has no chunks to look after.
@@ -220,6 +290,7 @@ bool Sinks::abandon(PoolId id) noexcept {
   Sink& sink = *pool_.find(id);
   sink.error = FI_ECANCELED;
   abandon_unread(sink);
+  if (sink.device) sink.device->copies.finish();
   if (!sink.peer->outbox->channel->limits.direct_rma) cancel_reads(sink);
   const bool is_idle = std::ranges::none_of(sink.chunks, &Sink::Chunk::in_flight);
   if (sink.remote_id != 0) advance(sink);
@@ -242,6 +313,7 @@ void Sinks::fail_started(Peer& peer, Failure failure) noexcept {
 }
 
 void Sinks::finish(Sink& sink, Failure failure) noexcept {
+  sink.device.reset();
   wire::Outcome outcome = wire::Outcome::success;
   if (failure.error != 0)
     outcome = failure.error == FI_EACCES ? wire::Outcome::denied : wire::Outcome::failed;

@@ -17,6 +17,7 @@ class Sinks final : public Transfers<Sink, RequestKind::sink> {
 
   // Packets. A stale name is no fault, since an abort can cross them.
   bool on_offer(Peer& peer, const wire::Offer& header) noexcept;
+  bool on_share(Peer& peer, const wire::Offer& header, wire::Bytes payload) noexcept;
   bool on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) noexcept;
   bool on_abort(Peer& peer, const wire::Status& header) noexcept;
   // The link has finished a read with this token.
@@ -26,7 +27,8 @@ class Sinks final : public Transfers<Sink, RequestKind::sink> {
   // once. False while the adapter can still write to the buffers.
   [[nodiscard]] bool abandon(PoolId id) noexcept;
 
-  // Starts the reads that the link had no room for. False if some are left.
+  // Starts the reads that the link had no room for, and ends sinks that waited for a GPU. False if some are
+  // left.
   [[nodiscard]] bool serve(Peer& peer) noexcept;
   // On return, no sink uses the region.
   void region_closing(const Region& region) noexcept;
@@ -35,6 +37,8 @@ class Sinks final : public Transfers<Sink, RequestKind::sink> {
  private:
   [[nodiscard]] bool start_reads(Sink& sink) noexcept;
   void ask_for_copy(Sink& sink, size_t offset) noexcept;
+  void defer(Sink& sink) noexcept;
+  [[nodiscard]] bool awaits_device(Sink& sink) noexcept;
   static void cancel_reads(Sink& sink) noexcept;
   void advance(Sink& sink) noexcept;
   void finish(Sink& sink, Failure failure) noexcept;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "engine/request/device_transfer.h"
+#include "memory/gpu/device_paths.h"
+
 namespace pinion {
 namespace {
 
@@ -33,20 +36,39 @@ void Sources::answer(Source& source, uint64_t sink, bool copy) noexcept {
 bool Sources::expose_next(Source& source, Source::Chunk& chunk, bool speculative,
                           wire::Exposed& window) noexcept {
   const iovec run = source.buffers.run_at(source.cursor, source.end - source.cursor);
+  Channel& channel = *source.peer->outbox->channel;
+  const Pin* pin = pin_of(regions_, source.owner);
+  if (source.device && (pin = pin_device(regions_, source, run)) == nullptr) return false;
   Exposure exposure;
-  if (!source.peer->outbox->channel->expose(run.iov_base, run.iov_len, speculative,
-                                            pin_of(regions_, source.owner), exposure)) {
-    return false;
-  }
+  if (!channel.expose(run.iov_base, run.iov_len, speculative, pin, exposure)) return false;
   chunk = {source.cursor, exposure};
   window = {reinterpret_cast<uintptr_t>(run.iov_base), exposure.key, exposure.length, exposure.rail_keys};
   source.cursor += exposure.length;
   return true;
 }
 
+// Lets a sink on a GPU of this node copy all the bytes itself. The exposure tells it afterwards that they
+// were still the message's.
+bool Sources::share(Source& source) noexcept {
+  Channel& channel = *source.peer->outbox->channel;
+  if (!source.device || !source.sink_on_gpu || !channel.limits.shares_gpus || source.cursor != 0)
+    return false;
+  const iovec run = source.buffers.run_at(0, source.end);
+  auto buffer = run.iov_len == source.end ? regions_.device_paths()->share(source.buffers.view().kind, run)
+                                          : std::nullopt;
+  Exposure& exposure = source.chunks[0].exposure;
+  if (!buffer || !channel.expose(run.iov_base, run.iov_len, false, nullptr, exposure)) return false;
+  const wire::Exposed window{reinterpret_cast<uintptr_t>(run.iov_base), exposure.key, run.iov_len};
+  outbox_.send_control(*source.peer, wire::Offer{{wire::Kind::share}, source.remote_id, source.id, 0, window},
+                       Buffers(&*buffer, sizeof *buffer).view(), sizeof *buffer);
+  source.cursor = source.end;
+  return true;
+}
+
 // When pinning fails, it waits only for its own chunks, which the sink is already reading; with none out,
 // it copies. So nobody holds pins while waiting for another's.
 void Sources::offer_chunks(Source& source) noexcept {
+  if (share(source)) return step(source, RequestState::awaiting_done);
   for (Source::Chunk& chunk : source.chunks) {
     if (!is_unused(chunk) || source.cursor >= source.end) continue;
     wire::Offer offer{{wire::Kind::offer}, source.remote_id, source.id, source.cursor};
@@ -67,6 +89,21 @@ void Sources::start_copying(Source& source) noexcept {
   scheduler_.schedule(*source.peer);
 }
 
+// Sends up to so many bytes of device memory. False if the GPU or the channel is not ready.
+bool Sources::send_staged(Transfer& source, const wire::Data& header, size_t max_bytes) noexcept {
+  const wire::Bytes staged = source.device->copies.fetch(source.cursor, source.end);
+  if (staged.empty()) {
+    scheduler_.schedule(*source.peer);  // no descriptor would wake a sleeper
+    return false;
+  }
+  const wire::Bytes payload = staged.first(std::min(staged.size(), max_bytes));
+  const auto fill = [payload](std::byte* packet) { std::memcpy(packet, payload.data(), payload.size()); };
+  if (!Outbox::try_fill(*source.peer, header, payload.size(), {}, fill)) return false;
+  source.cursor += payload.size();
+  if (source.cursor == source.end) source.device->copies.finish();
+  return true;
+}
+
 bool Sources::copy(Transfer& source) noexcept {
   Peer& peer = *source.peer;
   // An offer in the backlog must not be overtaken by the bytes that follow it.
@@ -79,6 +116,12 @@ bool Sources::copy(Transfer& source) noexcept {
     }
     const size_t bytes = std::min(room, source.end - source.cursor);
     const wire::Data header{{wire::Kind::data}, source.remote_id, source.id, source.cursor};
+    if (source.device) {
+      if (send_staged(source, header, bytes)) continue;
+      if (!source.device->copies.has_failed()) return false;
+      abort(static_cast<Source&>(source), wire::Outcome::failed, device_copy_failed);
+      return true;
+    }
     bool faulted = false;
     if (!(may_fault(source.region)
               ? Outbox::try_send_guarded(peer, header, source.buffers.view(), bytes, faulted)
@@ -114,6 +157,7 @@ bool Sources::on_pull(Peer& peer, const wire::Pull& header) noexcept {
   if (header.begin >= header.end || header.end > source->end || header.begin > source->cursor) return false;
   source->remote_id = header.sink;
   source->end = header.end;
+  source->sink_on_gpu = (header.prefix.flags & wire::flag::on_gpu) != 0;
   if ((header.prefix.flags & wire::flag::copy) != 0) {
     source->cursor = header.begin;
     start_copying(*source);
@@ -153,9 +197,13 @@ void Sources::region_closing(const Region& region) noexcept {
   });
 }
 
+void Sources::abort(Source& source, wire::Outcome outcome, Failure failure) noexcept {
+  outbox_.send_status(*source.peer, wire::Kind::abort, source.remote_id, outcome);
+  finish(source, failure);
+}
+
 void Sources::deny(Source& source) noexcept {
-  outbox_.send_status(*source.peer, wire::Kind::abort, source.remote_id, wire::Outcome::denied);
-  finish(source, failure_of(wire::Outcome::denied));
+  abort(source, wire::Outcome::denied, failure_of(wire::Outcome::denied));
 }
 
 bool Sources::abandon(PoolId id) noexcept {
@@ -163,6 +211,7 @@ bool Sources::abandon(PoolId id) noexcept {
   if (std::exchange(source.error, ECANCELED) == 0 && source.remote_id != 0)
     outbox_.send_status(*source.peer, wire::Kind::abort, source.remote_id, wire::Outcome::cancelled);
   source.queue.unlink();
+  if (source.device) source.device->copies.finish();
   if (source.peer->outbox->channel->limits.direct_rma) return std::ranges::all_of(source.chunks, is_unused);
   withdraw_chunks(source);
   source.chunks = {};
@@ -184,6 +233,10 @@ void Sources::withdraw_chunks(Source& source) noexcept {
 
 void Sources::finish(Source& source, Failure failure) noexcept {
   withdraw_chunks(source);
+  if (source.device && failure.error == 0 && source.device->pin)
+    gpu_stats().direct_bytes.add_shared(source.end -
+                                        std::min(source.end, source.device->copies.fetched_bytes()));
+  source.device.reset();
   step_to_end(source, failure);
   source.client->on_transfer_end(source, failure);
   pool_.release(source);

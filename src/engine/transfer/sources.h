@@ -45,10 +45,13 @@ class Sources final : public Transfers<Source, RequestKind::source> {
  private:
   Source* open_stream(Transmit& owner, TransferClient& client, bool with_key, wire::Stream& stream) noexcept;
   bool expose_next(Source& source, Source::Chunk& chunk, bool speculative, wire::Exposed& window) noexcept;
+  [[nodiscard]] bool share(Source& source) noexcept;
   void offer_chunks(Source& source) noexcept;
   void start_copying(Source& source) noexcept;
   [[nodiscard]] bool copy(Transfer& source) noexcept;
+  [[nodiscard]] bool send_staged(Transfer& source, const wire::Data& header, size_t max_bytes) noexcept;
   static void withdraw_chunks(Source& source) noexcept;
+  void abort(Source& source, wire::Outcome outcome, Failure failure) noexcept;
   void deny(Source& source) noexcept;
   void finish(Source& source, Failure failure) noexcept;
 };

@@ -9,12 +9,15 @@
 
 namespace pinion {
 
-// The application's own registration of a request's buffer, or null.
+// The application's own registration of a request's buffer in host memory, or null.
 inline const Pin* pin_of(const RegionTable& regions, const Posted* request) noexcept {
   const Region* region =
       request != nullptr && request->descriptor != 0 ? regions.find(request->descriptor) : nullptr;
-  return region != nullptr && region->pin ? &region->pin : nullptr;
+  return region != nullptr && region->pin && region->kind == MemoryKind::host ? &region->pin : nullptr;
 }
+
+// Null unless the channel's adapter can reach this piece of the transfer's device memory.
+const Pin* pin_device(const RegionTable& regions, Transfer& transfer, iovec piece) noexcept;
 
 // Whether the memory behind a peer's access may be missing or protected.
 inline bool may_fault(const Region* region) noexcept {
@@ -44,6 +47,10 @@ class Transfers : public RequestHolder {
     transfer->client = &client;
     transfer->buffers = buffers;
     transfer->end = length;
+    if (buffers.is_on_device()) [[unlikely]] {
+      transfer->device.reset(new_device_transfer(transfer->buffers.view()));
+      if (!transfer->device) return pool_.release(*transfer), nullptr;
+    }
     scheduler_.watch(peer);
     return transfer;
   }

@@ -46,6 +46,7 @@ enum class Kind : uint8_t {
   key_query,        // Amount: the key
   key_answer,       // KeyAnswer
   recall,           // Amount: the source of an announcement, with that announcement's flag `tagged`
+  share,            // Offer, SharedBuffer
 };
 
 namespace flag {
@@ -57,6 +58,7 @@ inline constexpr uint8_t copy = 16;       // pull: send the bytes as packets
 inline constexpr uint8_t fetch = 32;      // atomic, accessed: the initiator reads
 inline constexpr uint8_t fence = 64;      // announce: answer `matched` once all earlier messages have
 inline constexpr uint8_t idle = 128;      // retire: the sender is only short of connections, and stays
+inline constexpr uint8_t on_gpu = 128;    // pull, read: the sink can take a `share`
 }  // namespace flag
 
 // Starts every packet.

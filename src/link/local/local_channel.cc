@@ -22,7 +22,8 @@ constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
                                      .eager_bytes = 8192,
                                      .segment_bytes = 8192,
                                      .rendezvous_bytes = 24576,
-                                     .commit_reaches_peer = true};
+                                     .commit_reaches_peer = true,
+                                     .shares_gpus = true};
 
 // All but the first line, which the reader loads next anyway.
 void prefetch_rest(std::span<const std::byte> packet) noexcept {
@@ -235,6 +236,10 @@ ssize_t LocalChannel::read(void* into, size_t length, RemoteBuffer from, const P
   const ssize_t taken = bulk_->start(into, length, from, token);
   if (taken >= 0) become_busy();
   return taken;
+}
+
+bool LocalChannel::is_exposed(RemoteBuffer from, size_t length) const noexcept {
+  return open_ && local::is_exposed(*connection_->peer_endpoint, from, length, connection_->peer_slot);
 }
 
 void LocalChannel::cancel_read(uint64_t token) noexcept {

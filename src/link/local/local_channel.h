@@ -29,6 +29,7 @@ class LocalChannel final : public Channel {
   void withdraw(const Exposure& exposure) noexcept override;
   ssize_t read(void* into, size_t length, RemoteBuffer from, const Pin* hint,
                uint64_t token) noexcept override;
+  [[nodiscard]] bool is_exposed(RemoteBuffer from, size_t length) const noexcept override;
   void cancel_read(uint64_t token) noexcept override;
   void wake_peer() noexcept override;
   void close() noexcept override;

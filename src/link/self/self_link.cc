@@ -20,6 +20,7 @@ constexpr ChannelLimits self_limits{.packet_bytes = 8192 + 64,
                                     .segment_bytes = 8192,
                                     .rendezvous_bytes = 16384,
                                     .commit_reaches_peer = true,
+                                    .shares_gpus = true,
                                     .wakes_sleepers = false,
                                     .features = offered_features};
 constexpr size_t max_exposures = 16384;
@@ -74,6 +75,10 @@ class SelfChannel final : public Channel {
         source != nullptr && (length == 0 || FaultGuard::run([=] { std::memmove(into, source, length); }));
     results_.push_back({token, copied ? 0 : FI_EACCES});
     return static_cast<ssize_t>(length);
+  }
+
+  [[nodiscard]] bool is_exposed(RemoteBuffer from, size_t length) const noexcept override {
+    return find_exposed(from, length) != nullptr;
   }
 
   void cancel_read(uint64_t token) noexcept override {

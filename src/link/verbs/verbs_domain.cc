@@ -2,6 +2,7 @@
 #include "link/verbs/verbs_domain.h"
 
 #include "device/device.h"
+#include "device/loopback.h"
 #include "link/verbs/verbs_link.h"
 #include "observe/log.h"
 
@@ -12,6 +13,7 @@ class OpenDomain final : public VerbsDomain {
  public:
   OpenDomain(const std::vector<Adapter>& rails, const Settings& settings) : settings_(settings) {
     ports_.emplace_back(rails.front(), settings);
+    loopback_.emplace(ports_.front().device, ports_.front().cache);
     for (size_t i = 1; i < std::min(rails.size(), max_rails); ++i) {
       try {
         ports_.emplace_back(rails[i], settings);
@@ -22,6 +24,7 @@ class OpenDomain final : public VerbsDomain {
   }
 
   RegistrationCache& cache() noexcept override { return ports_.front().cache; }
+  DeviceRegistrar& device_registrar() noexcept override { return *loopback_; }
   std::unique_ptr<Link> open_link(Address& name) override {
     auto link = std::make_unique<verbs::VerbsLink>(ports_, name, settings_);
     link->allocate();
@@ -34,6 +37,7 @@ class OpenDomain final : public VerbsDomain {
  private:
   Settings settings_;
   std::deque<verbs::RailDevice> ports_;
+  std::optional<Loopback> loopback_;
 };
 
 }  // namespace

@@ -31,6 +31,8 @@ class VerbsDomain {
 
   // The home rail's, where the application's regions are registered.
   [[nodiscard]] virtual RegistrationCache& cache() noexcept = 0;
+  // Of the home rail, which alone reaches device memory.
+  [[nodiscard]] virtual DeviceRegistrar& device_registrar() noexcept = 0;
   // Holds the port of `name`, whose IP is one of the adapter's; port 0 is replaced by a free one. Throws
   // Error, with FI_EADDRINUSE if the port is taken.
   [[nodiscard]] virtual std::unique_ptr<Link> open_link(Address& name) = 0;

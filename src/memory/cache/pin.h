@@ -11,12 +11,15 @@
 
 namespace pinion {
 
+class DeviceRegistrar;
+
 // What a Pin sees of a registration. Only `references` changes once it has been made.
 struct Registration {
   Range range;
   Access access = Access::local_read;
   MemoryKeys keys;
   std::atomic<uint32_t> references{1};
+  DeviceRegistrar* device = nullptr;  // set for device memory, which no region store knows
 };
 
 // Drops one reference. Defined by the region store.
@@ -40,6 +43,11 @@ class Pin {
 
   explicit operator bool() const noexcept { return registration_ != nullptr; }
   [[nodiscard]] const MemoryKeys& keys() const noexcept { return registration_->keys; }
+
+  // Not null if the CPU must not touch the memory, and no other registration may stand in for this one.
+  [[nodiscard]] DeviceRegistrar* device() const noexcept {
+    return registration_ != nullptr ? registration_->device : nullptr;
+  }
 
   void reset() noexcept {
     if (registration_ != nullptr) release(*std::exchange(registration_, nullptr));

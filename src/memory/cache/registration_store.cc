@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <new>
 
+#include "memory/gpu/device_registrar.h"
 #include "observe/trace.h"
 
 namespace pinion {
@@ -50,6 +51,11 @@ class RegistrationStore::Removal {
 };
 
 void release(Registration& registration) noexcept {
+  if (registration.device != nullptr) [[unlikely]] {
+    if (registration.references.fetch_sub(1) != 1) return;
+    registration.device->unpin(registration.keys);
+    return delete &registration;
+  }
   auto& region = static_cast<PinnedRegion&>(registration);
   for (uint32_t count = region.references.load(); count > 1;)
     if (region.references.compare_exchange_weak(count, count - 1)) return;

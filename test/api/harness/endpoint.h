@@ -40,7 +40,8 @@ struct Options {
   uint64_t caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE | FI_MULTI_RECV |
                   FI_FENCE | FI_RMA_EVENT;
   std::function<void(fi_info&)> hints;  // has the last word
-  std::string node, service;            // the endpoint's own address
+  std::function<void(fid_ep*)> before_enable;
+  std::string node, service;  // the endpoint's own address
   fi_av_type av_type = FI_AV_TABLE;
   fi_cq_format format = FI_CQ_FORMAT_TAGGED;
   size_t cq_size = 0;

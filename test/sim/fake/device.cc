@@ -53,6 +53,7 @@ ibv_mr* register_region(ibv_pd* pd, void* address, size_t length, uint64_t iova,
   if (length == 0 || start + length < start) return null_with(EINVAL);
   const uintptr_t first_page = start - start % page_bytes;
   const size_t bytes = (start + length - first_page + page_bytes - 1) / page_bytes * page_bytes;
+  if (world().is_device_memory && world().is_device_memory(address)) return null_with(EFAULT);
   if (msync(reinterpret_cast<void*>(first_page), bytes, MS_ASYNC) != 0) return null_with(EFAULT);
   if (nic.regions.size() >= nic.profile.max_keys || bytes > nic.profile.max_pinned_bytes - nic.pinned_bytes ||
       world().random.chance(world().faults.registration_failure)) {
@@ -226,6 +227,12 @@ int ibv_query_port(ibv_context* context, uint8_t port_num, _compat_ibv_port_attr
   return 0;
 }
 
+int ibv_query_gid(ibv_context* context, uint8_t /*port_num*/, int index, ibv_gid* gid) {
+  *gid = index == routable_gid_index ? gid_of(context_of(context).nic->ip) : ibv_gid{};
+  if (index == link_local_gid_index) gid->raw[0] = 0xfe, gid->raw[1] = 0x80;
+  return index < gid_table_length ? 0 : -1;
+}
+
 ibv_pd* ibv_alloc_pd(ibv_context* context) {
   const Call call;
   if (nic_of(context).removed) return null_with(EIO);
@@ -250,6 +257,17 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, u
   const Call call;
   if ((iova ^ reinterpret_cast<uintptr_t>(addr)) % page_bytes != 0) return null_with(EINVAL);
   return register_region(pd, addr, length, iova, access);
+}
+
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access) {
+  const Call call;
+  if ((iova ^ offset) % page_bytes != 0)
+    return null_with(misuse(EINVAL, "ibv_reg_dmabuf_mr: a misaligned iova"));
+  void* pages = world().map_dmabuf ? world().map_dmabuf(fd, offset, length) : nullptr;
+  if (pages == nullptr) return null_with(EOPNOTSUPP);
+  ibv_mr* region = register_region(pd, pages, length, iova, static_cast<unsigned>(access));
+  if (region != nullptr) as<MemoryRegion>(region).is_dmabuf = true;
+  return region;
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {

@@ -69,6 +69,7 @@ struct MemoryRegion : Object, ibv_mr {
   }
 
   uint64_t iova = 0;
+  bool is_dmabuf = false;  // so that local pieces too name it by its iova
   unsigned access = 0;
   size_t pinned_bytes = 0;
   std::vector<std::pair<uint64_t, uint64_t>> replaced;  // the ranges whose pages are old ones

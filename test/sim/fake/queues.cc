@@ -258,7 +258,10 @@ int QueuePair::post(const ibv_send_wr& request) {
       (send.is_read() && request.num_sge > profile.max_sge_rd)) {
     return misuse(EINVAL, "ibv_post_send: too many pieces");
   }
-  for (const ibv_sge& piece : send.pieces) {
+  for (ibv_sge& piece : send.pieces) {
+    const auto region = send.is_inline() ? nic->regions.end() : nic->regions.find(piece.lkey);
+    if (region != nic->regions.end() && region->second->is_dmabuf)
+      piece.addr = region->second->locate(piece.addr);
     if (piece.length == 0) return misuse(EINVAL, "ibv_post_send: some adapters read a length of 0 as 2 GiB");
     send.length += piece.length;
   }

@@ -189,6 +189,9 @@ class World {
   uint64_t wires_busy_until_ns = 0;
   // What the other processes do while one waits in pause_briefly.
   std::function<void()> while_paused;
+  // For tests with device memory: whether an address is some, and the pages behind a dma-buf, or null.
+  std::function<bool(const void* address)> is_device_memory;
+  std::function<void*(int fd, uint64_t offset, size_t length)> map_dmabuf;
   // Set, before any thread starts, by a test with real threads. They all run as this process.
   Process* threaded_process = nullptr;
   std::vector<Process*> stirred;

@@ -128,6 +128,7 @@ ssize_t Transfers::start(Transfer transfer) noexcept {
     if (transfer.whole) return -FI_EMSGSIZE;
     transfer.local = transfer.local.first(max_pieces);
   }
+  if (is_device_memory(transfer.hint)) return takes_hints_ ? start_pinned(transfer) : -FI_ENETDOWN;
   const size_t bytes = total_bytes(transfer.local);
   const size_t buffer_bytes = buffers_.buffer_bytes() - packet_header_bytes;
   const bool registered =

@@ -10,6 +10,10 @@ inline bool covers(const Pin* hint, const void* address, size_t length, Access a
   return hint != nullptr && *hint && hint->covered_from(address, access) >= length;
 }
 
+inline bool is_device_memory(const Pin* hint) noexcept {
+  return hint != nullptr && hint->device() != nullptr;
+}
+
 struct Transfer {
   std::span<const iovec> local;
   Access access;  // what the adapter does to `local`: local_write for a read, local_read for a write
@@ -26,6 +30,8 @@ class Transfers {
   Transfers(SendQueue& sends, const BufferPool& buffers, RegistrationCache& cache, const DeviceLimits& device,
             bool takes_hints) noexcept
       : sends_(sends), buffers_(buffers), cache_(cache), device_(device), takes_hints_(takes_hints) {}
+
+  [[nodiscard]] bool takes_hints() const noexcept { return takes_hints_; }
 
   // Both start a prefix, and return as Channel::rma_write does. The first copies what is small or cannot be
   // pinned.

@@ -86,7 +86,13 @@ ssize_t VerbsChannel::read(void* into, size_t length, RemoteBuffer from, const P
       if (lane->qp() != nullptr && lane->qp()->is_live()) stripes.push_back({lane->qp(), key.rkey});
     }
   }
-  // The keys are of rails that the session has left since.
+  if (is_device_memory(hint)) {
+    const auto away =
+        std::ranges::remove_if(stripes, [](const Stripe& one) { return !one.qp->transfers().takes_hints(); });
+    stripes.erase(away.begin(), away.end());
+    expects_more = false;
+  }
+  // The keys are of rails that the session has left since, or that cannot reach the buffer.
   if (stripes.empty()) return -FI_ENETDOWN;
   return read_stripe({stripes.data(), stripes.size()}, stripes.size() > 1 || expects_more, {into, length},
                      from.address, hint, token);

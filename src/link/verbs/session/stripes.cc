@@ -36,6 +36,8 @@ bool expose_on_rails(LinkContext& context, const Session& session, iovec buffer,
     RegistrationCache& cache = rail.port.cache;
     if (rail.index == 0 && covers(hint, address, length, access)) {
       pin = *hint;
+    } else if (is_device_memory(hint)) {
+      return;
     } else if (only_if_cheap ? !cache.acquire_if_cheap(address, exposure.length, access, pin)
                              : cache.acquire_prefix(address, exposure.length, access, pin) != 0) {
       return;
