@@ -49,6 +49,36 @@ bool belongs_to(const Request& request, const Member* member) noexcept {
                                                                  : &member_of(*request.peer) == member;
 }
 
+// A transfer has the tag of the operation that it serves.
+void publish_tag(const Request* request, PeerStats& row) noexcept {
+  if (request != nullptr && (request->kind == RequestKind::source || request->kind == RequestKind::sink))
+    request = static_cast<const Transfer*>(request)->owner;
+  const bool is_receive = request != nullptr && request->kind == RequestKind::receive;
+  const bool is_message = is_receive || (request != nullptr && request->kind == RequestKind::send);
+  const bool tagged = is_message && (static_cast<const Posted*>(request)->flags & FI_TAGGED) != 0;
+  row.waiting_tagged.set(tagged ? 1 : 0);
+  if (!tagged) return;
+  const auto* receive = is_receive ? static_cast<const Receive*>(request) : nullptr;
+  row.waiting_tag.set(is_receive ? receive->tag : static_cast<const Send*>(request)->tag);
+  row.waiting_ignore.set(is_receive ? receive->ignore : 0);
+}
+
+bool is_older(const Request& request, const Request* other) noexcept {
+  return other == nullptr || request.born_ns < other->born_ns;
+}
+
+bool awaits_any_source(const Request& request) noexcept {
+  return request.peer == nullptr && request.kind == RequestKind::receive &&
+         request.state == RequestState::posted &&
+         (static_cast<const Receive&>(request).flags & FI_TAGGED) != 0;
+}
+
+void publish_any_source(const Request* oldest, PeerStats& row) noexcept {
+  row.waiting_for.set(static_cast<uint64_t>(oldest != nullptr ? WaitReason::message : WaitReason::nothing));
+  row.waiting_since_ns.set(oldest != nullptr ? oldest->born_ns : 0);
+  publish_tag(oldest, row);
+}
+
 }  // namespace
 
 WaitReason Census::waiting_for(const Request& request) const noexcept {
@@ -132,21 +162,23 @@ void Census::survey_peers() noexcept {
     --ticks_until_survey_;
     return;
   }
-  scheduler_.for_each_watched([](Peer& peer) { peer.survey.edit() = {}; });
   size_t orphans = 0;
+  const Request* any_source = nullptr;
   for_each_request([&](const Request& request) {
     orphans += is_orphaned(request) ? 1 : 0;
+    if (awaits_any_source(request) && is_older(request, any_source)) any_source = &request;
     Peer* peer = request.peer;
-    if (peer == nullptr || (peer->survey->waiting_for && peer->survey->born_ns <= request.born_ns)) return;
-    peer->survey.edit() = {waiting_for(request), request.born_ns};
+    if (peer != nullptr && is_older(request, peer->survey->oldest)) peer->survey.edit().oldest = &request;
   });
+  publish_any_source(any_source, stats_.any_source);
   size_t slots = 0;
   pools_.for_each([&slots](const auto& pool) { slots += pool.live() != 0 ? pool.capacity() : 0; });
   ticks_until_survey_ = slots / slots_per_tick;
   stats_.orphaned_requests.set(orphans);
 
   const auto rank = [](const Peer* peer) {
-    return std::pair(peer->flow->account.held, peer->survey->waiting_for ? ~peer->survey->born_ns : 0);
+    return std::pair(peer->flow->account.held,
+                     peer->survey->oldest != nullptr ? ~peer->survey->oldest->born_ns : 0);
   };
   constexpr size_t capacity = std::extent_v<decltype(EndpointStats::peer)>;
   std::array<const Peer*, capacity + 1> listed{};
@@ -159,20 +191,24 @@ void Census::survey_peers() noexcept {
   });
   for (size_t place = 0; place < count; ++place) publish(*listed[place], stats_.peer[place]);
   stats_.listed_peers.set(count);
+  for_each_request([](const Request& request) {
+    if (request.peer != nullptr) request.peer->survey.edit() = {};
+  });
 }
 
 void Census::publish(const Peer& peer, PeerStats& row) const noexcept {
   const CreditAccount& account = peer.flow->account;
-  const std::optional<WaitReason> oldest = peer.survey->waiting_for;
+  const Request* oldest = peer.survey->oldest;
   row.address = peer.identity->address;
   row.unexpected_bytes.set(account.held);
   row.unexpected_peak_bytes.set(peer.flow->peak_held);
   row.granted_bytes.set(account.window);
   row.live_requests.set(peer.receiver->posted + peer.receiver->matched + peer.transmits->live +
                         peer.target->transfers);
-  row.waiting_for.set(
-      static_cast<uint64_t>(oldest.value_or(lacks_credit(peer) ? WaitReason::credit : WaitReason::nothing)));
-  row.waiting_since_ns.set(oldest ? peer.survey->born_ns : scheduler_.clock_ns());
+  const WaitReason otherwise = lacks_credit(peer) ? WaitReason::credit : WaitReason::nothing;
+  row.waiting_for.set(static_cast<uint64_t>(oldest != nullptr ? waiting_for(*oldest) : otherwise));
+  row.waiting_since_ns.set(oldest != nullptr ? oldest->born_ns : scheduler_.clock_ns());
+  publish_tag(oldest, row);
   row.starved.set(account.starved.is_linked() ? 1 : 0);
 }
 

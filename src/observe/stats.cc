@@ -69,6 +69,16 @@ int publish(StatsSegment& current) noexcept {
   return 0;
 }
 
+void note_job(JobStats& stats) noexcept try {
+  const std::optional<JobPlace> place = own_job_place();
+  if (!place) return;
+  stats.is_rank.set(1);
+  stats.rank.set(place->rank);
+  std::ranges::copy(place->job, stats.name.begin());
+} catch (const std::bad_alloc&) {
+  return;  // It is shown without its rank.
+}
+
 // Null if not even private memory can be mapped.
 StatsSegment* open_segment() noexcept {
   std::unique_lock lock(segment_mutex);
@@ -80,6 +90,7 @@ StatsSegment* open_segment() noexcept {
     current->magic = stats_magic;
     current->version = stats_version;
     current->size_bytes = segment_bytes;
+    note_job(current->job);
     awaits_publication = true;
   }
   const int error = std::exchange(awaits_publication, false) ? publish(*current) : 0;

@@ -115,6 +115,8 @@ struct PeerStats {
   Stat live_requests;                            // that name the peer, or serve one of its operations
   Stat waiting_for;                              // a WaitReason, of the oldest request
   Stat waiting_since_ns;                         // when that one was posted, on the clock of now_ns()
+  Stat waiting_tagged;                           // 1 if it is a tagged send or receive
+  Stat waiting_tag, waiting_ignore;              // its tag, and the bits of it that a receive ignores
   Stat starved;                                  // 1 while the peer waits for credit from us
 };
 
@@ -149,6 +151,7 @@ struct EndpointStats {
   Stat connected_peers;                    // with an open connection now
   Stat failed_peers;                       // open connections that ended in a failure
   Stat polled_ns;                          // when the endpoint last ran its timers
+  PeerStats any_source;                    // only the wait of the oldest tagged receive that names no peer
   Stat listed_peers;                       // how many of `peer` are filled in
   PeerStats peer[8];
   RailStats rail[max_rails];  // the home rail first

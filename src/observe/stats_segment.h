@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "base/job_place.h"
 #include "observe/stats.h"
 
 namespace pinion {
@@ -13,7 +14,7 @@ namespace pinion {
 inline constexpr const char* stats_segment_name = "pinion-stats";
 inline constexpr uint64_t stats_magic = 0x5354'4154'534e'4950;  // "PINSTATS"
 // Raise it with any change to the structures here or in stats.h.
-inline constexpr uint32_t stats_version = 3;
+inline constexpr uint32_t stats_version = 4;
 
 // `inherited`: held by an object that came through fork. Its counts are the parent's.
 enum class SlotState : uint8_t { free, live, inherited };
@@ -32,12 +33,20 @@ struct StatsTable {
   std::array<Slot, Capacity> slots;
 };
 
+// Written once. A reader could be made to wait for ever if it looked in the process's environment instead.
+struct JobStats {
+  Stat is_rank;  // 1 if a launcher started the process
+  Stat rank;
+  std::array<char, JobPlace::max_job_bytes> name;  // padded with zeros
+};
+
 struct StatsSegment {
   uint64_t magic;
   uint32_t version;
   uint32_t size_bytes;
   // Odd while a slot is being taken or given back.
   std::atomic<uint64_t> generation;
+  JobStats job;
   PinStats pins;
   GpuStats gpu;
   StatsTable<CacheStats, 64> caches;

@@ -47,9 +47,23 @@ struct EnvOptions {
   EnvFormat format = EnvFormat::sh;
 };
 
+struct CheckOptions {
+  std::optional<uint32_t> serve;  // how many processes take part, the server among them
+  std::string listen;
+  std::string connect;
+  std::string directory;
+  uint32_t pairs = 32;  // for each node
+  uint32_t deadline_s = 300;
+  uint32_t timeout_s = 10;
+  uint32_t min_rate_percent = 25;
+  std::string report_path;
+  bool json = false;
+};
+
 // Returns the command's own status, whatever that is.
 ExitCode run_job(const RunOptions& options);
 ExitCode run_env(const EnvOptions& options);
+ExitCode run_check(const CheckOptions& options);
 ExitCode run_doctor(const DoctorOptions& options);
 ExitCode run_stat(const StatOptions& options);
 ExitCode run_trace(const TraceOptions& options);

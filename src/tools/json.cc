@@ -4,7 +4,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "tools/check/verdict.h"
 #include "tools/doctor_report.h"
+#include "tools/job/waits.h"
 #include "tools/stat_gauges.h"
 #include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
@@ -101,6 +103,23 @@ Json gpu_json(const GpuStats& stats) {
   return json;
 }
 
+template <class T>
+Json optional_json(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+// Tags are text, since 64 bits would not survive most JSON readers.
+Json wait_json(const Snapshot& snapshot, const Wait& wait) {
+  return {{"waiting_for", name_of(wait.reason)},
+          {"seconds", seconds(wait.waited_ns)},
+          {"peer", wait.peer ? Json(wait.peer->text()) : Json()},
+          {"peer_pid", optional_json(wait.peer_pid)},
+          {"peer_rank", optional_json(wait.peer_rank)},
+          {"tag", wait.tag ? Json(fmt::format("{:#x}", wait.tag->bits)) : Json()},
+          {"ignore", wait.tag ? Json(fmt::format("{:#x}", wait.tag->ignore)) : Json()},
+          {"mpi_tag", optional_json(mpi_tag(snapshot, wait))}};
+}
+
 Json process_json(const Snapshot& snapshot) {
   const PinStats& pins = snapshot.pins();
   Json cache = fields_json(cache_fields, snapshot.cache(), {{"monitor", monitor_name(pins)}});
@@ -113,6 +132,11 @@ Json process_json(const Snapshot& snapshot) {
   return {{"host", snapshot.host},
           {"pid", snapshot.pid},
           {"command", snapshot.command},
+          {"user", snapshot.user},
+          {"job", snapshot.job.empty() ? Json() : Json(snapshot.job)},
+          {"rank", optional_json(snapshot.rank)},
+          {"waits", array_json(snapshot.waits, [&](const Wait& wait) { return wait_json(snapshot, wait); })},
+          {"cycle", snapshot.cycle ? Json(snapshot.cycle->pids) : Json()},
           {"stopped", snapshot.stopped},
           {"resident_bytes", snapshot.resident_bytes},
           {"cache", cache},
@@ -149,7 +173,69 @@ Json requests_json(const RequestHistory& history) {
           {"longest_seconds", seconds(history.longest_ns)}};
 }
 
+Json member_json(const check::Member& member) {
+  const auto rail_json = [](const check::Rail& rail) -> Json {
+    return {{"device", rail.name},
+            {"interface", rail.interface},
+            {"bits_per_second", rail.bits_per_second},
+            {"software", rail.software}};
+  };
+  return {{"rank", member.rank},
+          {"host", member.host},
+          {"rails", array_json(member.rails, rail_json)},
+          {"lost", member.lost}};
+}
+
+Json test_json(const check::Run& run, const check::Test& test, bool slow) {
+  const auto measured = [&test](auto value) { return test.passed() ? Json(value) : Json(); };
+  const auto side_json = [&](const check::Side& side) -> Json {
+    return {{"rank", run.members[side.member].rank},
+            {"device", side.rail ? Json(side.rail->name) : Json()},
+            {"fault", side.outcome.fault != check::Fault::none ? Json(name_of(side.outcome.fault)) : Json()},
+            {"detail", side.outcome.detail},
+            {"sent_bytes_per_second", measured(side.outcome.bytes_per_second)}};
+  };
+  const auto point_json = [](const check::CurvePoint& point) -> Json {
+    return {{"bytes", point.bytes},
+            {"latency_seconds", seconds(point.latency_ns)},
+            {"bytes_per_second", point.bytes_per_second}};
+  };
+  const char* result = test.state != check::Test::State::done ? "left_out"
+                       : test.failed()                        ? "failed"
+                       : slow                                 ? "slow"
+                                                              : "passed";
+  return {{"path", enum_name(test.path.kind, {"local", "rail", "all_rails"})},
+          {"rail", test.path.kind == check::Path::Kind::rail ? Json(test.path.rail) : Json()},
+          {"result", result},
+          {"sides", array_json(test.sides, side_json)},
+          {"latency_seconds", measured(seconds(test.sides[0].outcome.latency_ns))},
+          {"curve", array_json(test.sides[0].outcome.curve, point_json)}};
+}
+
 }  // namespace
+
+std::string check_json(const check::Run& run, const check::Verdict& verdict) {
+  const auto culprit_json = [](const check::Culprit& culprit) -> Json {
+    return {{"host", culprit.host},
+            {"device", culprit.device.empty() ? Json() : Json(culprit.device)},
+            {"topic", culprit.topic}};
+  };
+  const auto convert = [&](const check::Test& test) {
+    return test_json(run, test, verdict.slow.contains(static_cast<size_t>(&test - run.tests.data())));
+  };
+  return dump({{"schema", schema_version},
+               {"version", PACKAGE_VERSION},
+               {"passed", verdict.passed()},
+               {"seconds", seconds(run.elapsed_ns)},
+               {"expected_processes", run.expected},
+               {"pairs", run.pairs},
+               {"possible_pairs", run.possible_pairs()},
+               {"culprits", array_json(verdict.culprits, culprit_json)},
+               {"findings", findings_json(verdict.findings)},
+               {"processes", array_json(run.members, member_json)},
+               {"tests", array_json(run.tests, convert)}}) +
+         "\n";
+}
 
 std::string doctor_json(const DoctorReport& report) {
   return dump({{"schema", schema_version},

@@ -7,11 +7,17 @@
 
 namespace pinion {
 
+namespace check {
+struct Run;
+struct Verdict;
+}  // namespace check
+
 struct DoctorReport;
 struct Snapshot;
 struct TraceFile;
 struct TraceReport;
 
+std::string check_json(const check::Run& run, const check::Verdict& verdict);
 std::string doctor_json(const DoctorReport& report);
 std::string stat_json(std::span<const Snapshot> snapshots);
 std::string trace_json(const TraceFile& trace, const TraceReport& report);

@@ -70,6 +70,49 @@ std::vector<std::string> take_launch_line(std::vector<std::string>& words) {
   return line;
 }
 
+// A whole number, which may have `unit` after it.
+CLI::Option* add_number(CLI::App& command, const char* name, const char* type, auto& result,
+                        std::pair<uint32_t, uint32_t> range, const char* help, std::string_view unit = "") {
+  const auto read = [name, range, unit, &result](const std::string& text) {
+    uint32_t value = 0;
+    const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc{} || (*stop != '\0' && stop != unit) || value < range.first ||
+        value > range.second) {
+      throw CLI::ValidationError(
+          name, "give a whole number from " + count_text(range.first) + " to " + count_text(range.second));
+    }
+    result = value;
+  };
+  return command.add_option_function<std::string>(name, read, help)->type_name(type);
+}
+
+CLI::App* add_check(CLI::App& app, CheckOptions& options) {
+  CLI::App* command = app.add_subcommand("check", "Test data, safety and speed between the nodes of a job");
+  command->add_flag("--json", options.json, json_help);
+  command->add_option("--report", options.report_path, "Also write an HTML page to this file")
+      ->type_name("FILE");
+  add_number(*command, "--pairs", "N", options.pairs, {1, 100'000},
+             "Take a sample if a node would be in more pairs than this (default 32)");
+  add_number(*command, "--deadline", "SECONDS", options.deadline_s, {1, 86'400},
+             "For the whole run (default 300)", "s");
+  add_number(*command, "--timeout", "SECONDS", options.timeout_s, {1, 3600},
+             "For any one operation (default 10)", "s");
+  add_number(*command, "--min-rate", "PERCENT", options.min_rate_percent, {0, 100},
+             "Fail a pair below this share of its port's rate (default 25)", "%");
+  command->add_option("--directory", options.directory, "Where a launcher's ranks meet (default: home)")
+      ->type_name("DIR");
+  CLI::Option* serve = add_number(*command, "--serve", "N", options.serve, {2, 1'000'000},
+                                  "Without a launcher: lead a run of N processes, this one included");
+  CLI::Option* listen =
+      command->add_option("--listen", options.listen, "Where the first process listens (default: everywhere)")
+          ->type_name("[ADDRESS][:PORT]");
+  command->add_option("--connect", options.connect, "Without a launcher: join the run that is served there")
+      ->type_name("HOST:PORT")
+      ->excludes(serve, listen, "--json", "--report");
+  command->footer("Start it as a job, as in: pinion run -- mpirun -n 4 pinion check");
+  return command;
+}
+
 CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
   CLI::App* command = app.add_subcommand("doctor", "Check this node before a job, and say how to cure it");
   CLI::Option* json = command->add_flag("--json", options.json, json_help);
@@ -81,10 +124,11 @@ CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
 }
 
 CLI::App* add_stat(CLI::App& app, StatOptions& options) {
-  CLI::App* command = app.add_subcommand("stat", "Show a running process from outside, or list them");
+  CLI::App* command =
+      app.add_subcommand("stat", "List the jobs on this node, or show one process from outside");
   command->add_option_function<std::string>(
       "PID", [&options](const std::string& text) { options.pid = parse_pid(text); },
-      "The process to show; without it, all of this user's are listed");
+      "The process to show; without it, this user's are listed, and for root all");
   CLI::Option* json = command->add_flag("--json", options.json, json_help);
   CLI::Option* watch = command->add_flag("-w,--watch", options.watch, "Refresh until interrupted");
   command->add_option("-n,--interval", options.interval_s, "Seconds between refreshes (default 1)")
@@ -112,11 +156,13 @@ ExitCode run(int argc, char** argv) {
   std::vector<std::string> words(argv, argv + argc);
   RunOptions job{.command = take_launch_line(words)};
   EnvOptions env;
+  CheckOptions check;
   DoctorOptions doctor;
   StatOptions stat;
   TraceOptions trace;
   const CLI::App* run_command = add_run(app, job);
   const CLI::App* env_command = add_env(app, env);
+  const CLI::App* check_command = add_check(app, check);
   const CLI::App* doctor_command = add_doctor(app, doctor);
   const CLI::App* stat_command = add_stat(app, stat);
   add_trace(app, trace);
@@ -133,7 +179,7 @@ ExitCode run(int argc, char** argv) {
   try {
     app.parse(static_cast<int>(words.size()), argv);
     if (app.get_subcommands().empty())
-      throw CLI::ValidationError("name a command: run, env, doctor, stat or trace");
+      throw CLI::ValidationError("name a command: run, env, check, doctor, stat or trace");
     if (run_command->parsed() && job.command.empty())
       throw CLI::ValidationError("give a launch line, as in `pinion run -- mpirun -n 4 ./program`");
   } catch (const CLI::Success&) {
@@ -146,9 +192,9 @@ ExitCode run(int argc, char** argv) {
   }
   if (run_command->parsed()) return run_job(job);
   if (env_command->parsed()) return run_env(env);
-  if (doctor_command->parsed()) {
+  if (check_command->parsed() || doctor_command->parsed()) {
     use_libraries_of_mpi(words);
-    return run_doctor(doctor);
+    return check_command->parsed() ? run_check(check) : run_doctor(doctor);
   }
   return stat_command->parsed() ? run_stat(stat) : run_trace(trace);
 }

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <map>
+#include <set>
 
 #include "tools/json.h"
 #include "tools/stat_gauges.h"
@@ -53,6 +54,8 @@ class Exposition {
  private:
   void add(const std::string& name, const char* type, const char* help, const std::string& labels,
            const std::string& value) {
+    // One process that lists a peer twice must not make the collector refuse everybody's figures.
+    if (!series_.insert(name + labels).second) return;
     std::string& lines = metrics_[name];
     if (lines.empty())
       lines = fmt::format("# HELP pinion_{0} {1}.\n# TYPE pinion_{0} {2}\n", name, help, type);
@@ -60,6 +63,7 @@ class Exposition {
   }
 
   std::map<std::string, std::string> metrics_;
+  std::set<std::string> series_;
 };
 
 void add_pool(Exposition& out, const std::string& labels, const PoolStats& pool) {
@@ -118,6 +122,13 @@ void add_process(Exposition& out, const Snapshot& snapshot) {
   const std::string labels = with(label("host", snapshot.host), "pid", std::to_string(snapshot.pid));
   out.gauge("process_info", "1 for each process that uses Pinion",
             with(with(labels, "command", snapshot.command), "monitor", monitor_name(snapshot.pins())), 1);
+  out.gauge("process_owner_info", "1 for each process, with its user, job and rank",
+            joined({labels, label("user", snapshot.user), label("job_id", snapshot.job),
+                    label("rank", snapshot.rank ? std::to_string(*snapshot.rank) : "")},
+                   ","),
+            1);
+  out.gauge("process_in_cycle", "1 while the process waits in a cycle of processes on its node", labels,
+            snapshot.cycle ? 1 : 0);
   out.gauges("", pin_gauges, labels, snapshot.pins());
   add_gpu(out, labels, snapshot.segment->gpu);
 

@@ -6,6 +6,7 @@
 #include "base/os/system.h"
 #include "observe/stats_fields.h"
 #include "tools/advice.h"
+#include "tools/job/waits.h"
 #include "tools/lookups.h"
 #include "tools/stat_report.h"
 
@@ -197,9 +198,13 @@ void diagnose_stalls(const Snapshot& snapshot, const EndpointStats& endpoint, Fi
     // A wait that was seen only briefly before polling ceased may well be over.
     if (reason == WaitReason::nothing || waited_ns < idle_ns + notable_wait_ns) continue;
     const Advice advice = advice_for_wait(reason);
+    const auto wait = std::ranges::find(snapshot.waits, &peer, &Wait::row);
+    std::string whom = peer.address.text();
+    if (wait != snapshot.waits.end())
+      whom += (wait->peer_pid ? " (" + peer_name(*wait) + ")" : "") + tag_text(snapshot, *wait);
     findings.push_back({reason == WaitReason::message ? Severity::note : Severity::warning, "stall",
                         fmt::format("Endpoint {} has waited {} for {} {}.", name, duration_text(waited_ns),
-                                    advice.cause, peer.address.text()),
+                                    advice.cause, whom),
                         advice.cure});
   }
   if (const uint64_t failed = endpoint.failed_peers.get(); failed > 0) {
@@ -218,6 +223,7 @@ Findings diagnose(const Snapshot& snapshot) {
                         "The process is stopped, so its peers may be waiting for it.",
                         fmt::format("Leave the debugger, or run `kill -CONT {}`.", snapshot.pid)});
   }
+  if (snapshot.cycle) findings.push_back(snapshot.cycle->finding);
   diagnose_pinning(snapshot, findings);
   diagnose_misses(snapshot.cache(), findings);
   diagnose_growth(snapshot, findings);

@@ -1,7 +1,11 @@
 // The report of `pinion stat` for people.
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <set>
+
 #include "observe/stats_fields.h"
+#include "tools/job/waits.h"
 #include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
@@ -121,6 +125,22 @@ std::string endpoint_text(const Snapshot& snapshot, const EndpointStats& endpoin
          peers_text(snapshot, endpoint, style);
 }
 
+std::string waits_text(const Snapshot& snapshot, const Style& style) {
+  if (snapshot.waits.empty()) return {};
+  std::string text = "\n" + style.bold("Waiting for") + "\n";
+  for (const Wait& wait : snapshot.waits)
+    text += line(duration_text(wait.waited_ns).c_str(), wait_text(snapshot, wait));
+  return text;
+}
+
+std::string oldest_wait_text(const Snapshot& snapshot) {
+  if (snapshot.waits.empty()) return "-";
+  const Wait& wait = snapshot.waits.front();
+  const size_t more = snapshot.waits.size() - 1;
+  return fmt::format("{} ({}{})", wait_text(snapshot, wait), duration_text(wait.waited_ns),
+                     more > 0 ? fmt::format(", and {} more", more) : "");
+}
+
 Row list_row(const Snapshot& snapshot) {
   uint64_t unexpected = 0;
   uint64_t requests = 0;
@@ -129,14 +149,32 @@ Row list_row(const Snapshot& snapshot) {
     requests += total_requests(*endpoint);
   }
   const Finding gravest = diagnose(snapshot).front();
-  return {std::to_string(snapshot.pid),
+  return {snapshot.rank ? std::to_string(*snapshot.rank) : "-",
+          std::to_string(snapshot.pid),
           snapshot.command,
           bytes_text(snapshot.pins().pinned_bytes.get()),
           count_text(snapshot.cache().hits.get()),
           count_text(total_misses(snapshot.cache())),
           bytes_text(unexpected),
           count_text(requests),
-          gravest.severity == Severity::ok ? "-" : gravest.topic};
+          gravest.severity == Severity::ok ? "-" : gravest.topic,
+          oldest_wait_text(snapshot)};
+}
+
+// Of the processes of one job, or of one user's that are in none.
+std::string job_text(std::span<const Snapshot> snapshots, const Style& style) {
+  const Snapshot& first = snapshots.front();
+  std::vector<Row> rows{{"RANK", "PID", "COMMAND", "PINNED", "HITS", "MISSES", "UNEXPECTED", "REQUESTS",
+                         "FINDING", "WAITING FOR"}};
+  Findings cycles;
+  std::set<std::vector<pid_t>> seen;
+  for (const Snapshot& snapshot : snapshots) {
+    rows.push_back(list_row(snapshot));
+    if (snapshot.cycle && seen.insert(snapshot.cycle->pids).second) cycles.push_back(snapshot.cycle->finding);
+  }
+  return style.bold(printable((first.job.empty() ? "Processes" : "Job " + first.job) + " of " + first.user)) +
+         "\n" + table_text("rrlrrrrrll", rows, style) + "\n" +
+         (cycles.empty() ? "" : findings_text(cycles, style) + "\n");
 }
 
 }  // namespace
@@ -144,19 +182,26 @@ Row list_row(const Snapshot& snapshot) {
 std::string process_text(const Snapshot& snapshot, const Style& style) {
   std::string text = style.bold(fmt::format("Process {} ({}) on {}", snapshot.pid,
                                             printable(snapshot.command), printable(snapshot.host)));
+  if (snapshot.rank) text += fmt::format(", rank {} of job {}", *snapshot.rank, printable(snapshot.job));
   text += fmt::format(", {} resident\n\n", bytes_text(snapshot.resident_bytes));
   text += cache_text(snapshot, style) + gpu_text(snapshot.segment->gpu, style);
   for (const EndpointStats* endpoint : snapshot.endpoints()) {
     text += "\n" + endpoint_text(snapshot, *endpoint, style);
   }
+  text += waits_text(snapshot, style);
   return text + "\n" + style.bold("Findings") + "\n" + findings_text(diagnose(snapshot), style);
 }
 
 std::string process_list_text(std::span<const Snapshot> snapshots, const Style& style) {
   if (snapshots.empty()) return "None of your processes on this node is using Pinion.\n";
-  std::vector<Row> rows{{"PID", "COMMAND", "PINNED", "HITS", "MISSES", "UNEXPECTED", "REQUESTS", "FINDING"}};
-  for (const Snapshot& snapshot : snapshots) rows.push_back(list_row(snapshot));
-  return table_text("rlrrrrrl", rows, style) + "\n`pinion stat PID` explains one of them.\n";
+  std::string text;
+  for (auto first = snapshots.begin(); first != snapshots.end();) {
+    const auto end = std::find_if(first, snapshots.end(), [&first](const Snapshot& each) {
+      return each.uid != first->uid || each.job != first->job;
+    });
+    text += job_text({std::exchange(first, end), end}, style);
+  }
+  return text + "`pinion stat PID` explains one of them.\n";
 }
 
 }  // namespace pinion

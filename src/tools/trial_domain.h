@@ -1,4 +1,4 @@
-// The provider as an application opens it, for the doctor's trials.
+// The provider as an application opens it, for the trials of `doctor` and `check`.
 #pragma once
 
 #include <rdma/fi_ext_pinion.h>
@@ -26,10 +26,10 @@ FabricObject<T> open_object(const char* call, Open open, Args... args) {
   return FabricObject<T>(object);
 }
 
-FabricObject<fi_info> find_provider(uint32_t api_version, uint64_t more_caps = 0);
+FabricObject<fi_info> find_provider(uint32_t api_version, uint64_t caps = FI_MSG, int mr_mode = 0);
 
 struct TrialDomain {
-  explicit TrialDomain(uint64_t more_caps = 0);
+  explicit TrialDomain(FabricObject<fi_info> chosen = find_provider(fi_version()));
 
   FabricObject<fi_info> info;
   FabricObject<fid_fabric> fabric;

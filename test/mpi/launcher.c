@@ -84,6 +84,14 @@ static void shared_windows_are_shared(void) {
   MPI_Comm_free(&node);
 }
 
+// For `pinion stat` to find.
+static void wait_for_each_other(void) {
+  if (rank == 0) MPI_Recv(NULL, 0, MPI_INT, 1, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  MPI_Barrier(MPI_COMM_WORLD);
+}
+
+const struct test_case deadlock_cases[] = {CASE(wait_for_each_other), {NULL, NULL}};
+
 const struct test_case launcher_cases[] = {CASE(matched_receives_unpack),
                                            CASE(matched_receives_unpack_pairs),
                                            CASE(shared_windows_are_shared),

@@ -13,8 +13,8 @@ static const struct group {
   const struct test_case* cases;
 } groups[] = {{"messages", message_cases},    {"collectives", collective_cases},
               {"one-sided", one_sided_cases}, {"dynamic", dynamic_window_cases},
-              {"launcher", launcher_cases},   {"threads", thread_cases},
-              {"outage", outage_cases}};
+              {"launcher", launcher_cases},   {"deadlock", deadlock_cases},
+              {"threads", thread_cases},      {"outage", outage_cases}};
 
 void expect_equal(long actual, long expected, const char* what, const char* file, int line) {
   if (actual == expected) return;
@@ -89,7 +89,8 @@ static int thread_level_for(char** words) {
 int main(int argc, char** argv) {
   const int level = thread_level_for(argv + 1);
   if (argc < 2 || level < 0) {
-    fprintf(stderr, "usage: %s {messages|collectives|one-sided|dynamic|launcher|threads|outage|CASE}...\n",
+    fprintf(stderr,
+            "usage: %s {messages|collectives|one-sided|dynamic|launcher|deadlock|threads|outage|CASE}...\n",
             argv[0]);
     return 2;
   }

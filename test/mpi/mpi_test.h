@@ -19,7 +19,7 @@ struct test_case {
 
 // Each ends with a null name.
 extern const struct test_case message_cases[], collective_cases[], one_sided_cases[], dynamic_window_cases[],
-    launcher_cases[], thread_cases[], outage_cases[];
+    launcher_cases[], deadlock_cases[], thread_cases[], outage_cases[];
 
 // This rank, the number of ranks, and this rank's neighbours in a ring.
 extern int rank, ranks, next, previous;

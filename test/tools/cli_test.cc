@@ -37,7 +37,7 @@ TEST(CommandLine, TheManualPageHasEveryOption) {
   std::string page = contents_of(PINION_SOURCE_DIR "/man/pinion.1");
   std::erase(page, '\\');
   size_t options = 0;
-  for (const char* command : {"run", "env", "doctor", "stat", "trace"}) {
+  for (const char* command : {"run", "env", "check", "doctor", "stat", "trace"}) {
     const std::string help = run_pinion({command, "--help"}).out;
     for (size_t at = help.find("--"); at != std::string::npos; at = help.find("--", at + 2), ++options) {
       EXPECT_TRUE(says(page, {help.substr(at, help.find_first_of(" \n", at) - at)}));

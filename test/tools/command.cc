@@ -53,6 +53,8 @@ Command::~Command() {
 
 std::string Command::out_so_far() const { return read_whole(out_.get()); }
 
+std::string Command::err_so_far() const { return read_whole(err_.get()); }
+
 Result Command::wait() {
   int status = 0;
   waitpid(std::exchange(pid_, 0), &status, 0);

@@ -32,6 +32,7 @@ class Command {
   ~Command();
 
   [[nodiscard]] std::string out_so_far() const;
+  [[nodiscard]] std::string err_so_far() const;
   Result wait();
 
  private:

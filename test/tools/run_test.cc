@@ -1,7 +1,9 @@
 // `pinion run` and `pinion env` with plain commands. test/mpi/commands tries them with real launchers.
 #include <csignal>
+#include <filesystem>
 
 #include "command.h"
+#include "unit/base/scratch.h"
 
 namespace pinion::test {
 namespace {
@@ -41,6 +43,15 @@ TEST(Run, ReplacesTheChoiceOfTransportAndKeepsTheRest) {
   EXPECT_TRUE(says(run.out, {"pinion cm 0 libm.so.6:/", "/libpinion-mrecv.so MINE;", "FI_PINION_TOS"}));
   EXPECT_TRUE(says(run_pinion({"run", "echo", "-x", "LD_PRELOAD=mine.so"}).out, {"mine.so:/", "mrecv.so"}));
   EXPECT_TRUE(omits(run_pinion({"run", "--mpi", "none", "env"}).out, "mrecv"));
+}
+
+TEST(Run, HasWritesRepeatedForMpiAndNotForOpenShmem) {
+  const Scratch scratch;
+  std::filesystem::create_symlink("/usr/bin/env", scratch.path("oshrun"));
+  EXPECT_TRUE(says(run_pinion({"run", "env"}).out, {"FI_PINION_REPEAT_WRITES=yes"}));
+  const std::string shmem = run_pinion({"run", scratch.path("oshrun")}).out;
+  EXPECT_TRUE(says(shmem, {"FI_PROVIDER=pinion"}));
+  EXPECT_TRUE(omits(shmem, "REPEAT_WRITES"));
 }
 
 TEST(Run, SaysWhyPinionWasNotUsed) {

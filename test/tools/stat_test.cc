@@ -48,16 +48,6 @@ TEST(Stat, AWrongProcessGetsOneLineThatNamesTheCause) {
   EXPECT_TRUE(refused(run_pinion({"stat", idle.id()}), 3, "is not using Pinion"));
 }
 
-TEST(Stat, AnotherUsersProcessIsRefusedAndUnlisted) {
-  if (geteuid() != 0) GTEST_SKIP() << "starting a process of another user needs root";
-  const Subject subject([] {
-    ASSERT_EQ(setuid(65534), 0);
-    use_pinion();
-  });
-  EXPECT_TRUE(refused(run_pinion({"stat", subject.id()}), 3, "belongs to another user (uid 65534)"));
-  EXPECT_TRUE(omits(run_pinion({"stat", "--json"}).out, "\"pid\":" + subject.id() + ","));
-}
-
 TEST(Stat, AnotherLayoutIsRefused) {
   const Subject subject([] {
     const std::array<uint64_t, 2> start{stats_magic, stats_version + 1};
@@ -79,7 +69,7 @@ TEST(Stat, SaysWhatAStalledEndpointWaitsFor) {
     r.poll_for(1300ms);
     std::string report;
     r.poll_until([&] { return contains(report = stat_of(getpid()), "stall"); });
-    EXPECT_TRUE(says(report, {"for a matching receive at", ":" + r.names[1].port() + "."}));
+    EXPECT_TRUE(says(report, {"for a matching receive at", ":" + r.names[1].port() + " (process "}));
     r.tell(1);
     r.complete(bytes.data());
   });

@@ -181,10 +181,9 @@ struct WakerState {
   bool answered = false;           // since the last scan
 };
 
-// Of the peer's oldest request, during a survey.
+// Valid only during a survey.
 struct SurveyState {
-  std::optional<WaitReason> waiting_for;
-  uint64_t born_ns = 0;
+  const Request* oldest = nullptr;
 };
 
 // Made on first use: an address that is never used has none.

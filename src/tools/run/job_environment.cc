@@ -88,6 +88,8 @@ Variables job_environment(Mpi mpi, std::vector<std::string> also_forwarded) {
   const auto wanted = [mpi](Mpi one) { return mpi == one || mpi == Mpi::any; };
 
   Variables variables{{"FI_PROVIDER", provider}, {"FI_PROVIDER_PATH", directory}};
+  // MPI lets no program look at a word before the write to it has completed. OpenSHMEM does.
+  if (mpi != Mpi::none) variables.push_back({"FI_PINION_REPEAT_WRITES", "yes", Rule::if_unset});
   if (wanted(Mpi::open_mpi)) add_open_mpi(variables, provider);
   if (wanted(Mpi::mpich)) {
     variables.push_back({"MPIR_CVAR_CH4_NETMOD", "ofi"});

@@ -7,9 +7,9 @@
 #include <array>
 #include <cstring>
 
+#include "base/job_place.h"
 #include "base/os/system.h"
 #include "tools/files.h"
-#include "tools/run/job_place.h"
 #include "tools/text.h"
 
 namespace pinion {
@@ -21,6 +21,16 @@ void find_library(const std::string& maps, const char* start, std::string& path)
   if (name == std::string::npos) return;
   const size_t first = maps.find('/', maps.rfind('\n', name) + 1);
   path = maps.substr(first, maps.find('\n', name) - first);
+}
+
+bool is_rank_of_run(const std::string& pid, const std::string& run) {
+  const std::string environment = '\0' + read_long_text("/proc/" + pid + "/environ");
+  const auto value_of = [&environment](const char* name) {
+    const std::string start = '\0' + std::string(name) + '=';
+    const size_t place = environment.find(start);
+    return std::string(place != std::string::npos ? environment.c_str() + place + start.size() : "");
+  };
+  return value_of(run_variable) == run && job_place(value_of);
 }
 
 // An option that outranks the environment and takes the job elsewhere. Empty if there is none.
@@ -78,10 +88,7 @@ void Witness::read_reports() {
 
 void Witness::look_at_ranks() {
   for (const std::string& entry : list_directory("/proc")) {
-    const std::optional<uint64_t> pid = first_number(entry);
-    if (!pid) continue;
-    ProcessEnvironment environment = environment_of(static_cast<pid_t>(*pid));
-    if (environment[run_variable] != name_ || !job_place(environment)) continue;
+    if (!first_number(entry) || !is_rank_of_run(entry, name_)) continue;
     saw_rank_ = true;
     const std::string maps = read_long_text("/proc/" + entry + "/maps");
     find_library(maps, "libmpi", mpi_library_);

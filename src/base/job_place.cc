@@ -1,12 +1,10 @@
-#include "tools/run/job_place.h"
-
-#include <fmt/core.h>
+#include "base/job_place.h"
 
 #include <algorithm>
 #include <array>
 #include <cctype>
-
-#include "tools/files.h"
+#include <charconv>
+#include <cstdlib>
 
 namespace pinion {
 namespace {
@@ -29,29 +27,19 @@ constexpr std::array rank_variables{
 
 }  // namespace
 
-ProcessEnvironment environment_of(pid_t pid) {
-  ProcessEnvironment environment;
-  for (const std::string& entry : split(read_long_text(fmt::format("/proc/{}/environ", pid)), '\0')) {
-    const size_t equals = entry.find('=');
-    if (equals != std::string::npos) environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
-  }
-  return environment;
-}
-
-std::optional<JobPlace> job_place(const ProcessEnvironment& environment) {
-  const auto text = [&environment](const char* name) {
-    const auto found = environment.find(name);
-    return found != environment.end() ? found->second : "";
-  };
-  const auto number = [&text](const char* name) {
-    const uint64_t value = first_number(text(name)).value_or(UINT64_MAX);
-    return value <= INT32_MAX ? std::optional(static_cast<uint32_t>(value)) : std::nullopt;
+std::optional<JobPlace> job_place(const std::function<std::string(const char*)>& variable) {
+  const auto number = [&variable](const char* name) {
+    const std::string text = variable(name);
+    uint32_t value = 0;
+    const bool valid = std::from_chars(text.data(), text.data() + text.size(), value).ec == std::errc{};
+    return valid && value <= INT32_MAX ? std::optional(value) : std::nullopt;
   };
   for (const RankVariables& names : rank_variables) {
     const std::optional<uint32_t> rank = number(names.rank);
     const bool has_steps = *names.step != '\0';
     if (!rank || (has_steps && !number(names.step))) continue;
-    std::string job = (text(names.job) + (has_steps ? "." + text(names.step) : "")).substr(0, 100);
+    std::string job = (variable(names.job) + (has_steps ? "." + variable(names.step) : ""))
+                          .substr(0, JobPlace::max_job_bytes);
     std::ranges::replace_if(
         job, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '-' && c != '@'; }, '_');
     const LauncherKind launcher =
@@ -59,6 +47,13 @@ std::optional<JobPlace> job_place(const ProcessEnvironment& environment) {
     return JobPlace{launcher, job, *rank, number(names.size)};
   }
   return std::nullopt;
+}
+
+std::optional<JobPlace> own_job_place() {
+  return job_place([](const char* name) {
+    const char* value = secure_getenv(name);
+    return std::string(value != nullptr ? value : "");
+  });
 }
 
 }  // namespace pinion
