@@ -46,7 +46,7 @@ require-test-libraries:
 	@test -z '$(MISSING_FOR_TESTS)' || \
 	  { echo 'To build the tests, install $(MISSING_FOR_TESTS) and run configure again.' >&2; exit 1; }
 
-EXTRA_DIST += LICENSE README.md CHANGELOG.md CONTRIBUTING.md docs scripts debian
+EXTRA_DIST += LICENSE README.md CHANGELOG.md CONTRIBUTING.md docs scripts debian packaging
 EXTRA_DIST += test/as-tap test/isolate test/log-driver .clang-format .clang-tidy .shellcheckrc
 
 include src/base/Makefile.include
@@ -80,6 +80,7 @@ include test/mpi/Makefile.include
 include test/applications/Makefile.include
 include test/instructions/Makefile.include
 include test/package/Makefile.include
+include test/portability/Makefile.include
 include test/bench/Makefile.include
 include fabtests-config/Makefile.include
 include man/Makefile.include

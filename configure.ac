@@ -14,20 +14,22 @@ LT_INIT([disable-static pic-only])
 PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
-  [AC_MSG_ERROR([libfabric 1.17 or later is needed (Debian: libfabric-dev)])])
+  [AC_MSG_ERROR([libfabric 1.17 or later is needed (Debian: libfabric-dev; RHEL: libfabric-devel)])])
 PKG_CHECK_MODULES([VERBS], [libibverbs >= 1.13 librdmacm], [],
-  [AC_MSG_ERROR([rdma-core 35 or later is needed (Debian: libibverbs-dev librdmacm-dev)])])
+  [AC_MSG_ERROR([rdma-core 35 or later is needed (Debian: libibverbs-dev librdmacm-dev; RHEL: rdma-core-devel)])])
 
-dnl PINION_REQUIRE_HEADER(HEADER, DEBIAN_PACKAGE)
-dnl Only looks for the file, since compiling these takes seconds.
-AC_DEFUN([PINION_REQUIRE_HEADER], [
+dnl PINION_REQUIRE_HEADERS(WHAT, HEADER, CONDITION, DEBIAN_PACKAGE, RPM_PACKAGE)
+dnl Only preprocesses, since compiling these takes seconds.
+AC_DEFUN([PINION_REQUIRE_HEADERS], [
   AC_MSG_CHECKING([for $1])
-  AC_COMPILE_IFELSE([AC_LANG_SOURCE([[
-#if !__has_include(<$1>)
-#error
+  AC_PREPROC_IFELSE([AC_LANG_SOURCE([[
+#include <$2>
+#if !($3)
+#error too old
 #endif
   ]])], [AC_MSG_RESULT([yes])], [AC_MSG_RESULT([no])
-    AC_MSG_ERROR([$1 is needed (Debian: $2; scripts/setup installs everything)])])])
+    AC_MSG_ERROR([the headers of $1 are needed (Debian: $4; RHEL: $5).
+If they are elsewhere, add CPPFLAGS="-isystem DIRECTORY".])])])
 
 AC_LANG_PUSH([C++])
 AC_MSG_CHECKING([whether $CXX supports C++20])
@@ -38,12 +40,23 @@ AC_COMPILE_IFELSE([AC_LANG_SOURCE([[
 enum class Link { local };
 void use(auto) { using enum Link; }
   ]])], [AC_MSG_RESULT([yes])], [AC_MSG_RESULT([no])
-    AC_MSG_ERROR([a C++20 compiler is needed: g++ 11, clang++ 13 or later])])
+    AC_MSG_ERROR([a C++20 compiler is needed: g++ 11, clang++ 13 or later (RHEL 8: gcc-toolset-13)])])
 CXXFLAGS=$user_cxxflags
-PINION_REQUIRE_HEADER([fmt/core.h], [libfmt-dev])
-PINION_REQUIRE_HEADER([boost/intrusive/list.hpp], [libboost-dev])
-PINION_REQUIRE_HEADER([CLI/CLI.hpp], [libcli11-dev])
-PINION_REQUIRE_HEADER([nlohmann/json.hpp], [nlohmann-json3-dev])
+PINION_REQUIRE_HEADERS([fmt 8 or later], [fmt/core.h], [FMT_VERSION >= 80000], [libfmt-dev], [fmt-devel])
+PINION_REQUIRE_HEADERS([Boost 1.66 or later], [boost/version.hpp], [BOOST_VERSION >= 106600],
+  [libboost-dev], [boost-devel])
+PINION_REQUIRE_HEADERS([CLI11 2.1 or later], [CLI/Version.hpp],
+  [CLI11_VERSION_MAJOR * 100 + CLI11_VERSION_MINOR >= 201], [libcli11-dev], [cli11-devel])
+PINION_REQUIRE_HEADERS([nlohmann/json 3.9 or later], [nlohmann/json.hpp],
+  [NLOHMANN_JSON_VERSION_MAJOR * 100 + NLOHMANN_JSON_VERSION_MINOR >= 309], [nlohmann-json3-dev], [json-devel])
+
+dnl src/observe/log.cc says why.
+AC_PREPROC_IFELSE([AC_LANG_SOURCE([[
+#include <fmt/core.h>
+#if FMT_VERSION != 90100
+#error
+#endif
+  ]])], [], [AC_DEFINE([FMT_HEADER_ONLY])])
 AC_LANG_POP([C++])
 
 dnl The provider builds without these; `make check` then fails and names them.
@@ -86,4 +99,5 @@ AS_IF([test "$enable_static_libstdcxx" = yes], [
 AC_CONFIG_FILES([Makefile pinion.pc])
 AC_OUTPUT
 
-AS_IF([test -n "$MISSING_FOR_TESTS"], [AC_MSG_WARN([the tests cannot be built without:$MISSING_FOR_TESTS])])
+dnl Not a warning: most who build Pinion never run its tests.
+AS_IF([test -n "$MISSING_FOR_TESTS"], [AC_MSG_NOTICE([make check would also need:$MISSING_FOR_TESTS])])

@@ -7,6 +7,9 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/pinion
 # Two environments, since both MPIs install the same file names. Each has libfabric 2.x.
 conda_openmpi=$cache/conda
 conda_mpich=$cache/conda-mpich
+# The toolchains of the portability stage.
+conda_old_glibc=$cache/conda-old-glibc
+arm64_root=$cache/arm64
 
 die() {
   echo "${0##*/}: $*" >&2

@@ -1,7 +1,5 @@
 #include "observe/log.h"
 
-// The plugin must not need libfmt at run time, so fmt's compiled part lives in this one file.
-#include <fmt/format-inl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +9,11 @@
 #include <cstdio>
 #include <cstring>
 #include <locale>
+
+// The plugin must not need libfmt at run time. Compiling fmt in this one file is quickest, but names the
+// internals of version 9.1, so configure makes any other version header-only.
+#ifndef FMT_HEADER_ONLY
+#include <fmt/format-inl.h>
 
 namespace fmt::detail {
 template auto dragonbox::to_decimal(float) noexcept -> dragonbox::decimal_fp<float>;
@@ -22,6 +25,7 @@ template auto decimal_point_impl(locale_ref) -> char;
 template void buffer<char>::append(const char*, const char*);
 template void vformat_to(buffer<char>&, string_view, basic_format_args<FMT_BUFFER_CONTEXT(char)>, locale_ref);
 }  // namespace fmt::detail
+#endif
 
 #include "base/os/cancel_state.h"
 

@@ -100,10 +100,12 @@ void check_gpus(const Settings& settings, DoctorReport& report) {
       std::errc())
     return report.add(Severity::note, topic, fmt::format("There are no GPU buffers here: {}.", counted.text));
   for (int ordinal = 0; ordinal < count; ++ordinal) {
-    const ProbeResult result = Probe([ordinal] {
-                                 count_gpus();
-                                 return describe_gpu(*cuda::driver(), TrialDomain(FI_HMEM), ordinal);
-                               }).wait();
+    const ProbeResult result =
+        Probe([ordinal] {
+          count_gpus();
+          return describe_gpu(*cuda::driver(), TrialDomain(find_provider(fi_version(), FI_MSG | FI_HMEM)),
+                              ordinal);
+        }).wait();
     if (result.ok) {
       report_gpu(ordinal, result.text, settings, report);
     } else {

@@ -153,13 +153,20 @@ size_t stale_pages_after(Rank& r, void (*replace)(Span)) {
   return stale;
 }
 
-#ifdef __x86_64__
+#if defined(__x86_64__) || defined(__aarch64__)
 void discard_by_a_raw_instruction(Span pages) {
   long result = SYS_madvise;
+#ifdef __aarch64__
+  asm volatile("mov x8, %0; mov x0, %1; mov x1, %2; mov x2, %3; svc #0; mov %0, x0"
+               : "+r"(result)
+               : "r"(pages.data()), "r"(pages.size()), "i"(MADV_DONTNEED)
+               : "x0", "x1", "x2", "x8", "memory");
+#else
   asm volatile("syscall"
                : "+a"(result)
                : "D"(pages.data()), "S"(pages.size()), "d"(MADV_DONTNEED)
                : "rcx", "r11", "memory");
+#endif
   must(result);
 }
 

@@ -1,4 +1,4 @@
-// Diverts the C library's memory system calls, its internal ones included. x86-64 only.
+// Diverts the C library's memory system calls, its internal ones included. x86-64 and aarch64 only.
 #pragma once
 
 #include <array>

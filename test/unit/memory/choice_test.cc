@@ -70,11 +70,18 @@ void take_over(const char* function) {
   int (*replacement)(uintptr_t, size_t, uintptr_t) = [](uintptr_t address, size_t length, uintptr_t third) {
     return static_cast<int>(call_kernel({Number, {address, length, third}}));
   };
-  std::array<uint8_t, 14> jump{0xff, 0x25};
-  std::memcpy(&jump[6], &replacement, sizeof replacement);
+#ifdef __aarch64__
+  std::array<uint8_t, 16> jump{0x50, 0x00, 0x00, 0x58,
+                               0x00, 0x02, 0x1f, 0xd6};  // ldr x16, what follows; br x16
+#else
+  std::array<uint8_t, 14> jump{0xff, 0x25};  // jmp to what follows
+#endif
+  std::memcpy(jump.end() - sizeof replacement, &replacement, sizeof replacement);
   const Range entry = Range::of(libc_function(function), jump.size());
   must(mprotect(entry.whole_pages().address(), entry.whole_pages().size(), read_write | PROT_EXEC));
   std::memcpy(entry.address(), jump.data(), jump.size());
+  __builtin___clear_cache(static_cast<char*>(entry.address()),
+                          static_cast<char*>(entry.address()) + jump.size());
 }
 
 void patch_munmap() { take_over<SYS_munmap>("munmap"); }

@@ -2,6 +2,8 @@
 
 #include <sys/syscall.h>
 
+#include "memory/monitor/machine_code.h"
+
 namespace pinion::test {
 namespace {
 
@@ -12,8 +14,8 @@ const char* why_not_allowed(MonitorChoice monitor) {
   if (monitor == MonitorChoice::userfaultfd &&
       !FileDescriptor(static_cast<int>(syscall(SYS_userfaultfd, user_mode_only))))
     return "userfaultfd is not allowed";
-#ifndef __x86_64__
-  if (monitor == MonitorChoice::memhooks) return "memhooks needs x86-64";
+#ifndef PINION_PATCHES_CODE
+  if (monitor == MonitorChoice::memhooks) return "memhooks needs x86-64 or aarch64";
 #endif
   return nullptr;
 }

@@ -1,0 +1,3 @@
+repo:
+  namespace: pinion
+  api: v2.0
