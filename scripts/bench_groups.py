@@ -3,22 +3,29 @@
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
+from statistics import median
 
 TOP = Path(__file__).resolve().parent.parent
 CONDA = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pinion/conda"
-ISOLATE = TOP / "test/isolate"  # ucx_perftest and mpirun listen on every interface
+ISOLATE = TOP / "test/isolate"  # UCX and mpirun listen on every interface
 KIB = 1 << 10
 MIB = 1 << 20
 PINION = "pinion"
+UCX = "UCX"
+FAR_NS = 150  # a bare cache line takes less than this between CPUs that share a cache
+SHORT_TURNS = 5  # of each launch
 
 
 class BenchError(Exception):
@@ -32,6 +39,7 @@ class Sample:
     value: float
     unit: str = "ns"
     curve_bytes: int | None = None  # for a point of the curves
+    placement: str = ""  # "near" or "far", for what depends on the distance between the two CPUs
 
 
 @dataclass
@@ -50,8 +58,29 @@ def size_text(size: int) -> str:
 
 
 def round_trips(size: int) -> int:
-    """Enough for about 30 ms."""
-    return max(8, 15_000_000 // (150 + size // 10))
+    """Enough for about 2 ms."""
+    return max(4, 1_000_000 // (150 + size // 10))
+
+
+def placement_of(lines_ns: Sequence[float]) -> str | None:
+    """None if the CPUs moved meanwhile, or something else ran on them."""
+    if max(lines_ns) < FAR_NS:
+        return "near"
+    return "far" if FAR_NS <= min(lines_ns) and max(lines_ns) < 2 * min(lines_ns) else None
+
+
+def rotated(names: Sequence[str], turn: int) -> list[str]:
+    return [*names[turn % len(names) :], *names[: turn % len(names)]]
+
+
+def time_case(pair: "subprocess.Popen[str]", case: Case) -> list[float]:
+    """The figure, and the bare cache line's time before and after it."""
+    assert pair.stdin and pair.stdout
+    print(*arguments_of([case]), file=pair.stdin, flush=True)
+    answer = pair.stdout.readline() if select.select([pair.stdout], [], [], 60)[0] else ""
+    if len(answer.split()) != 3:
+        raise BenchError(f"no figure for {case.measure} from: {pair.args!r}")
+    return [float(word) for word in answer.split()]
 
 
 def arguments_of(cases: Sequence[Case]) -> list[str]:
@@ -130,21 +159,41 @@ class Machine:
         output = self.run(*self.on_two_cpus(f"FI_PROVIDER={name}", program, name, test, *arguments_of(cases)))
         return [float(line) for line in output.split()]
 
-    def ucx(self, test: str, cases: Sequence[Case]) -> list[float]:
-        # The client starts once the server listens, which is the only TCP socket of the namespace.
-        script = """"$0" -b "$1" -c "$3" >/dev/null & server=$!
-                    while kill -0 $server && ! grep -q ' 0A ' /proc/net/tcp; do sleep 0.01; done
-                    "$0" 127.0.0.1 -f -v -b "$1" -c "$2" || kill $server; wait $server"""
-        with tempfile.NamedTemporaryFile("w") as batch:
-            batch.writelines(
-                f"case -t {test} -s {c.size} -n {c.count} -w {c.count // 10 + 2}\n" for c in cases
-            )
-            batch.flush()
-            cpus = map(str, self.cpus)
-            output = self.run(ISOLATE, "sh", "-c", script, find_tool("ucx_perftest"), batch.name, *cpus)
-        rows = [line.split(",") for line in output.splitlines() if line.startswith("case,")]
-        # Latency has three decimals of a microsecond, and the rate more digits but only when it is high.
-        return [1e9 / float(row[8]) if float(row[8]) > 1e4 else float(row[4]) * 1e3 for row in rows]
+    def start_pair(self, subject: str, test: str, settings: Sequence[str]) -> "subprocess.Popen[str]":
+        """Two processes that run each case that they are given, and end with their input."""
+        bench = self.build / "test/bench"
+        program: list[Word] = [bench / "ucx_bench"]
+        if subject != UCX:
+            program = [f"FI_PROVIDER={subject}", bench / "fabric_bench", subject]
+        command = [ISOLATE, *self.on_two_cpus(*settings, *program, test, "-")]
+        return subprocess.Popen(
+            command, env=self.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def take_short_turns(
+        self, test: str, cases: Sequence[Case], subjects: Sequence[str], *settings: str
+    ) -> Iterator[Sample]:
+        """All subjects are up at once, and take turns of milliseconds. Each launch gives one sample for each
+        placement that it met, since the turns of one launch share its pages and are not independent."""
+        for _ in range(self.repeats):
+            figures: dict[tuple[str, str, str], list[float]] = {}
+            with ExitStack() as stack:
+                pairs = {name: stack.enter_context(self.start_pair(name, test, settings)) for name in subjects}
+                try:
+                    for turn, case in product(range(SHORT_TURNS), cases):
+                        answers = {name: time_case(pairs[name], case) for name in rotated(subjects, turn)}
+                        lines_ns = [ns for answer in answers.values() for ns in answer[1:]]
+                        if placement := placement_of(lines_ns):
+                            self.lines_ns.append(median(lines_ns))
+                            for name in subjects:
+                                figures.setdefault((case.measure, name, placement), []).append(answers[name][0])
+                except BaseException:
+                    for pair in pairs.values():
+                        pair.terminate()
+                    raise
+            for case, name, placement in product(cases, subjects, ("near", "far")):
+                if values := figures.get((case.measure, name, placement)):
+                    yield Sample(case.measure, name, median(values), placement=placement)
 
     def mpi(self, layer: str, ranks: int, *program: Word) -> str:
         settings = {
@@ -173,29 +222,23 @@ class Machine:
         return self.provider("none", "line", [Case("", 128, 20_000)])[0]
 
     def take_turns(self, cases: Sequence[Case], subjects: dict[str, Subject]) -> Iterator[Sample]:
-        """A hypervisor that moves the CPUs apart changes every time severalfold, so that turn is redone."""
-        names = list(subjects)
-        turns, spare_turns = 0, 4 * self.repeats
-        while turns < self.repeats:
-            first = turns % len(names)
-            distances = [self.line_ns()]
-            samples = []
-            for name in names[first:] + names[:first]:
-                values = subjects[name](cases)
-                if len(values) != len(cases):
-                    raise BenchError(f"{name} gave {len(values)} figures for {len(cases)} cases")
-                samples += [Sample(c.measure, name, value) for c, value in zip(cases, values)]
-                distances.append(self.line_ns())
-            if max(distances) > 2 * min(distances) and spare_turns > 0:
-                spare_turns -= 1
-            else:
+        """For subjects that are launched for each turn. A turn in which the CPUs moved is redone."""
+        turns, spare_turns = 0, 2 * self.repeats
+        while turns < self.repeats and spare_turns >= 0:
+            lines_ns = [self.line_ns()]
+            values = {}
+            for name in rotated(list(subjects), turns):
+                values[name] = subjects[name](cases)
+                if len(values[name]) != len(cases):
+                    raise BenchError(f"{name} gave {len(values[name])} figures for {len(cases)} cases")
+                lines_ns.append(self.line_ns())
+            if placement := placement_of(lines_ns):
                 turns += 1
-                self.lines_ns.append(distances[0])
-                yield from samples
-
-    def providers(self, test: str, ucx_test: str | None = None) -> dict[str, Subject]:
-        subjects: dict[str, Subject] = {name: partial(self.provider, name, test) for name in (PINION, "shm")}
-        return subjects | ({"UCX": partial(self.ucx, ucx_test)} if ucx_test else {})
+                for name in subjects:
+                    for case, value in zip(cases, values[name]):
+                        yield Sample(case.measure, name, value, placement=placement)
+            else:
+                spare_turns -= 1
 
     def samples_from(self, *command: Word, seconds: int = 120) -> Iterator[Sample]:
         """For a benchmark that takes its own turns and prints each sample as a line of JSON."""
@@ -208,38 +251,57 @@ class Machine:
             raise BenchError(f"{command[0]} printed an unreadable figure: {error}") from error
 
 
+TAGGED = (PINION, "shm", UCX)
+
+
 def latency(machine: Machine) -> Iterator[Sample]:
     """tagged latency at 8 B, 4 KiB and 1 MiB"""
-    cases = [Case(f"{size_text(n)} tagged latency", n, 3 * round_trips(n)) for n in (8, 4 * KIB, MIB)]
-    return machine.take_turns(cases, machine.providers("latency", "tag_lat"))
+    cases = [Case(f"{size_text(n)} latency", n, round_trips(n)) for n in (8, 4 * KIB, MIB)]
+    return machine.take_short_turns("latency", cases, TAGGED)
 
 
 def rate(machine: Machine) -> Iterator[Sample]:
     """the rate of 8 B tagged messages"""
-    case = Case("8 B message rate", 8, 2_000_000)
-    for sample in machine.take_turns([case], machine.providers("stream", "tag_bw")):
-        sample.value, sample.unit = 1e3 / sample.value, "M/s"
+    for test, measure in (("window", "8 B message rate"), ("stream", "8 B message rate, never answered")):
+        for sample in machine.take_short_turns(test, [Case(measure, 8, 40_000)], TAGGED):
+            sample.value, sample.unit = 1e3 / sample.value, "M/s"
+            yield sample
+
+
+def curve(machine: Machine, test: str) -> Iterator[Sample]:
+    lengths = sorted([1 << n for n in range(3, 23)] + [12 * KIB, 24 * KIB, 48 * KIB])
+    cases = {size_text(length): Case(size_text(length), length, round_trips(length)) for length in lengths}
+    for sample in machine.take_short_turns(test, list(cases.values()), TAGGED):
+        sample.curve_bytes = cases[sample.measure].size
         yield sample
 
 
 def sizes(machine: Machine) -> Iterator[Sample]:
-    """latency at every power of two from 1 B to 16 MiB, for the curves"""
-    cases = {size_text(1 << n): Case(size_text(1 << n), 1 << n, round_trips(1 << n)) for n in range(25)}
-    for sample in machine.take_turns(list(cases.values()), machine.providers("latency", "tag_lat")):
-        sample.curve_bytes = cases[sample.measure].size
-        yield sample
+    """latency from 8 B to 4 MiB"""
+    return curve(machine, "latency")
+
+
+def used(machine: Machine) -> Iterator[Sample]:
+    """latency from 8 B to 4 MiB, with buffers written and read"""
+    return curve(machine, "used")
+
+
+def denied(machine: Machine) -> Iterator[Sample]:
+    """latency without cross-memory attach"""
+    cases = [Case(f"{size_text(n)} latency, attach denied", n, round_trips(n)) for n in (64 * KIB, MIB)]
+    return machine.take_short_turns("latency", cases, TAGGED, "BENCH_DENY_ATTACH=1")
 
 
 def rma(machine: Machine) -> Iterator[Sample]:
     """RMA reads and writes at 8 B and 1 MiB"""
     for test in ("read", "write"):
-        cases = [Case(f"{size_text(size)} RMA {test}", size, 2 * round_trips(size)) for size in (8, MIB)]
-        yield from machine.take_turns(cases, machine.providers(test))
+        cases = [Case(f"{size_text(size)} RMA {test}", size, round_trips(size)) for size in (8, MIB)]
+        yield from machine.take_short_turns(test, cases, (PINION, "shm"))
 
 
 def netpipe(machine: Machine) -> Iterator[Sample]:
     """NetPIPE under Open MPI at 8 B and 1 MiB"""
-    cases = [Case(f"NetPIPE, {size_text(size)}", size, round_trips(size) // 2) for size in (8, MIB)]
+    cases = [Case(f"NetPIPE, {size_text(size)}", size, 5 * round_trips(size)) for size in (8, MIB)]
     layers = (PINION, "Open MPI sm", "Open MPI UCX")
     return machine.take_turns(cases, {layer: partial(machine.netpipe, layer) for layer in layers})
 
@@ -299,5 +361,5 @@ def verbs(machine: Machine) -> Iterator[Sample]:
 
 GROUPS: dict[str, Callable[[Machine], Iterator[Sample]]] = {
     group.__name__: group
-    for group in (latency, rate, sizes, rma, netpipe, alltoall, peers, matching, cache, verbs)
+    for group in (latency, rate, sizes, used, denied, rma, netpipe, alltoall, peers, matching, cache, verbs)
 }

@@ -5,13 +5,13 @@ import math
 import os
 import platform
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 from xml.sax.saxutils import escape
 
-from bench_groups import GROUPS, PINION, BenchError, Sample, size_text
+from bench_groups import FAR_NS, GROUPS, PINION, BenchError, Sample, size_text
 
 BEGIN = "<!-- scripts/bench --publish writes from here -->"
 END = "<!-- to here -->"
@@ -47,9 +47,10 @@ def describe_machine(versions: list[str], lines_ns: list[float]) -> str:
     processor = model[1] if model else platform.machine()
     kernel = platform.release().split("-")[0]
     text = ", ".join([f"{os.cpu_count()} CPUs ({processor})", f"Linux {kernel}", *versions])
-    if lines_ns:
-        spread = f"{min(lines_ns):.0f}–{max(lines_ns):.0f}"
-        text += f". A bare cache line took {median(lines_ns):.0f} ns ({spread}) from one CPU to the other"
+    near, far = [ns for ns in lines_ns if ns < FAR_NS], [ns for ns in lines_ns if ns >= FAR_NS]
+    times = [f"{median(each):.0f} ns between {name} CPUs" for name, each in (("near", near), ("far", far)) if each]
+    if times:
+        text += f". A bare cache line took {' and '.join(times)}"
     return text
 
 
@@ -60,8 +61,17 @@ def amount(value: float, unit: str) -> str:
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
+def median_interval(values: list[float]) -> tuple[float, float] | None:
+    """Holds the true median with a chance of 95%, whatever the distribution. Six values are the fewest."""
+    count = len(values)
+    outside = 0
+    while sum(math.comb(count, below) for below in range(outside + 1)) <= 0.025 * 2**count:
+        outside += 1
+    return (sorted(values)[outside - 1], sorted(values)[-outside]) if outside else None
+
+
 class Row:
-    """One measure. Each turn of Pinion is compared with the same turn of the peer whose median is best."""
+    """One measure in one placement. Each sample of Pinion is compared with that of the peer whose median is best."""
 
     def __init__(self, samples: list[Sample]) -> None:
         self.own = next((sample for sample in samples if sample.subject == PINION), samples[0])
@@ -80,47 +90,60 @@ class Row:
     def cells(self, title: str) -> list[str]:
         unit = self.own.unit
         ratio = f"**{self.score():.2f}**" if self.ratios else ""
-        if len(self.ratios) > 1:
-            ratio += f" ({min(self.ratios):.2f}–{max(self.ratios):.2f})"
+        if interval := median_interval(self.ratios):
+            ratio += f" ({interval[0]:.2f}–{interval[1]:.2f})"
+        elif self.own.placement:
+            ratio += f" (only {len(self.ratios)})"
         peers = ", ".join(f"{peer} {amount(self.medians[peer], unit)}" for peer in self.peers)
-        return [title, amount(self.medians[self.own.subject], unit), peers, ratio]
+        return [title, self.own.placement, amount(self.medians[self.own.subject], unit), peers, ratio]
 
 
 def rows_of(samples: Iterable[Sample]) -> list[Row]:
-    by_measure: dict[str, list[Sample]] = {}
-    for sample in samples:
-        by_measure.setdefault(sample.measure, []).append(sample)
-    return [Row(each) for each in by_measure.values()]
+    by_measure: dict[str, dict[str, list[Sample]]] = {}
+    for sample in sorted(samples, key=lambda sample: sample.curve_bytes or 0):
+        by_measure.setdefault(sample.measure, {}).setdefault(sample.placement, []).append(sample)
+    return [Row(each[placement]) for each in by_measure.values() for placement in sorted(each, reverse=True)]
+
+
+def summary_of_curve(title: str, rows: list[Row]) -> list[list[str]]:
+    """Its best and worst sizes, and the worst of the large ones, in each placement."""
+    lines = []
+    for which, choose, least_bytes in (("best", min, 0), ("worst", max, 0), ("worst from 256 KiB", max, 1 << 18)):
+        for placement in ("near", "far"):
+            among = [
+                row for row in rows if row.own.placement == placement and (row.own.curve_bytes or 0) >= least_bytes
+            ]
+            if among:
+                row = choose(among, key=Row.score)
+                lines.append(row.cells(f"{title}: {which}, {row.own.measure}"))
+    return lines
 
 
 def table(results: Results, groups: list[str]) -> str:
-    """A group of curve points is summed up by its worst, unless it is the only group."""
-    lines = [["Measure", "Pinion", "Against", "Ratio (range)"], ["---"] * 4]
+    """A group of curve points is summed up, unless it is the only group."""
+    lines = [["Measure", "CPUs", "Pinion", "Against", "Ratio (95% interval)"], ["---"] * 5]
     for name in groups:
         rows = rows_of(results.groups.get(name, []))
         if rows and rows[0].own.curve_bytes is not None and len(groups) > 1:
-            worst = max(rows, key=Row.score)
-            lines.append(worst.cells(f"latency at the worst of {len(rows)} sizes, {worst.own.measure}"))
+            lines += summary_of_curve(GROUPS[name].__doc__ or name, rows)
         else:
             lines += [row.cells(row.own.measure) for row in rows]
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-def chart(
-    title: str, rows: list[Row], figure: Callable[[int, float], float], label: Callable[[float], str]
-) -> str:
-    """Both axes are logarithmic. `figure` turns a size and its median nanoseconds into what is drawn."""
+def chart(title: str, rows: list[Row]) -> str:
+    """Median times by size. Both axes are logarithmic."""
     left, right, top, bottom = 80, 700, 40, 330
     sizes = [row.own.curve_bytes or 1 for row in rows]
     curves = {
-        subject: [math.log10(figure(size, row.medians[subject])) for size, row in zip(sizes, rows)]
+        subject: [math.log10(row.medians[subject]) for row in rows]
         for subject in sorted(rows[0].medians, key=lambda subject: (subject != PINION, subject))
     }
     low = math.floor(min(min(curve) for curve in curves.values()))
     high = math.ceil(max(max(curve) for curve in curves.values()))
 
     def x(size: int) -> str:
-        return f"{left + (right - left) * math.log2(size) / math.log2(sizes[-1]):.1f}"
+        return f"{left + (right - left) * math.log2(size / sizes[0]) / math.log2(sizes[-1] / sizes[0]):.1f}"
 
     def y(exponent: float) -> str:
         return f"{bottom - (bottom - top) * (exponent - low) / (high - low):.1f}"
@@ -133,10 +156,9 @@ def chart(
     ]
     for exponent in range(low, high + 1):
         parts.append(f'<path d="M{left} {y(exponent)}H{right}" stroke="#ddd"/>')
-        parts.append(
-            f'<text x="{left - 8}" y="{y(exponent)}" dy="4" text-anchor="end">{label(10**exponent)}</text>'
-        )
-    for size in sizes[::3]:
+        label = amount(10**exponent, "ns")
+        parts.append(f'<text x="{left - 8}" y="{y(exponent)}" dy="4" text-anchor="end">{label}</text>')
+    for size in (size for size in sizes if math.log2(size) % 3 == 0):
         parts.append(f'<path d="M{x(size)} {top}V{bottom}" stroke="#ddd"/>')
         parts.append(f'<text x="{x(size)}" y="{bottom + 18}" text-anchor="middle">{size_text(size)}</text>')
     for place, ((subject, exponents), colour) in enumerate(zip(curves.items(), COLOURS)):
@@ -158,12 +180,9 @@ def publish(results: Results, page: Path) -> None:
     text = f"Measured on {results.machine}.\n\n{table(results, list(GROUPS))}\n"
     if missing := [name for name in GROUPS if name not in results.groups]:
         text += f"\nNot measured: {', '.join(missing)}.\n"
-    if rows := rows_of(results.groups.get("sizes", [])):
-        latency = chart("One-way latency on one node", rows, lambda _, ns: ns, lambda ns: amount(ns, "ns"))
-        bandwidth = chart(
-            "Ping-pong bandwidth on one node", rows, lambda size, ns: size / ns, "{:g} GB/s".format
-        )
-        page.with_name("latency.svg").write_text(latency)
-        page.with_name("bandwidth.svg").write_text(bandwidth)
-        text += "\n![Latency by message size](latency.svg)\n![Bandwidth by message size](bandwidth.svg)\n"
+    for placement in ("near", "far"):
+        if rows := [row for row in rows_of(results.groups.get("sizes", [])) if row.own.placement == placement]:
+            title = f"One-way latency between {placement} CPUs"
+            page.with_name(f"latency-{placement}.svg").write_text(chart(title, rows))
+            text += f"\n![{title}](latency-{placement}.svg)\n"
     page.write_text(f"{before}{BEGIN}\n{text}{END}{after}")

@@ -16,7 +16,8 @@
 namespace pinion {
 namespace {
 
-// The streak doubles each time the bias is ended, so that frequent visitors seldom pay for ending it.
+// The streak doubles each time the bias is ended, so that frequent visitors seldom pay for ending it. The
+// helper thread does not count: nobody waits for it, and the application should soon have the bias back.
 constexpr uint32_t first_streak = 64;
 constexpr uint32_t longest_streak = 16384;
 
@@ -73,11 +74,11 @@ GroupLock::Group::~Group() {
 }
 
 // Afterwards the favourite cannot enter without the mutex, though it may still be inside.
-void GroupLock::Group::end_bias() noexcept {
+void GroupLock::Group::end_bias(bool by_helper) noexcept {
   if (biased_to.exchange(nullptr) == nullptr) return;
   interrupt_threads();
   streak = 0;
-  streak_for_bias = std::min(2 * streak_for_bias, longest_streak);
+  if (!by_helper) streak_for_bias = std::min(2 * streak_for_bias, longest_streak);
 }
 
 void GroupLock::Group::count_entry() noexcept {
@@ -104,7 +105,7 @@ GroupLock::Group* GroupLock::lock_mutex(bool may_wait) {
     } else if (!present->mutex.try_lock()) {
       return nullptr;
     }
-    if (present->biased_to.load(std::memory_order_relaxed) != nullptr) present->end_bias();
+    if (present->biased_to.load(std::memory_order_relaxed) != nullptr) present->end_bias(!may_wait);
     while (may_wait && present->favourite_inside.load(std::memory_order_acquire)) std::this_thread::yield();
     const bool entered = may_wait || !present->favourite_inside.load(std::memory_order_acquire);
     Group* const successor = entered ? present->successor.get() : nullptr;

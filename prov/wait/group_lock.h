@@ -39,7 +39,7 @@ class GroupLock {
   struct alignas(64) Group {
     Group();
     ~Group();
-    void end_bias() noexcept;
+    void end_bias(bool by_helper) noexcept;
     void count_entry() noexcept;
 
     std::atomic<void*> biased_to{nullptr};  // the favourite, or null

@@ -1,52 +1,18 @@
-// A reliable endpoint of any libfabric provider, opened the way an MPI would, and the processes that hold
-// one.
+// A reliable endpoint of any libfabric provider, opened the way an MPI would.
 #pragma once
 
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
-#include <sys/types.h>
 
 #include <array>
 #include <cstdint>
-#include <functional>
 #include <string>
 
-#include "base/os/file_descriptor.h"
+#include "test/bench/process.h"
 
 namespace pinion::bench {
-
-// Throws unless `result` is zero or more.
-void check(ssize_t result, const char* call);
-
-// A socket to the other process.
-struct SideChannel {
-  template <class T>
-  T swap(const T& mine) const {
-    T theirs;
-    exchange(&mine, &theirs, sizeof(T));
-    return theirs;
-  }
-  void exchange(const void* mine, void* theirs, size_t bytes) const;
-  [[nodiscard]] bool has_input() const;
-
-  FileDescriptor socket;
-};
-
-class Process : public SideChannel {
- public:
-  explicit Process(const std::function<void(const SideChannel&)>& body);
-  ~Process();
-  // Throws if the process failed.
-  void wait();
-
- private:
-  pid_t pid_;
-};
-
-// To the `index`th of the CPUs that this process may use.
-void pin_to_cpu(int index);
 
 class FabricEndpoint {
  public:

@@ -97,17 +97,22 @@ def instructions_outside_device(profile: str) -> int:
 
 
 def measure_instructions(guest: Guest) -> None:
-    for provider in (PINION, RXM):
-        with tempfile.NamedTemporaryFile("r") as profile:
-            valgrind = ["valgrind", "--tool=callgrind", "--log-file=/dev/null", "--collect-atstart=no"]
-            valgrind += ["--compress-strings=no", "--compress-pos=no", f"--callgrind-out-file={profile.name}"]
-            command = [*valgrind, guest.program("verbs_bench"), provider, "instructions"]
-            # Valgrind has no userfaultfd, and a small message never reaches the cache.
-            *late, messages = guest.run(provider, command, FI_MR_CACHE_MONITOR="disabled")
-            if len(late) > int(messages) / 20:
-                raise RuntimeError(f"{len(late)} of {messages} messages came after the poll that was counted")
-            each = instructions_outside_device(profile.read()) / int(messages)
-        report("instructions to send and receive 8 B", provider, round(each), "instructions")
+    for test, size in (("instructions", "8 B"), ("rendezvous", "64 KiB")):
+        for provider in (PINION, RXM):
+            count = count_instructions(guest, provider, test)
+            report(f"instructions to send and receive {size}", provider, count, "instructions")
+
+
+def count_instructions(guest: Guest, provider: str, test: str) -> int:
+    with tempfile.NamedTemporaryFile("r") as profile:
+        valgrind = ["valgrind", "--tool=callgrind", "--log-file=/dev/null", "--collect-atstart=no"]
+        valgrind += ["--compress-strings=no", "--compress-pos=no", f"--callgrind-out-file={profile.name}"]
+        command = [*valgrind, guest.program("verbs_bench"), provider, test]
+        # Valgrind has no userfaultfd, so both providers register each large buffer anew.
+        *late, messages = guest.run(provider, command, FI_MR_CACHE_MONITOR="disabled")
+        if len(late) > int(messages) / 20:
+            raise RuntimeError(f"{len(late)} of {messages} messages came after the polls that were counted")
+        return round(instructions_outside_device(profile.read()) / int(messages))
 
 
 def measure_requests(guest: Guest) -> None:

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <map>
 #include <stdexcept>
+#include <vector>
 
 #include "test/bench/fabric_endpoint.h"
 
@@ -22,6 +23,7 @@ constexpr const char* usage = R"(usage: verbs_bench PROVIDER TEST
   fresh         ns for each message of 16 MiB between buffers that were never used, three times
   requests      work requests for each 8-byte message, then completions for each 64 (Pinion only)
   instructions  run under callgrind: counts while it sends and receives, and prints how many messages
+  rendezvous    the same for 64 KiB
 )";
 
 using Clock = std::chrono::steady_clock;
@@ -135,37 +137,48 @@ fi_addr_t introduce(const FabricEndpoint& endpoint, const FabricEndpoint& to) {
   return peer;
 }
 
-// One process holds both ends and leaves the device time to deliver, so that no counted poll is empty.
-void instructions(const std::string& provider) {
+// One process holds both ends and leaves the device time to deliver, so that few counted polls are empty.
+// Each side polls once in each step of the protocol.
+void instructions(const std::string& provider, size_t bytes) {
   constexpr int warm_up = 64;
-  constexpr int messages = 512;
+  constexpr int most_steps = 8;
+  const int messages = bytes <= 8 ? 512 : 64;
   FabricEndpoint left(provider, FI_TAGGED);
   FabricEndpoint right(provider, FI_TAGGED);
   const std::array<FabricEndpoint*, 2> ends{&left, &right};
   const std::array<fi_addr_t, 2> peers{introduce(right, left), introduce(left, right)};
-  uint64_t word = 0;
+  const bool injects = bytes <= left.info->tx_attr->inject_size;
+  std::vector<char> out(bytes);
+  std::vector<char> in(bytes);
+  const auto counted = [](auto work) {
+    CALLGRIND_TOGGLE_COLLECT;
+    work();
+    CALLGRIND_TOGGLE_COLLECT;
+  };
   for (int i = 0; i < warm_up + messages; ++i) {
     FabricEndpoint& from = *ends.at(i % 2);
     FabricEndpoint& to = *ends.at(1 - (i % 2));
-    const uint64_t received = to.completed;
-    const auto poll_both = [&] {
-      from.poll();
-      to.poll();
+    const uint64_t received = to.completed + 1;
+    const uint64_t sent = from.completed + (injects ? 0 : 1);
+    const auto send = [&, peer = peers.at(i % 2)] {
+      const ssize_t result = injects ? fi_tinject(from.ep, out.data(), bytes, peer, 0)
+                                     : fi_tsend(from.ep, out.data(), bytes, nullptr, peer, 0, &out);
+      if (result == -FI_EAGAIN) to.poll();
+      return result;
     };
     if (i == warm_up) CALLGRIND_ZERO_STATS;
-    CALLGRIND_TOGGLE_COLLECT;
-    to.post([&] { return fi_trecv(to.ep, &word, sizeof word, nullptr, FI_ADDR_UNSPEC, 0, 0, &word); });
-    ssize_t result = 0;
-    while ((result = fi_tinject(from.ep, &received, sizeof received, peers.at(i % 2), 0)) == -FI_EAGAIN)
-      poll_both();
-    CALLGRIND_TOGGLE_COLLECT;
-    check(result, "fi_tinject");
-    usleep(500);
-    CALLGRIND_TOGGLE_COLLECT;
-    to.poll();
-    CALLGRIND_TOGGLE_COLLECT;
-    if (to.completed == received && i >= warm_up) std::puts("late");
-    while (to.completed == received) poll_both();
+    counted([&] {
+      to.post([&] { return fi_trecv(to.ep, in.data(), bytes, nullptr, FI_ADDR_UNSPEC, 0, 0, &in); });
+      from.post(send);
+    });
+    int steps = 0;
+    for (; to.completed < received || from.completed < sent; ++steps) {
+      usleep(injects ? 500 : 10'000);
+      counted([&] { (to.completed < received ? to : from).poll(); });
+      // The other side may have something to do, though it is not its turn.
+      if (steps >= most_steps) (to.completed < received ? from : to).poll();
+    }
+    if (i >= warm_up && steps > (injects ? 1 : most_steps)) std::puts("late");
   }
   std::printf("%d\n", messages);
 }
@@ -173,8 +186,8 @@ void instructions(const std::string& provider) {
 bool run(const std::string& provider, const std::string& name) {
   const std::map<std::string, void (*)(const std::string&, const SideChannel&, bool)> tests{
       {"first", first}, {"fresh", fresh}, {"requests", requests}};
-  if (name == "instructions") {
-    instructions(provider);
+  if (name == "instructions" || name == "rendezvous") {
+    instructions(provider, name == "rendezvous" ? 64 << 10 : 8);
     return true;
   }
   if (!tests.contains(name)) return false;

@@ -103,6 +103,7 @@ int BulkReader::key_error(const Share& share) const noexcept {
 ssize_t BulkReader::give_up(int error) noexcept {
   if (is_denial(error)) {
     denied_ = error;
+    connection_.own_side().flags.cannot_attach.store(1);
     PINION_INFO(
         "may not read the memory of process {} ({}), so large messages from it are copied twice; "
         "kernel.yama.ptrace_scope, seccomp or a PID namespace is the usual cause",
@@ -114,7 +115,7 @@ ssize_t BulkReader::give_up(int error) noexcept {
 // A job that a disarmed pusher still claims is not reused: the pusher would write through its new target.
 PushJob* BulkReader::free_job(size_t length) noexcept {
   if (length < min_shared_bytes) return nullptr;
-  if (connection_.peer_side().flags.refuses_push.load(std::memory_order_relaxed) != 0) return nullptr;
+  if (connection_.peer_side().flags.cannot_attach.load(std::memory_order_relaxed) != 0) return nullptr;
   if (!can_disarm_) can_disarm_ = connection_.process.threads_are_visible(connection_.peer_own_pid);
   if (!*can_disarm_) return nullptr;
   for (Read& read : reads_) settle(read);
@@ -194,7 +195,7 @@ bool push_offered(Connection& connection, const EndpointMemory& own_memory) noex
     if (length != 0 && length <= max_read_bytes && is_exposed(own_memory, from, length, connection.slot)) {
       error = connection.process.write(reinterpret_cast<const iovec*>(&job.target), from.address, length);
     }
-    if (is_denial(error)) connection.own_side().flags.refuses_push.store(1);
+    if (is_denial(error)) connection.own_side().flags.cannot_attach.store(1);
     job.state.store(error == 0 ? PushState::done : PushState::failed, std::memory_order_release);
   }
   return claimed;

@@ -61,10 +61,10 @@ struct alignas(line_bytes) PushJob {
 
 // What one side tells the other. Rarely written, so that the other can read it after every packet.
 struct alignas(2 * line_bytes) Flags {
-  std::atomic<uint32_t> polling;       // no need to ring the doorbell
-  std::atomic<uint32_t> wants_room;    // ring the doorbell after consuming
-  std::atomic<uint32_t> refuses_push;  // this side may not write to the other's memory
-  std::atomic<uint32_t> closed;        // this side ended the connection, rather than dying
+  std::atomic<uint32_t> polling;        // no need to ring the doorbell
+  std::atomic<uint32_t> wants_room;     // ring the doorbell after consuming
+  std::atomic<uint32_t> cannot_attach;  // this side may not read or write the other's memory
+  std::atomic<uint32_t> closed;         // this side ended the connection, rather than dying
 };
 
 struct Side {

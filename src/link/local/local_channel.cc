@@ -17,6 +17,11 @@ constexpr uint32_t max_batch = 32;
 // How far ahead a stream prefetches: far enough that a reader who keeps up is not yet polling that line.
 constexpr uint32_t stream_lead_lines = 4;
 
+// As many as a message below the rendezvous takes.
+constexpr size_t most_prepared_blocks = 4;
+// Without cross-memory attach a rendezvous copies too, and only adds a round trip.
+constexpr uint32_t most_segmented_bytes = 128 << 10;
+
 // Between CPUs that share no cache, two copies cost more than a rendezvous from 24 KiB on.
 constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
                                      .eager_bytes = 8192,
@@ -28,6 +33,11 @@ constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
 // All but the first line, which the reader loads next anyway.
 void prefetch_rest(std::span<const std::byte> packet) noexcept {
   for (size_t at = max_one_line_bytes; at < packet.size(); at += line_bytes) __builtin_prefetch(&packet[at]);
+}
+
+// Stores ask for their lines a few at a time, and these all together.
+void prepare_to_write(Block& block, size_t bytes) noexcept {
+  for (size_t at = 0; at < bytes; at += line_bytes) prefetch_to_write(&block.bytes[at]);
 }
 
 }  // namespace
@@ -44,6 +54,15 @@ void LocalEndpoint::wake_sleeper() noexcept {
     connector.wake();
     return true;
   });
+}
+
+void LocalEndpoint::prepare_blocks() noexcept {
+  size_t left = std::min(std::exchange(written_bytes, 0), most_prepared_blocks * max_packet_bytes);
+  for (auto next = free_blocks.rbegin(); left != 0 && next != free_blocks.rend(); ++next) {
+    const size_t bytes = std::min<size_t>(left, max_packet_bytes);
+    prepare_to_write(memory->pool[*next], bytes);
+    left -= bytes;
+  }
 }
 
 LocalChannel::LocalChannel(LocalEndpoint& endpoint, const Address& peer) noexcept
@@ -97,7 +116,9 @@ std::byte* LocalChannel::reserve_block(size_t bytes) noexcept {
     return nullptr;
   }
   reserved_place_ = endpoint_.free_blocks.back();
-  return &endpoint_.memory->pool[reserved_place_].bytes[offset_in_block(bytes)];
+  Block& block = endpoint_.memory->pool[reserved_place_];
+  prepare_to_write(block, bytes);
+  return &block.bytes[offset_in_block(bytes)];
 }
 
 std::byte* LocalChannel::reserve_in_ring(size_t bytes) noexcept {
@@ -144,6 +165,7 @@ void LocalChannel::commit_block(size_t bytes) noexcept {
   const uint32_t position = writer_.position();
   writer_.publish(1, bytes, reserved_place_);
   endpoint_.free_blocks.pop_back();
+  endpoint_.written_bytes += bytes;
   lent_.push_back({position, std::exchange(reserved_place_, EntryHeader::in_ring)});
   if (!lender_hook.is_linked()) endpoint_.lenders.push_back(*this);
 }
@@ -178,6 +200,11 @@ inline void LocalChannel::notify_peer() noexcept {
 
 void LocalChannel::set_polled(bool polled) noexcept {
   connection_->own_side().flags.polling.store(polled ? 1 : 0);
+}
+
+void LocalChannel::begin_waiting() noexcept {
+  last_packet_ = LastPacket::waiting;
+  if (endpoint_.written_bytes != 0) endpoint_.prepare_blocks();
 }
 
 void LocalChannel::receive() noexcept {
@@ -215,6 +242,8 @@ bool LocalChannel::expose(const void* address, size_t length, bool speculative, 
   const uint64_t key = open_ ? endpoint_.exposures.add(address, length, connection_->slot, speculative) : 0;
   if (key == 0) return false;
   ++exposures_;
+  if (peer_flags_->cannot_attach.load(std::memory_order_relaxed) != 0)
+    limits.rendezvous_bytes = most_segmented_bytes;
   exposure = {.length = length, .key = key, .handle = key};
   return true;
 }

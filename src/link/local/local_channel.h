@@ -48,7 +48,7 @@ class LocalChannel final : public Channel {
     if (received) {
       receive();
     } else if (last_packet_ == LastPacket::sent) [[unlikely]] {
-      last_packet_ = LastPacket::waiting;
+      begin_waiting();
     }
     return (exposures_ != 0 && push()) || received;
   }
@@ -105,6 +105,7 @@ class LocalChannel final : public Channel {
   void keep_line_at_hand() noexcept;
   void commit_slowly(size_t bytes, CommitOptions options) noexcept;
   void commit_block(size_t bytes) noexcept;
+  void begin_waiting() noexcept;
   void receive() noexcept;
   bool push() noexcept;
   void notify_peer() noexcept;
@@ -137,6 +138,9 @@ struct LocalEndpoint {
   LocalEndpoint(FileDescriptor socket, const Address& name, FileDescriptor memory_fd);
   // For work that arises on one thread while another sleeps.
   void wake_sleeper() noexcept;
+  // While an answer is awaited: takes the next free blocks out of their last readers' caches, as many bytes
+  // as have just been written, so that the next message need not wait for that.
+  void prepare_blocks() noexcept;
 
   Mapped<EndpointMemory> memory;
   LinkListener* listener = nullptr;
@@ -144,6 +148,7 @@ struct LocalEndpoint {
   List<LocalChannel, &LocalChannel::lender_hook> lenders;   // hold blocks of the pool
   List<LocalChannel, &LocalChannel::refused_hook> refused;  // had no room at their last reserve
   boost::container::static_vector<uint16_t, pool_blocks> free_blocks;
+  size_t written_bytes = 0;  // to blocks, since prepare_blocks
   ExposureTable exposures;
   Connector connector;
   WakeSocket wake_socket{memory->wake_board};
