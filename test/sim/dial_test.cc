@@ -178,6 +178,19 @@ SCENARIO(IdlePeers, OneWhoseHomeRailIsDownIsSpared) {
   EXPECT_EQ(cluster.ledger.tally().received, 3U);
 }
 
+SCENARIO(IdlePeers, OneWhoseHomeRailWentDownUnnoticedIsSpared) {
+  cluster.world.cores = 64;
+  Seat& hub = cluster.add({.max_queue_pairs = 64}, 2, Wiring::separate);
+  Seat& peer = cluster.add(mlx5_like, 2, Wiring::separate);
+  pass_message(cluster, hub, peer);
+  cluster.run_for(2 * second_ns);
+  peer.node.nics.front().lose_carrier();
+  cluster.run_for(30 * second_ns);
+  EXPECT_EQ(connected(hub), 1U);
+  pass_message(cluster, hub, peer);
+  EXPECT_EQ(cluster.ledger.tally().received, 2U);
+}
+
 SCENARIO(IdlePeers, AReceiveStillLearnsOfADeath) {
   cluster.world.cores = 64;
   Seat& hub = cluster.add({.max_queue_pairs = 64});

@@ -278,9 +278,13 @@ bool Connections::give_up(Peer& peer) noexcept {
 
 // Everything that the peer sent before asking has arrived, and it sends no more, so nothing can be lost.
 bool Connections::on_retire(Peer& peer, const wire::Prefix& header) noexcept {
+  Channel& channel = *peer.connection->channel;
+  const bool is_idle = (header.flags & wire::flag::idle) != 0 && !is_connected_endpoint(peer);
+  // The request itself may have found the first rail down, and come by another.
+  const bool could_meet_again = !is_idle || channel.is_replaceable();
   // A receive that names the peer is no reason to decline: a root may answer only once all have reached it.
-  if (may_part(peer) && say_goodbye(peer)) {
-    peer.connection.edit().given_up = (header.flags & wire::flag::idle) != 0 && !is_connected_endpoint(peer);
+  if (could_meet_again && may_part(peer) && say_goodbye(peer)) {
+    peer.connection.edit().given_up = is_idle;
     close(peer);
   } else {
     outbox_.send_control(peer, wire::Prefix{wire::Kind::keep});
