@@ -191,6 +191,24 @@ SCENARIO(IdlePeers, OneWhoseHomeRailWentDownUnnoticedIsSpared) {
   EXPECT_EQ(cluster.ledger.tally().received, 2U);
 }
 
+SCENARIO(IdlePeers, AGoodbyeOutlastsAPauseOfTheNetwork) {
+  cluster.world.cores = 64;
+  Seat& hub = cluster.add({.max_queue_pairs = 64});
+  Seat& peer = cluster.add();
+  pass_message(cluster, hub, peer);
+  cluster.run_for(2 * second_ns);
+  // The hub's request waits in its queue until the carrier has gone.
+  peer.rank->busy_until_ns = cluster.world.now() + 16 * second_ns;
+  cluster.run_for(15 * second_ns);
+  peer.node.nics.front().lose_carrier();
+  ASSERT_TRUE(cluster.ledger.send(*hub.rank, peer));
+  cluster.run_for(8 * second_ns);
+  peer.node.nics.front().restore_carrier();
+  ASSERT_TRUE(cluster.drain());
+  EXPECT_EQ(cluster.ledger.tally().received, 2U);
+  EXPECT_EQ(hub.rank->stats().traffic[static_cast<size_t>(LinkKind::verbs)].connections.get(), 2U);
+}
+
 SCENARIO(IdlePeers, AReceiveStillLearnsOfADeath) {
   cluster.world.cores = 64;
   Seat& hub = cluster.add({.max_queue_pairs = 64});

@@ -285,6 +285,9 @@ bool Connections::on_retire(Peer& peer, const wire::Prefix& header) noexcept {
   // A receive that names the peer is no reason to decline: a root may answer only once all have reached it.
   if (could_meet_again && may_part(peer) && say_goodbye(peer)) {
     peer.connection.edit().given_up = is_idle;
+    // The peer stays, and would take an end without this goodbye for our death. If both have asked, it has
+    // our own request instead.
+    if (is_idle && peer.connection->phase == Phase::open) channel.ends_in_farewell = false;
     close(peer);
   } else {
     outbox_.send_control(peer, wire::Prefix{wire::Kind::keep});
