@@ -148,6 +148,24 @@ SCENARIO(IdlePeers, GoNearTheShareAndComeBackOnUse) {
   EXPECT_EQ(cluster.warnings.shown, std::vector<std::string>{});
 }
 
+// The hub is far below its share, as when other processes hold the rest, so it sleeps with no timer.
+void expect_room_for_one_more(Cluster& cluster, const Profile& profile) {
+  Seat& hub = cluster.add(profile);
+  for (int i = 0; i < 4; ++i) pass_message(cluster, cluster.add(), hub);
+  Seat& late = cluster.add();
+  hub.node.nics.front().profile.max_queue_pairs = 4;
+  ASSERT_TRUE(cluster.ledger.receive(*hub.rank));
+  cluster.sleep_chance = 1;
+  cluster.run_for(30 * second_ns);
+  cluster.sleep_chance = 0;
+  ASSERT_TRUE(hub.rank->is_asleep());
+  ASSERT_TRUE(cluster.ledger.send(*late.rank, hub));
+  ASSERT_TRUE(cluster.settle(10 * second_ns));
+  EXPECT_EQ(cluster.ledger.tally().received, 5U);
+}
+
+SCENARIO(IdlePeers, GoWhenASleepingEndpointHasToRefuseADial) { expect_room_for_one_more(cluster, mlx5_like); }
+
 SCENARIO(IdlePeers, OneThatIsBusyOrThatAReceiveNamesIsSpared) {
   cluster.world.cores = 64;
   Seat& hub = cluster.add({.max_queue_pairs = 64});

@@ -112,6 +112,7 @@ Connection* Connector::accept(CmIdHandle& id, const CmEvent& event, const Hello&
       send_acceptance(*id, *connection.qp.handle, agree_path(connection, event.offered),
                       make_hello(connection)) != 0) {
     table_.erase(connection);
+    mailbox_.request_poll();  // an endpoint that sleeps would never give up its idle peers
     return nullptr;
   }
   id->context = &connection;
