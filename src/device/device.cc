@@ -229,7 +229,8 @@ QueuePair Device::create_queue_pair(const QueuePairShape& shape, uint32_t key) n
     // A shortage of memory passes, and says nothing about the next queue pair.
     size_refused = errno != ENOMEM;
   }
-  if (errno == ENOMEM) share_.note_refusal();
+  // Drivers disagree on the error for a full adapter: irdma gives EOVERFLOW, and Soft-RoCE EINVAL.
+  share_.note_refusal();
   return {};
 }
 

@@ -166,6 +166,8 @@ void expect_room_for_one_more(Cluster& cluster, const Profile& profile) {
 
 SCENARIO(IdlePeers, GoWhenASleepingEndpointHasToRefuseADial) { expect_room_for_one_more(cluster, mlx5_like); }
 
+SCENARIO(IdlePeers, GoWhateverErrorTheDriverRefusesWith) { expect_room_for_one_more(cluster, no_srq); }
+
 SCENARIO(IdlePeers, OneThatIsBusyOrThatAReceiveNamesIsSpared) {
   cluster.world.cores = 64;
   Seat& hub = cluster.add({.max_queue_pairs = 64});

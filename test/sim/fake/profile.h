@@ -1,6 +1,7 @@
 // What distinguishes one fake adapter from another.
 #pragma once
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 
@@ -28,6 +29,7 @@ struct Profile {
   uint64_t queue_pair_creation_ns = 0;  // the firmware makes one at a time, and the caller waits
   int max_backlog = 1024;               // the kernel's
   bool is_infiniband = false;           // RoCE asks no subnet manager
+  int error_when_full = ENOMEM;         // of queue pairs
 };
 
 inline constexpr Profile mlx5_like{};
@@ -43,7 +45,8 @@ inline constexpr Profile no_srq{.name = "no_srq",
                                 .max_cqe = 1'048'574,
                                 .max_queue_depth = 4063,
                                 .read_depth = 127,
-                                .min_ack_timeout = 0};
+                                .min_ack_timeout = 0,
+                                .error_when_full = EOVERFLOW};
 
 // No real adapter is this poor in every way at once.
 inline constexpr Profile frugal{.name = "frugal",

@@ -403,7 +403,7 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   if (cap.max_inline_data > nic.profile.max_inline_bytes) return null_with(EINVAL);
   if (nic.queue_pairs.size() >= static_cast<size_t>(nic.profile.max_queue_pairs)) {
     ++world().totals.refused_queue_pairs;
-    return null_with(ENOMEM);
+    return null_with(nic.profile.error_when_full);
   }
   wait_for_firmware(*domain.process, nic);
 
