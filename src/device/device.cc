@@ -136,6 +136,7 @@ void Device::read_limits() {
       .reads_served = read_depth(device.max_qp_rd_atom),
       .blames_oldest = device.vendor_id == broadcom_vendor_id,
       .posts_by_write = std::ranges::count(software_vendor_ids, device.vendor_id) != 0,
+      .has_subnet_manager = port.link_layer != IBV_LINK_LAYER_ETHERNET,
       .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size),
                   !kernel_copies_pinned_pages()},
   };

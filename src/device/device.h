@@ -24,8 +24,9 @@ struct DeviceLimits {
   uint32_t write_pieces, read_pieces;  // scatter-gather entries of one work request
   uint32_t transfer_bytes;             // of one work request
   uint8_t reads_issued, reads_served;  // in flight on one queue pair
-  bool blames_oldest;   // an error completion names the oldest request that has had no completion
-  bool posts_by_write;  // its driver calls write(), a cancellation point, for each send
+  bool blames_oldest;       // an error completion names the oldest request that has had no completion
+  bool posts_by_write;      // its driver calls write(), a cancellation point, for each send
+  bool has_subnet_manager;  // InfiniBand
   RegistrarLimits regions;
 };
 

@@ -28,10 +28,7 @@ ibv_path_record pack(const ibv_sa_path_rec& path) noexcept {
       .packetlifetime = exactly(path.packet_life_time)};
 }
 
-// RoCE has no LIDs.
-bool has_infiniband_path(const rdma_cm_id& id) noexcept {
-  return id.route.num_paths > 0 && id.route.path_rec->dlid != 0;
-}
+bool has_path(const rdma_cm_id& id) noexcept { return id.route.num_paths > 0; }
 
 bool set_path(rdma_cm_id& id, const ibv_path_record& path) noexcept {
   ibv_path_data data{.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
@@ -42,7 +39,7 @@ bool set_path(rdma_cm_id& id, const ibv_path_record& path) noexcept {
 }  // namespace
 
 bool PathCache::copy(const rdma_cm_id& from, rdma_cm_id& to) noexcept {
-  return has_infiniband_path(from) && have_same_ends(from, to) && set_path(to, pack(*from.route.path_rec));
+  return has_path(from) && have_same_ends(from, to) && set_path(to, pack(*from.route.path_rec));
 }
 
 PathCache::Ends PathCache::ends_of(const rdma_cm_id& id) noexcept {
@@ -57,8 +54,7 @@ bool PathCache::apply(rdma_cm_id& id) noexcept {
 }
 
 void PathCache::remember(const rdma_cm_id& id) noexcept {
-  is_useful_ = has_infiniband_path(id);
-  if (!is_useful_) return;
+  if (!has_path(id)) return;
   try {
     paths_.insert_or_assign(ends_of(id), pack(*id.route.path_rec));
   } catch (const std::bad_alloc&) {

@@ -9,7 +9,8 @@
 
 namespace pinion {
 
-// Each method takes an identifier whose address has been resolved.
+// Each method takes an identifier on InfiniBand whose address has been resolved. A RoCE path must not be
+// shared: its flow label is what spreads connections over a network's routes.
 class PathCache {
  public:
   // Whether one answer would serve both.
@@ -17,11 +18,9 @@ class PathCache {
     return ends_of(a) == ends_of(b);
   }
 
-  // Gives `to` the path that `from` has. False on RoCE, where finding one costs nothing.
+  // Gives `to` the path that `from` has.
   [[nodiscard]] static bool copy(const rdma_cm_id& from, rdma_cm_id& to) noexcept;
 
-  // Until a route has shown that this is RoCE, which has no subnet manager.
-  [[nodiscard]] bool is_useful() const noexcept { return is_useful_; }
   // Gives it the remembered path, if there is one. RDMA_CM_EVENT_ROUTE_RESOLVED then follows.
   [[nodiscard]] bool apply(rdma_cm_id& id) noexcept;
   // After that event.
@@ -34,7 +33,6 @@ class PathCache {
   static Ends ends_of(const rdma_cm_id& id) noexcept;
 
   std::map<Ends, ibv_path_record> paths_;
-  bool is_useful_ = true;
 };
 
 }  // namespace pinion

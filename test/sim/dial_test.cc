@@ -40,6 +40,13 @@ SCENARIO(Dial, TheSubnetManagerIsAskedOnceForEachNode) {
   EXPECT_EQ(cluster.world.totals.path_queries, 2U);
 }
 
+// The fake objects to one that is.
+SCENARIO(Dial, ARocePathIsNotShared) {
+  Seat& sender = cluster.add();
+  Node& far = cluster.world.add_node(mlx5_like);
+  for (int rank = 0; rank < 2; ++rank) pass_message(cluster, sender, cluster.add(far));
+}
+
 SCENARIO(Dial, AStalePathIsDroppedAndAskedForAgain) {
   Seat& sender = cluster.add(infiniband);
   Node& far = cluster.world.add_node(infiniband);

@@ -121,6 +121,8 @@ void CmId::set_path() {
           .rate = IBV_RATE_100_GBPS,
           .packet_life_time_selector = exactly,
           .packet_life_time = 18};
+  // The kernel keeps RoCE's own fields in a union with the LIDs, and reports those bytes as LIDs.
+  if (!nic->profile.is_infiniband) path.dlid = htobe16(0x0102);
   route.path_rec = &path;
   route.num_paths = 1;
 }
@@ -151,7 +153,8 @@ void CmId::report(rdma_cm_event_type type, int status, const Offer* offer) {
 
 void CmId::send(Type type, int reason) {
   if (process->dead()) return;
-  post({type, serial, remote_serial, local, remote, own_offer, reason, be16toh(path.dlid)},
+  const uint16_t lid = nic != nullptr && nic->profile.is_infiniband ? be16toh(path.dlid) : 0;
+  post({type, serial, remote_serial, local, remote, own_offer, reason, lid},
        std::max(process->blocked_until_ns, world().now()) - world().now());
 }
 

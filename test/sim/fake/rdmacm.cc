@@ -136,6 +136,9 @@ int take_path(CmId& id, std::span<const ibv_path_data> paths) {
   if (found == paths.end() || id.state != State::address_resolved) {
     return misuse(EINVAL, "rdma_set_option: no primary path, or no address for it");
   }
+  if (!id.nic->profile.is_infiniband) {
+    return misuse(EINVAL, "rdma_set_option: connections that share a RoCE path share one route");
+  }
   const ibv_path_record& record = found->path;
   id.set_path();
   const ibv_sa_path_rec& known = id.path;

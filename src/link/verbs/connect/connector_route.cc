@@ -14,11 +14,17 @@ constexpr uint64_t route_ns = 2500 * millisecond_ns;
 constexpr uint64_t knock_ns = 5 * second_ns;
 constexpr uint64_t knock_interval_ns = 10 * second_ns;
 
+// A path record cannot tell: on RoCE, the kernel leaves other data where the LIDs would be.
+bool has_subnet_manager(const Connection& dial) noexcept {
+  return dial.rail->port.device.capacity().has_subnet_manager;
+}
+
 }  // namespace
 
 void Connector::await_route(Connection& dial) noexcept {
   table_.set_phase(dial, Phase::routing, now_ns() + route_ns);
-  unrouted_.push_back(dial);
+  if (has_subnet_manager(dial)) return unrouted_.push_back(dial);
+  if (const int error = resolve_route(*dial.id)) on_unresolved(dial, error);
 }
 
 // Dials to the processes of one node wait for the answer that the first of them has asked for.
@@ -33,7 +39,7 @@ void Connector::find_routes() noexcept {
     if (paths_.apply(*dial.id)) continue;
     if (const int error = resolve_route(*dial.id)) {
       on_unresolved(dial, error);
-    } else if (paths_.is_useful()) {
+    } else {
       querying_.push_back(dial);
       table_.set_phase(dial, Phase::routing, now_ns() + route_ns);
     }
@@ -76,7 +82,8 @@ void Connector::on_overdue(Connection& dial) noexcept {
 // A knock that goes wrong is left to its deadline.
 void Connector::handle_knock(Connection& dial, const CmEvent& event) noexcept {
   if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED) {
-    if (!PathCache::copy(*dial.id, *dial.knock)) std::ignore = resolve_route(*dial.knock);
+    if (!has_subnet_manager(dial) || !PathCache::copy(*dial.id, *dial.knock))
+      std::ignore = resolve_route(*dial.knock);
   } else if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
     std::ignore = send_knock(*dial.knock);
   } else if (event.type == RDMA_CM_EVENT_REJECTED) {
