@@ -4,8 +4,8 @@
 #   --define 'headers DIR'   takes fmt, CLI11 and nlohmann/json from DIR, where the system's are too old
 %bcond_with check
 
-# libfabric loads the plugin by name, so it is no library to other packages.
-%global __provides_exclude_from ^%{_libdir}/libfabric/
+# The plugin and what `pinion run` preloads are loaded by name, so they are no libraries to other packages.
+%global __provides_exclude_from ^%{_libdir}/(libfabric|pinion)/
 %global _configure ../configure
 
 Name:           pinion
@@ -61,7 +61,7 @@ cd build
 %install
 %{?use_compiler}
 %make_install -C build
-rm %{buildroot}%{_libdir}/libfabric/*.la
+rm %{buildroot}%{_libdir}/libfabric/*.la %{buildroot}%{_libdir}/pinion/*.la
 
 %if %{with check}
 %check
@@ -75,6 +75,8 @@ rm %{buildroot}%{_libdir}/libfabric/*.la
 %{_bindir}/pinion
 %dir %{_libdir}/libfabric
 %{_libdir}/libfabric/libpinion-fi.so
+%dir %{_libdir}/pinion
+%{_libdir}/pinion/libpinion-mrecv.so
 %{_libdir}/pkgconfig/pinion.pc
 %{_includedir}/rdma/fi_ext_pinion.h
 %{_mandir}/man1/pinion.1*
