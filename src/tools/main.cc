@@ -109,7 +109,7 @@ CLI::App* add_check(CLI::App& app, CheckOptions& options) {
   command->add_option("--connect", options.connect, "Without a launcher: join the run that is served there")
       ->type_name("HOST:PORT")
       ->excludes(serve, listen, "--json", "--report");
-  command->footer("Start it as a job, as in: pinion run -- mpirun -n 4 pinion check");
+  command->footer("Start it as a job, as in: pinion run -- mpirun -n 4 --map-by node pinion check");
   return command;
 }
 

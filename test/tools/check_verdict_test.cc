@@ -61,6 +61,14 @@ TEST(CheckVerdict, AHealthyClusterPasses) {
   EXPECT_TRUE(says(text_of(run, verdict), {"all 28 pairs", "rail 1", "24 of 24", "4 of 4", "% of 100 Gb/s"}));
 }
 
+TEST(CheckVerdict, ARunOnOneNodeSaysThatNoCableWasTested) {
+  CheckRun alone = cluster(1, 4), spread = cluster(2, 2);
+  const check::Verdict verdict = simulate(alone);
+  EXPECT_EQ(verdict.summary, "Passed.");
+  EXPECT_TRUE(says(text_of(alone, verdict), {"no cable or switch was tested", "--map-by node"}));
+  EXPECT_TRUE(omits(text_of(spread, simulate(spread)), "no cable"));
+}
+
 TEST(CheckVerdict, NamesOnlyTheSlowPort) {
   for (const uint32_t nodes : {3U, 40U}) {
     CheckRun run = cluster(nodes);

@@ -136,7 +136,11 @@ class Judge {
   void judge_rails() {
     const RailTable table = match_rails(run_.members);
     const auto is_elsewhere = [this](const Member& member) { return member.host != run_.members[0].host; };
-    if (table[0].empty() && std::ranges::any_of(run_.members, is_elsewhere)) {
+    if (std::ranges::none_of(run_.members, is_elsewhere)) {
+      // Launchers fill one node before they use the next.
+      add(Severity::note, "scope", "Every process ran on one node, so no cable or switch was tested.",
+          "Spread them with `mpirun --map-by node`, `mpiexec -ppn 1` or `srun --ntasks-per-node 1`.");
+    } else if (table[0].empty()) {
       add(Severity::problem, "rail", "No node has a usable RDMA port, so they cannot reach each other.",
           "Run `pinion doctor` under the same launcher.");
     }
