@@ -9,15 +9,17 @@
 #include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
+#include "tools/text.h"
 
 namespace pinion {
 namespace {
 
+// The format allows control characters, but the output may go to a terminal, and other users chose the names.
 std::string label(const char* name, const std::string& value) {
   std::string text = fmt::format("{}=\"", name);
-  for (const char c : valid_utf8(value)) {
-    if (c == '\\' || c == '"' || c == '\n') text += '\\';
-    text += c == '\n' ? 'n' : c;
+  for (const char c : valid_utf8(printable(value))) {
+    if (c == '\\' || c == '"') text += '\\';
+    text += c;
   }
   return text + '"';
 }

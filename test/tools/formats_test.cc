@@ -142,7 +142,7 @@ TEST(Formats, AHostNameStaysText) {
   const Snapshot snapshot{.pid = 1, .host = awkward, .command = "job"};
   EXPECT_EQ(Json::parse(stat_json({&snapshot, 1}))["processes"].at(0)["host"], awkward_as_utf8);
   EXPECT_TRUE(says(prometheus_text({&snapshot, 1}),
-                   {"pinion_pinned_bytes{host=\"a\\\"b\\\\c\\nd}\xef\xbf\xbd\",pid=\"1\"} 0\n"}));
+                   {"pinion_pinned_bytes{host=\"a\\\"b\\\\c?d}\xef\xbf\xbd\",pid=\"1\"} 0\n"}));
   EXPECT_TRUE(says(process_text(snapshot, {}), {"on a\"b\\c?d}"}));
 }
 

@@ -138,6 +138,7 @@ TEST(Job, NonsenseInTheCountersStaysWithinItsOwnLines) {
     for (const std::string& line : split(run_pinion({"stat", subject.id(), "--prometheus"}).out, '\n')) {
       if (line.starts_with("# ")) continue;
       ASSERT_TRUE(line.starts_with("pinion_")) << line;
+      ASSERT_TRUE(omits(line, "\033"));
       ASSERT_TRUE(series.insert(line.substr(0, line.rfind(' '))).second) << line;
     }
     EXPECT_GT(series.size(), 100);
