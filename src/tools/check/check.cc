@@ -141,6 +141,8 @@ ExitCode join_job(const CheckOptions& options, const JobPlace& place, const Dead
     if (!invitation) continue;
     hello.key = invitation->key;
     for (const std::string& host : hosts_to_try(*invitation)) {
+      // Each address behind a firewall costs a timeout, and there may be many.
+      if (now_ns() >= deadlines.join_ns) break;
       try {
         join_at({host, invitation->port}, hello, joined_run);
         return ExitCode::success;
