@@ -86,6 +86,7 @@ TEST(GpuFailures, AFailedCopyFailsItsOperationAndNothingElse) {
         EXPECT_EQ(r.result(on_gpu.data()).err, FI_EIO);
       }
       EXPECT_EQ(add(on_gpu), FI_EIO);
+      EXPECT_EQ(on_gpu.read(0, target, 8), FI_EIO);
     }
     Process::barrier();
     fake().copies_fail = false;

@@ -259,8 +259,9 @@ bool Sinks::on_data(Peer& peer, const wire::Data& header, wire::Bytes payload) n
   }
   sink->cursor += payload.size();
   peer.outbox->traffic->copied_bytes.add(payload.size());
-  // A short read is answered by one packet, and has no chunks to look after.
-  if (payload.size() == sink->end && sink->error == 0 && std::ranges::all_of(sink->chunks, is_unused)) {
+  // A short read is answered by one packet, and has no chunks to look after. A device's copy may yet fail.
+  if (payload.size() == sink->end && sink->error == 0 && !sink->device &&
+      std::ranges::all_of(sink->chunks, is_unused)) {
     finish(*sink, {});
   } else {
     advance(*sink);
