@@ -30,7 +30,8 @@ struct GpuView {
 
 class GpuPair {
  public:
-  GpuPair(Cluster& cluster, bool has_dmabuf) : near(add(cluster)), far(add(cluster)) {
+  GpuPair(Cluster& cluster, bool has_dmabuf, size_t rails = 1)
+      : near(add(cluster, rails)), far(add(cluster, rails)) {
     test::use_gpu();
     world().is_device_memory = [](const void* address) {
       return GpuProcess::get()->gpu->id_at(address) != 0;
@@ -45,8 +46,8 @@ class GpuPair {
 
   // The other rank's buffer is looked at the moment that this one has its entry.
   void await_success(Rank& rank) {
-    for (const uint64_t end = world().now() + 20 * second_ns; rank.completions.empty();
-         world().advance(5 * microsecond_ns)) {
+    for (const uint64_t end = world().now() + 100 * second_ns; rank.completions.empty();
+         world().advance(poll_ns)) {
       if (world().now() > end) throw std::runtime_error("no entry came in time");
       for (Rank* one : {&near, &far}) one->progress();
     }
@@ -85,12 +86,13 @@ class GpuPair {
 
   Rank& near;
   Rank& far;
+  uint64_t poll_ns = 5 * microsecond_ns;
 
  private:
   // A cache would be swept by a real thread.
-  static Rank& add(Cluster& cluster) {
+  static Rank& add(Cluster& cluster, size_t rails) {
     cluster.settings.gpu_cache_max_bytes = 0;
-    return *cluster.add().rank;
+    return *cluster.add(mlx5_like, rails).rank;
   }
 
   uint64_t id_ = 0;
@@ -124,6 +126,20 @@ void move_every_mix(Cluster& cluster, bool has_dmabuf) {
 
 SCENARIO(Gpu, TheAdapterReachesItThroughDmabuf) { move_every_mix(cluster, true); }
 SCENARIO(Gpu, WithoutDmabufItIsStaged) { move_every_mix(cluster, false); }
+
+SCENARIO(Gpu, AReadIsStagedOnceItsHomeRailHasFailed) {
+  GpuPair pair(cluster, true, 2);
+  const Allocation local(Place::ordinary, 600'005);
+  const Allocation remote(Place::ordinary, local.size);
+  Region& region = pair.far.open_gpu_region(Range::of(remote.data(), remote.size));
+  pair.access(local, remote, region.key, FI_READ);
+  pair.near.seat.node.nics[0].lose_carrier();
+  pair.poll_ns = millisecond_ns;
+  for (int round = 0; round < 3; ++round) pair.access(local, remote, region.key, FI_READ);
+  pair.far.close_region(region);
+  pair.near.seat.node.nics[0].restore_carrier();
+  cluster.run_for(20 * second_ns);
+}
 
 }  // namespace
 }  // namespace pinion::sim

@@ -254,7 +254,8 @@ void RmaInitiator::repeat(Rma& rma) noexcept {
   rma.must_repeat = false;
   rma.error = 0;
   rma.started_bytes = 0;
-  rma.by_packets = rma.refusals > 1;
+  // The lane may now leave by a rail that cannot reach device memory.
+  rma.by_packets = rma.refusals > 1 || rma.device_pin;
   step(rma, RequestState::queued);
   TransmitQueue& queue = rma.peer->initiator.edit().queue;
   const auto is_later = [&rma](const Transmit& other) {
