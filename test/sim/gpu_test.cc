@@ -55,7 +55,7 @@ class GpuPair {
     rank.completions.pop();
   }
 
-  void send(const Allocation& from, const Allocation& into) {
+  void send(const Allocation& from, const Allocation& into, const std::function<void()>& meanwhile = {}) {
     from.put(bytes_of(++id_, from.size));
     const GpuView out(from);
     const GpuView in(into);
@@ -64,6 +64,7 @@ class GpuPair {
     const ReceiveOperation receiving{in.view, into.size, FI_ADDR_UNSPEC, flags};
     EXPECT_EQ(far.call([&](Engine& engine) { return engine.receive(receiving); }), 0);
     EXPECT_EQ(near.call([&](Engine& engine) { return engine.send(sending); }), 0);
+    if (meanwhile) meanwhile();
     await_success(far);
     EXPECT_TRUE(into.get() == bytes_of(id_, from.size)) << from.size << " bytes sent";
     await_success(near);
@@ -138,6 +139,25 @@ SCENARIO(Gpu, AReadIsStagedOnceItsHomeRailHasFailed) {
   for (int round = 0; round < 3; ++round) pair.access(local, remote, region.key, FI_READ);
   pair.far.close_region(region);
   pair.near.seat.node.nics[0].restore_carrier();
+  cluster.run_for(20 * second_ns);
+}
+
+SCENARIO(Gpu, AReceiveOutlivesTheRailThatWasReadingIt) {
+  GpuPair pair(cluster, true, 2);
+  const Allocation from(Place::ordinary, 600'005);
+  const Allocation into(Place::ordinary, from.size);
+  pair.send(from, into);
+  const uint64_t direct_bytes = gpu_stats().direct_bytes.get();
+  pair.send(from, into, [&] {
+    for (int polls = 0; gpu_stats().direct_bytes.get() == direct_bytes; ++polls) {
+      ASSERT_LT(polls, 100'000);
+      world().advance(pair.poll_ns);
+      for (Rank* one : {&pair.near, &pair.far}) one->progress();
+    }
+    pair.far.seat.node.nics[0].lose_carrier();
+    pair.poll_ns = millisecond_ns;
+  });
+  pair.far.seat.node.nics[0].restore_carrier();
   cluster.run_for(20 * second_ns);
 }
 

@@ -132,6 +132,11 @@ bool Sinks::start_reads(Sink& sink) noexcept {
 // From here on, only data at the cursor counts: the rest was sent before the source heard of this.
 void Sinks::ask_for_copy(Sink& sink, size_t offset) noexcept {
   abandon_unread(sink);
+  // What the adapter has written counts only once it has been read back, and its rail may have failed.
+  if (gpu_flag(sink) != 0 && sink.device->written_pin) {
+    sink.device->written_pin.reset();
+    offset = 0;
+  }
   sink.cursor = offset;
   step(sink, RequestState::copying);
   outbox_.send_control(
