@@ -99,7 +99,8 @@ void DeviceCopies::start_filled() noexcept {
 // The GPU takes bytes faster than packets bring them, so waiting for the oldest block is rare and short.
 void DeviceCopies::place(size_t offset, size_t end, std::span<const std::byte> bytes) noexcept {
   if (filled_bytes_ && stages_.back().offset + *filled_bytes_ != offset) start_filled();
-  while (!bytes.empty()) {
+  // After a failure, each further copy by an adapter could wait for its timeout.
+  while (!bytes.empty() && !failed_) {
     if (!filled_bytes_) {
       if (stages_.size() == stages_.capacity()) retire_oldest();
       if (add_stage(offset, end)) {
