@@ -161,6 +161,25 @@ TEST(GpuFailures, AReceiverIsToldIfItsSenderTookTheBufferBackDuringTheCopy) {
   });
 }
 
+TEST(GpuFailures, NoCopyOutlivesASenderOfTheSameProcess) {
+  NEEDS_FAKE_DRIVER();
+  if (over_verbs()) GTEST_SKIP() << "it is about IPC";
+  run_on_gpus({.job = {.ranks = 1, .may_warn = {"lost peer"}}}, [](Rank& r) {
+    Endpoint sender(GpuJob{}.ranks().options, r.home);
+    const Buffer out(sender, pooled, 100 * kib);
+    const Buffer in(r, ordinary, out.size);
+    fake().copies_stall = true;
+    in.start_receive(FI_ADDR_UNSPEC);
+    out.start_send(sender.insert(r.name()));
+    r.poll_until([&] { return gpu_stats(r).ipc_bytes != 0; });
+    sender.drop();
+    EXPECT_EQ(fake().copies_under_way, 0);
+    fake().copies_stall = false;
+    std::ignore = r.result(in.data());
+    sender.completions.clear();
+  });
+}
+
 TEST(GpuFailures, AHandleThatCannotBeOpenedMeansStaging) {
   NEEDS_FAKE_DRIVER();
   if (over_verbs()) GTEST_SKIP() << "it is about IPC";

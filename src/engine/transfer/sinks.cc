@@ -234,9 +234,13 @@ bool Sinks::on_share(Peer& peer, const wire::Offer& header, wire::Bytes payload)
   if (sink->error != 0) return advance(*sink), true;
   if (!sink->device || sink->cursor != 0 || sink->end == 0 || header.window.length != sink->end) return false;
   const wire::Exposed& window = header.window;
-  if (peer.outbox->channel->is_exposed({window.address, window.key}, window.length) &&
-      sink->device->copies.import(buffer, window.address, window.length,
-                                  regions_.device_paths()->settings().gpu_cache_max_bytes)) {
+  const auto import_window = [&] {
+    const auto borrowed = DeviceCopies::borrow(buffer);
+    return peer.outbox->channel->is_exposed({window.address, window.key}, window.length) &&
+           sink->device->copies.import(buffer, window.address, window.length,
+                                       regions_.device_paths()->settings().gpu_cache_max_bytes);
+  };
+  if (import_window()) {
     sink->device->shared = window;
     sink->cursor = sink->end;
     peer.outbox->traffic->zero_copy_bytes.add(window.length);

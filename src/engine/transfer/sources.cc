@@ -229,6 +229,7 @@ void Sources::withdraw_chunks(Source& source) noexcept {
   for (const Source::Chunk& chunk : source.chunks) {
     if (!is_unused(chunk)) source.peer->outbox->channel->withdraw(chunk.exposure);
   }
+  if (source.device && source.sink_on_gpu) DeviceCopies::await_borrowers();
 }
 
 void Sources::finish(Source& source, Failure failure) noexcept {

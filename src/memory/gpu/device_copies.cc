@@ -143,7 +143,20 @@ bool DeviceCopies::import(const SharedBuffer& buffer, uint64_t address, size_t b
   }
   stages_.push_back({0, run, own.context});
   start(stages_.back(), Gpu::Direction::to_device, from);
+  if (mapping_ == nullptr) retire_oldest();
   return true;
+}
+
+std::unique_lock<std::mutex> DeviceCopies::borrow(const SharedBuffer& buffer) noexcept {
+  GpuProcess* own = GpuProcess::existing();
+  if (own == nullptr || buffer.process != own->token) return {};
+  return std::unique_lock(own->lending);
+}
+
+void DeviceCopies::await_borrowers() noexcept {
+  if (GpuProcess* own = GpuProcess::existing()) {
+    const std::lock_guard lock(own->lending);
+  }
 }
 
 bool DeviceCopies::settle() noexcept {

@@ -31,6 +31,11 @@ class DeviceCopies {
   // Or starts to copy all of them, from `address` in a peer's buffer. False if they must come another way.
   [[nodiscard]] bool import(const SharedBuffer& buffer, uint64_t address, size_t bytes,
                             std::optional<size_t> cache_max_bytes) noexcept;
+  // No mapping keeps a buffer of this very process from being freed, so import waits for its copy. The sink
+  // holds this from before it checks the exposure, and the source calls await_borrowers after withdrawing
+  // that.
+  [[nodiscard]] static std::unique_lock<std::mutex> borrow(const SharedBuffer& buffer) noexcept;
+  static void await_borrowers() noexcept;
   // Whether the sink's copies have all ended.
   [[nodiscard]] bool settle() noexcept;
 

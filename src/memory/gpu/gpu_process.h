@@ -20,6 +20,7 @@ class GpuProcess {
   const uint64_t token = random_u64();  // SharedBuffer's `process`
   StagingPool staging;
   const std::unique_ptr<Gpu> gpu = open_cuda(staging.range());
+  std::mutex lending;  // see DeviceCopies::borrow
   Sweeper sweeper;
   IpcCache ipc{*gpu, sweeper};
 
