@@ -209,6 +209,21 @@ TEST(GpuFailures, TransfersGoOnAfterTheDeviceIsReset) {
   });
 }
 
+TEST(GpuFailures, ACacheLeavesADestroyedContextAlone) {
+  NEEDS_FAKE_DRIVER();
+  run_on_gpus([](Rank& r) {
+    {
+      const Buffer buffer(r, ordinary, 100 * kib);
+      r.rank == 0 ? buffer.send(1) : void(buffer.receive(0));
+    }
+    Process::barrier();
+    check(driver().primary_reset(0));
+    must(r.home->ops->cache_flush(r.domain));
+    EXPECT_EQ(fake().dead_context_uses, 0);
+    use_gpu();
+  });
+}
+
 TEST(GpuFailures, ACacheKeepsToItsBudget) {
   run_on_gpus({.job = {.settings = {{"FI_PINION_GPU_CACHE_MAX_SIZE", "1M"}}}}, [](Rank& r) {
     std::deque<Buffer> buffers;

@@ -24,7 +24,9 @@ void IpcCache::close_idle(Lock& lock, Stat& reason, Condition condition) noexcep
     mapping->closing = true;
     mapped_bytes_[mapping->context] -= mapping->buffer.bytes;
     lock.unlock();
-    gpu_.close_handle(*mapping->context, mapping->address);
+    // A mapping goes with its context, and the driver must not be given one that has been destroyed.
+    if (gpu_.id_at(mapping->address) == mapping->own_id)
+      gpu_.close_handle(*mapping->context, mapping->address);
     lock.lock();
     stats_.entries.sub();
     stats_.bytes.sub(mapping->buffer.bytes);
@@ -65,6 +67,7 @@ IpcCache::Mapping* IpcCache::acquire(GpuContext& context, const SharedBuffer& bu
     index_.erase(entry);
     return nullptr;
   }
+  made.front().own_id = gpu_.id_at(made.front().address);
   mappings_.splice(mappings_.end(), made);
   mapped_bytes += buffer.bytes;
   stats_.entries.add();

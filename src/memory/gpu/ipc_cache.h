@@ -27,6 +27,7 @@ class IpcCache final : public Swept {
     GpuContext* context;
     SharedBuffer buffer;
     std::byte* address;
+    uint64_t own_id = 0;  // the driver's, for `address`
     size_t users = 0;
     uint64_t used_ns = 0;
     bool closing = false;

@@ -227,6 +227,7 @@ Result cuCtxGetDevice(int* device) {
 Result cuCtxGetId(Context context, unsigned long long* id) {
   const Call call;
   *id = context->id;
+  if (context->references == 0) ++fake_cuda.dead_context_uses;
   return context->references != 0 ? success : invalid_context;
 }
 

@@ -13,6 +13,7 @@ inline constexpr size_t capacity_bytes = size_t{64} << 20;  // of each of its tw
 struct Controls {
   std::atomic<uint64_t> calls{0};
   std::atomic<uint64_t> contexts_created{0};
+  std::atomic<uint64_t> dead_context_uses{0};  // undefined, unless the context is a primary one
   std::atomic<uint64_t> copies_under_way{0};
   std::atomic<bool> copies_fail{false};   // when they should finish
   std::atomic<bool> copies_stall{false};  // until somebody waits for them
