@@ -87,7 +87,10 @@ std::optional<GpuBuffer> DeviceMemory::find_region(const iovec& range, const Mem
   }
   if (iface != FI_HMEM_CUDA && !classifies_pointers()) return std::nullopt;
   GpuBuffer buffer;
-  const int error = find_on_gpu(range, buffer);
+  // aws-ofi-nccl rounds a region up to whole pages, so its last page may reach beyond the allocation.
+  const Range addresses = Range::of(range.iov_base, range.iov_len);
+  const uintptr_t last_page = std::max(addresses.start, (addresses.end - 1) / page_bytes() * page_bytes());
+  const int error = find_on_gpu({range.iov_base, last_page - addresses.start + 1}, buffer);
   if (error == 0) return buffer;
   if (error != FI_ENOENT) throw Refusal(error, "the GPU memory cannot be registered");
   if (iface == FI_HMEM_CUDA && !origin.dmabuf &&

@@ -182,6 +182,18 @@ TEST(GpuOffer, AnotherMakersDmabufIsReachedOnlyByTheAdapter) {
   });
 }
 
+TEST(GpuOffer, ARegionMayBeRoundedUpToWholePages) {
+  NEEDS_FAKE_DRIVER();
+  run_on_gpus({.job = {.must_warn = {"run past the end"}}}, [](Rank& r) {
+    const Allocation memory(ordinary, 60 * kib + 512);
+    Owned<fid_mr> region;
+    EXPECT_EQ(register_cuda(r.domain, memory.data(), 128 * kib, remote_rights, region), -FI_EFAULT);
+    must(register_cuda(r.domain, memory.data(), 64 * kib,
+                       FI_SEND | FI_RECV | FI_READ | FI_WRITE | remote_rights, region));
+    exercise(r, memory, 0, region.get());
+  });
+}
+
 TEST(GpuOffer, NcclsOptionsAreRefusedUnlessTheyCanBeMet) {
   NEEDS_FAKE_DRIVER();
   run_on_gpus({.adapter = Adapter::as_it_is, .job = {.ranks = 1}}, [](Rank& r) {
