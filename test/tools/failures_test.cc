@@ -142,7 +142,7 @@ TEST_F(Failures, UnexpectedGrowth) {
       } while (!contains(report = stat_of(getpid()), phrase));
       return report;
     };
-    const std::string other = ":" + r.names[r.other].port() + ".";
+    const std::string other = ":" + r.names[r.other].port() + " (process ";
     if (r.rank == 0) {
       for (size_t index = 0; index < count; ++index) r.start_send(1, bytes);
       EXPECT_TRUE(says(await_report("for credit from"), {other, "raise its FI_PINION_UNEXPECTED_MAX"}));

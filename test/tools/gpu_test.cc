@@ -32,7 +32,8 @@ TEST(GpuTools, StatShowsBytesByPathAndBothCaches) {
     stats.registration_cache.bytes.set(2 << 20);
   });
   EXPECT_TRUE(says(stat_of(busy.pid()), {"3 MiB by IPC, 0 B by the adapter, 5 KiB staged",
-                                         "ipc 41 0 0 0 0 0 B", "registration 0 0 17 0 0 2 MiB"}));
+                                         "ipc             41       0      0        0        0    0 B",
+                                         "registration     0       0     17        0        0  2 MiB"}));
   EXPECT_TRUE(says(run_pinion({"stat", "--json", busy.id()}).out,
                    {R"("gpu":{"bytes":{"ipc":3145728,"direct":0,"staged":5120},"ipc_cache":{"hits":41,)"}));
   EXPECT_TRUE(says(run_pinion({"stat", "--prometheus", busy.id()}).out,

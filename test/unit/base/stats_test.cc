@@ -37,7 +37,7 @@ std::unique_ptr<StatsSegment> seen_from_outside() {
 }
 
 TEST(Stats, TheLayoutChangesOnlyWithItsVersion) {
-  EXPECT_EQ(std::pair(stats_version, sizeof(StatsSegment)), std::pair(3U, size_t{749056}));
+  EXPECT_EQ(std::pair(stats_version, sizeof(StatsSegment)), std::pair(4U, size_t{831488}));
 }
 
 TEST(Stats, CountersAreVisibleInASealedSegment) {
