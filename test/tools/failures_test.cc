@@ -142,16 +142,18 @@ TEST_F(Failures, UnexpectedGrowth) {
       } while (!contains(report = stat_of(getpid()), phrase));
       return report;
     };
-    const std::string other = ":" + r.names[r.other].port() + " (process ";
+    const std::string other = ":" + r.names[r.other].port();
     if (r.rank == 0) {
       for (size_t index = 0; index < count; ++index) r.start_send(1, bytes);
-      EXPECT_TRUE(says(await_report("for credit from"), {other, "raise its FI_PINION_UNEXPECTED_MAX"}));
+      EXPECT_TRUE(says(await_report("for credit from"),
+                       {other + " (process ", "raise its FI_PINION_UNEXPECTED_MAX"}));
       r.barrier();
       r.complete_all(count);
       return;
     }
-    EXPECT_TRUE(says(await_report("Senders are being held back"),
-                     {"This is a backlog, not a leak", "before any receive", "of a budget of 2 MiB", other}));
+    EXPECT_TRUE(
+        says(await_report("Senders are being held back"),
+             {"This is a backlog, not a leak", "before any receive", "of a budget of 2 MiB", other + "."}));
     r.barrier();
     for (size_t index = 0; index < count; ++index) r.receive(0, bytes);
     const std::string drained = stat_of(getpid());

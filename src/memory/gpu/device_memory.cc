@@ -3,6 +3,7 @@
 #include <rdma/fi_errno.h>
 
 #include <cstring>
+#include <memory>
 #include <unordered_map>
 
 #include "base/containers/pieces.h"
@@ -112,6 +113,8 @@ bool flush_adapter_writes(const Pin& pin, const void* end) noexcept {
 
 std::mutex& device_atomics_mutex() noexcept {
   static constinit std::mutex mutex;
+  // Its holder may be waiting for the GPU, so a fork does not wait for it.
+  [[maybe_unused]] static const int watches_forks = at_fork([] {}, [] {}, [] { std::construct_at(&mutex); });
   return mutex;
 }
 

@@ -1,6 +1,10 @@
 #include "memory/gpu/sweeper.h"
 
+#include <unistd.h>
+
+#include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 #include <utility>
 
@@ -8,6 +12,12 @@
 #include "observe/log.h"
 
 namespace pinion {
+namespace {
+
+constinit std::atomic<Sweeper*> started{nullptr};
+constinit std::atomic<pid_t> started_by{0};  // the child of a fork has no such thread
+
+}  // namespace
 
 void Sweeper::add(Swept& cache) {
   const std::lock_guard lock(caches_mutex_);
@@ -19,10 +29,23 @@ void Sweeper::remove(Swept& cache) noexcept {
   std::erase(caches_, &cache);
 }
 
+// No visit may meet the driver's own teardown.
+void Sweeper::stop_at_exit() noexcept {
+  if (started_by != getpid()) return;
+  const std::lock_guard lock(started.load()->caches_mutex_);
+  started.load()->caches_.clear();
+}
+
 bool Sweeper::wake() noexcept try {
+  // The program has used the driver by now, so this handler runs before the driver's.
+  [[maybe_unused]] static const int watches_exit = std::atexit(stop_at_exit);
   const std::lock_guard lock(state_mutex_);
   woken_ = true;
-  if (!running_) pthread_detach(start_thread<&Sweeper::run>("pinion-gpu", *this));
+  if (!running_) {
+    started = this;
+    started_by = getpid();
+    pthread_detach(start_thread<&Sweeper::run>("pinion-gpu", *this));
+  }
   running_ = true;
   return true;
 } catch (const std::exception& error) {

@@ -27,6 +27,7 @@ class Sweeper {
   [[nodiscard]] bool wake() noexcept;
 
  private:
+  static void stop_at_exit() noexcept;
   void run() noexcept;
 
   std::mutex caches_mutex_;
