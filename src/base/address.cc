@@ -193,4 +193,10 @@ size_t AddressHash::operator()(const Address& address) const noexcept {
   return std::hash<std::string_view>{}({reinterpret_cast<const char*>(&address), sizeof address});
 }
 
+bool is_address_up(const Address& address) {
+  return std::ranges::any_of(read_interfaces(), [&address](const Interface& interface) {
+    return interface.address.family == address.family && interface.address.ip == address.ip;
+  });
+}
+
 }  // namespace pinion

@@ -71,5 +71,7 @@ struct Interface {
 
 // The addresses of interfaces that are up now: routable ones first, loopback last.
 const std::vector<Interface>& node_interfaces();
+// Whether one of them has that IP address.
+bool is_address_up(const Address& address);
 
 }  // namespace pinion

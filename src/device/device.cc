@@ -124,6 +124,7 @@ void Device::read_limits() {
   int error = errno_of(ibv_query_device(context_.get(), &device));
   if (error == 0) error = errno_of(ibv_query_port(context_.get(), port_, &port));
   if (error != 0) throw Error(error, fmt::format("cannot query {}:{}: {}", name_, port_, error_text(error)));
+  const bool is_software = std::ranges::count(software_vendor_ids, device.vendor_id) != 0;
   limits_ = {
       .cq_entries = at_least(1, device.max_cqe),
       .queue_depth = at_least(1, device.max_qp_wr),
@@ -135,8 +136,9 @@ void Device::read_limits() {
       .reads_issued = read_depth(device.max_qp_init_rd_atom),
       .reads_served = read_depth(device.max_qp_rd_atom),
       .blames_oldest = device.vendor_id == broadcom_vendor_id,
-      .posts_by_write = std::ranges::count(software_vendor_ids, device.vendor_id) != 0,
+      .posts_by_write = is_software,
       .has_subnet_manager = port.link_layer != IBV_LINK_LAYER_ETHERNET,
+      .sends_through_ip = is_software && port.link_layer == IBV_LINK_LAYER_ETHERNET,
       .regions = {at_least(1, device.max_mr), static_cast<size_t>(device.max_mr_size),
                   !kernel_copies_pinned_pages()},
   };

@@ -27,6 +27,7 @@ struct DeviceLimits {
   bool blames_oldest;       // an error completion names the oldest request that has had no completion
   bool posts_by_write;      // its driver calls write(), a cancellation point, for each send
   bool has_subnet_manager;  // InfiniBand
+  bool sends_through_ip;    // Soft-RoCE
   RegistrarLimits regions;
 };
 

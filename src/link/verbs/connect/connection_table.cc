@@ -17,6 +17,9 @@ Connection& ConnectionTable::create(Purpose purpose, const Address& peer, bool d
 }
 
 void ConnectionTable::erase(Connection& connection) noexcept {
+  // The queue pair goes first, so that nothing lands after the peer has heard of the end.
+  connection.qp = {};
+  release_id(connection);
   set_phase(connection, Phase::ended);
   const auto siblings = by_peer_.find(connection.peer.identity());
   by_key_.erase(uint32_t{connection.key});

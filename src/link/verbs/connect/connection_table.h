@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "link/verbs/connect/connection.h"
+#include "link/verbs/connect/stranded_ids.h"
 
 namespace pinion::verbs {
 
@@ -15,7 +16,12 @@ class ConnectionTable {
   // Throws bad_alloc.
   Connection& create(Purpose purpose, const Address& peer, bool dialled);
   void erase(Connection& connection) noexcept;
-  void clear() noexcept { by_key_.clear(); }
+  void clear() noexcept {
+    by_key_.clear();
+    stranded_.clear();
+  }
+  void release_id(Connection& connection) noexcept { stranded_.release(connection); }
+  void retry_releases() noexcept { stranded_.retry(); }
   // With `due_ns`, the connection is among timed() until its next phase.
   void set_phase(Connection& connection, Phase phase, uint64_t due_ns = 0) noexcept;
 
@@ -26,7 +32,7 @@ class ConnectionTable {
   // The oldest queued dial of a rail that has few enough handshakes in flight.
   [[nodiscard]] Connection* next_dial() noexcept;
   [[nodiscard]] PhaseList& timed() noexcept { return timed_; }
-  [[nodiscard]] bool has_timed() const noexcept { return !timed_.empty(); }
+  [[nodiscard]] bool needs_tick() const noexcept { return !timed_.empty() || !stranded_.empty(); }
   // `visit` may erase the connection that it is given, if that serves a lane.
   void for_each(auto visit) noexcept {
     for (auto next = by_key_.begin(); next != by_key_.end();) visit((next++)->second);
@@ -52,6 +58,7 @@ class ConnectionTable {
   PhaseList timed_;
   std::unordered_map<uint32_t, Connection> by_key_;
   uint32_t last_key_ = 0;
+  StrandedIds stranded_;
 };
 
 }  // namespace pinion::verbs

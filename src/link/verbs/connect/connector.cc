@@ -93,7 +93,7 @@ void Connector::confirm(Connection& connection) noexcept {
 void Connector::disconnect(Connection& connection) noexcept {
   const UncancellableLock lock(mutex_);
   move_to_error(*connection.qp.handle);
-  if (connection.was_established) send_disconnection(*connection.id);
+  if (connection.was_established && StrandedIds::may_signal(connection)) send_disconnection(*connection.id);
   table_.set_phase(connection, Phase::ended);
 }
 
@@ -120,7 +120,7 @@ void Connector::destroy_queue_pair(Connection& first) noexcept {
   table_.set_phase(first, Phase::ended);
   first.mailbox_hook.unlink();
   first.qp = {};
-  first.id.reset();
+  table_.release_id(first);
   on_queue_pair_freed();
 }
 
@@ -153,6 +153,7 @@ void Connector::wake_through(int eventfd) noexcept {
 void Connector::tick(uint64_t now) noexcept {
   const UncancellableLock lock(mutex_);
   ticked_ns_ = now;
+  table_.retry_releases();
   ConnectionTable::PhaseList& timed = table_.timed();
   if (timed.empty()) return;
   // After this process was stopped, answers may be waiting that the control thread has not seen yet.
@@ -179,7 +180,7 @@ void Connector::tick(uint64_t now) noexcept {
 
 bool Connector::needs_tick() const noexcept {
   const UncancellableLock lock(mutex_);
-  return table_.has_timed();
+  return table_.needs_tick();
 }
 
 void Connector::on_last_receive(uint32_t key) noexcept {

@@ -248,7 +248,7 @@ void Connector::retry(Connection& dial, Obstacle obstacle, Failure failure) noex
 // nothing to drain.
 void Connector::suspend(Connection& dial, uint64_t due_ns) noexcept {
   dial.qp = {};
-  dial.id.reset();
+  table_.release_id(dial);
   dial.knock.reset();
   dial.wait_hook.unlink();
   dial.node_answers = false;
