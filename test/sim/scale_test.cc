@@ -146,7 +146,10 @@ SCENARIO(Crowded, AllRanksDialEachOther) {
   measure(cluster, "all-to-all", cluster.seats.front(), bytes_before);
   const Totals& totals = cluster.world.totals;
   EXPECT_EQ(cluster.ledger.tally().received, count * (count - 1));
-  EXPECT_LE(totals.path_queries - totals.route_errors, count * ((count - 1) / ranks_per_node + 1));
+  // Each rank learns one path to each node. A dial that the peer's own dial overtakes drops its query.
+  EXPECT_LE(totals.path_queries - totals.route_errors - totals.abandoned_queries,
+            count * ((count - 1) / ranks_per_node + 1));
+  EXPECT_LE(totals.abandoned_queries, totals.path_queries / 20);
 }
 
 // Mappings count in full, touched or not. The queues that a driver allocates are not Pinion's own.

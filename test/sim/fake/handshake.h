@@ -79,6 +79,7 @@ struct CmId : Object, rdma_cm_id {
   Address local, remote;
   ibv_sa_path_rec path{};
   bool holds_port = false, is_passive = false;
+  bool awaits_path = false;  // the subnet manager has given one, and its event is unread
   uint64_t remote_serial = 0;
   Offer own_offer, remote_offer;
   uint8_t ack_timeout = 19;  // older kernels' default on RoCE, which takes some 20 s to give up

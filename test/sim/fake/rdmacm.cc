@@ -187,6 +187,7 @@ int rdma_destroy_id(rdma_cm_id* id) {
   if (self.unacknowledged_events != 0) {
     return minus_one_with(misuse(EBUSY, "rdma_destroy_id would wait for an event's ack"));
   }
+  if (self.awaits_path) ++world().totals.abandoned_queries;
   self.destroy();
   return 0;
 }
@@ -259,6 +260,7 @@ int rdma_resolve_route(rdma_cm_id* id, int timeout_ms) {
     return 0;
   }
   self.set_path();
+  self.awaits_path = asks;
   finish_resolving(self, answer_ns, State::route_resolved, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
   return 0;
 }
@@ -360,6 +362,7 @@ int rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
   self.readiness.set(!self.events.empty());
   ++next->counted_on->unacknowledged_events;
   if (next->event == RDMA_CM_EVENT_CONNECT_REQUEST) ++next->counted_on->free_backlog;
+  if (next->event == RDMA_CM_EVENT_ROUTE_RESOLVED) next->counted_on->awaits_path = false;
   *event = next.get();
   world().adopt(*event, next, *self.process, CmEvent::name);
   return 0;
