@@ -84,7 +84,11 @@ AS_IF([test "$enable_werror" = yes], [WARNINGS="$WARNINGS -Werror"])
 AC_SUBST([WARNINGS])
 
 dnl A failed assertion would abort the host program, so only the sanitizers' builds have Boost's.
-AS_CASE([$CXXFLAGS], [*-fsanitize*], [], [AC_SUBST([ASSERT_FLAGS], [-DBOOST_DISABLE_ASSERTS])])
+dnl libfabric passes over a plugin with an undefined symbol in silence, so the link must fail instead. A
+dnl sanitizer's own symbols come from the program.
+AS_CASE([$CXXFLAGS], [*-fsanitize*], [], [
+  AC_SUBST([ASSERT_FLAGS], [-DBOOST_DISABLE_ASSERTS])
+  AC_SUBST([NO_UNDEFINED_SYMBOLS], [-Wl,-z,defs])])
 
 AC_ARG_VAR([TEST_CXXFLAGS], [C++ compiler flags for the tests, in place of CXXFLAGS])
 : "${TEST_CXXFLAGS=$CXXFLAGS}"

@@ -13,7 +13,7 @@ fuzzers: packets handshakes ring
 
 packets: $(core) $(call objects,test/fuzz/packets src/engine/* src/engine/*/* \
   src/base/address src/observe/log src/base/containers/slab_heap src/observe/stats* src/observe/trace \
-  src/base/os/cuda_api src/memory/gpu/*)
+  src/base/job_place src/observe/run_report src/base/os/cuda_api src/base/os/fork src/memory/gpu/*)
 handshakes: $(call objects,test/fuzz/handshakes src/link/verbs/connect/handshake src/link/local/handshake \
   src/link/verbs/session/report src/link/local/shared_memory src/base/address src/observe/log src/base/os/system)
 handshakes: LDLIBS = $(shell pkg-config --libs libfabric)

@@ -26,7 +26,8 @@ Address address_of_rank(uint16_t rank) {
 // Rank N polls, and has long waited for a message with tag N from `awaited[N]`.
 std::vector<Snapshot> waiting_ranks(const std::vector<uint16_t>& awaited) {
   std::vector<Snapshot> snapshots;
-  for (uint16_t rank = 0; rank < awaited.size(); ++rank) {
+  const auto ranks = static_cast<uint16_t>(awaited.size());
+  for (uint16_t rank = 0; rank < ranks; ++rank) {
     Snapshot snapshot{.pid = 100 + rank, .job = "7", .rank = rank, .taken_ns = 100 * second_ns};
     snapshot.segment->endpoints.states[0] = SlotState::live;
     EndpointStats& endpoint = snapshot.segment->endpoints.slots[0].stats;

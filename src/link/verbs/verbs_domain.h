@@ -1,26 +1,15 @@
 // What the layers above see of the verbs link.
 #pragma once
 
-#include <cstdint>
 #include <memory>
-#include <string>
 #include <vector>
 
-#include "base/subnet.h"
 #include "config/settings.h"
+#include "device/adapter.h"
 #include "link/link.h"
 #include "memory/cache/registration_cache.h"
 
 namespace pinion {
-
-// An active InfiniBand or RoCE port that has an IP address.
-struct Adapter {
-  std::string device;
-  uint8_t port = 1;
-  std::vector<Address> addresses;  // routable ones first
-  std::vector<Subnet> subnets;     // what it reaches without a router
-  bool near = true;                // no farther from this thread's memory than any other rail
-};
 
 // A protection domain and a registration cache for each rail. It outlives its links.
 class VerbsDomain {

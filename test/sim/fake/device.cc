@@ -189,6 +189,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
   if (nic_of(context).removed) return EIO;
   const Profile& profile = nic_of(context).profile;
   ibv_device_attr& out = *device_attr = {};
+  out.vendor_id = 0x02c9;  // any maker of hardware: none stands for Soft-RoCE
   out.max_mr_size = UINT64_MAX;
   out.page_size_cap = page_bytes;
   out.max_qp = profile.max_queue_pairs;

@@ -75,7 +75,7 @@ struct Totals {
   uint64_t connection_requests = 0, lost_handshakes = 0, data_before_established = 0;
   uint64_t hung_queue_pairs = 0, late_requests = 0, lost_acknowledged = 0;
   uint64_t path_queries = 0, route_errors = 0, backlog_rejections = 0, refused_queue_pairs = 0;
-  uint64_t abandoned_queries = 0;  // answered, but their identifier was destroyed first
+  uint64_t abandoned_queries = 0;   // answered, but their identifier was destroyed first
   uint64_t abandoned_requests = 0;  // destroyed while the kernel was still repeating them
 };
 

@@ -3,8 +3,10 @@
 
 #include <string>
 
+#include "config/settings.h"
+#include "device/adapter.h"
 #include "device/device.h"
-#include "link/verbs/verbs_domain.h"
+#include "memory/cache/registration_cache.h"
 
 namespace pinion::verbs {
 
