@@ -95,14 +95,21 @@ static void send_8(void) { send_expected(8); }
 
 static void send_4096(void) { send_expected(4096); }
 
+// A sender that never polls fills its send queue, and how many injects then wait depends on timing.
+static void inject(void) {
+  static unsigned injects;
+  if (++injects % 16 == 0) fi_cq_read(sender.cq, NULL, 0);
+  POST(fi_tinject(sender.endpoint, sender.buffer, 8, receiver.address, 7));
+}
+
 static void inject_8(void) {
   post_receive(8);
-  POST(fi_tinject(sender.endpoint, sender.buffer, 8, receiver.address, 7));
+  inject();
   await_completion(&receiver, &sender);
 }
 
 static void unexpected_8(void) {
-  POST(fi_tinject(sender.endpoint, sender.buffer, 8, receiver.address, 7));
+  inject();
   fi_cq_read(receiver.cq, NULL, 0);
   post_receive(8);
   await_completion(&receiver, &sender);
