@@ -94,7 +94,7 @@ class Links : public GuestNetwork {
 
   void survive_outage(const Job& job, const std::string& fault, const std::string& port,
                       Clock::duration time) {
-    will_damage(port);
+    will_damage();
     stream_through(job, [&](const Gauge& gauge) {
       change_network(fault + " " + port);
       gauge.expect_standstill(time);
@@ -103,7 +103,7 @@ class Links : public GuestNetwork {
   }
 
   void survive_loss(const std::string& fault, const std::string& port) {
-    will_damage(port);
+    will_damage();
     stream_through(on_two_rails(), [&](const Gauge& gauge) {
       change_network(fault + " " + port);
       gauge.await_flow();
@@ -135,7 +135,7 @@ TEST_F(Links, TheHomeDeviceDeleted) { survive_loss("delete", "b0"); }
 TEST_F(Links, TheOtherDeviceDeleted) { survive_loss("delete", "a1"); }
 
 TEST_F(Links, ARailThatCameBackTakesOverInTurn) {
-  will_damage("a0 a1");
+  will_damage();
   stream_through(on_two_rails(), [](const Gauge& gauge) {
     change_network("unplug a0");
     gauge.await_flow();
@@ -145,7 +145,7 @@ TEST_F(Links, ARailThatCameBackTakesOverInTurn) {
 }
 
 TEST_F(Links, HomeRailsOnDifferentCablesStillMeet) {
-  will_damage("a1");
+  will_damage();
   stream_through(between("a0,a1", "b1,b0"), [](const Gauge&) { change_network("unplug a1"); });
 }
 
@@ -158,7 +158,9 @@ TEST_F(Links, LargeMessagesUseBothRails) {
       r.receive(0, bytes);
       EXPECT_TRUE(holds(bytes, 1));
     };
-    carry();  // the second rail connects meanwhile
+    // The second rail connects meanwhile, and may take longer than one message does.
+    const uint64_t idle = bytes_sent_by("a1");
+    for (int i = 0; i < 10 && r.exchange(bytes_sent_by("a1") - idle)[0] < mib; ++i) carry();
     const std::array before{bytes_sent_by("a0"), bytes_sent_by("a1")};
     r.barrier();
     carry();
@@ -207,7 +209,7 @@ void expect_each_to_fail(Rank& r, size_t count) {
 }
 
 TEST_F(Links, WithEveryRailGoneOperationsFailAndRepairHelps) {
-  will_damage("a0 a1");
+  will_damage();
   run_ranks(with_short_timeout(), [](Rank& r) {
     Bytes window(rendezvous_bytes);
     Bytes large(rendezvous_bytes);
@@ -230,7 +232,7 @@ TEST_F(Links, WithEveryRailGoneOperationsFailAndRepairHelps) {
 }
 
 TEST_F(Links, WithEveryRailGoneClosingIsPrompt) {
-  will_damage("a0 a1");
+  will_damage();
   run_ranks(with_short_timeout(), [](Rank& r) {
     Bytes window(rendezvous_bytes);
     Bytes large(rendezvous_bytes);

@@ -34,7 +34,8 @@ inline Job between(const std::string& a, const std::string& b) {
   return {.rank_settings = {{0, {{"FI_PINION_DEVICE", a}}}, {1, {{"FI_PINION_DEVICE", b}}}}};
 }
 
-// Building takes seconds, so the tests of a program share what they have built, and repair what they break.
+// Building takes seconds, so the tests of a program share a network until one breaks it. Repair is not enough
+// then: an endpoint that closes on an unplugged port leaves Soft-RoCE deaf, as docs/failover.md says.
 class GuestNetwork : public testing::Test {
  protected:
   void SetUp() override {
@@ -44,9 +45,9 @@ class GuestNetwork : public testing::Test {
   }
 
   void TearDown() override {
-    if (!damaged_.empty()) {
-      EXPECT_TRUE(run_network_script("repair " + damaged_));
-    }
+    if (!is_damaged_) return;
+    EXPECT_TRUE(run_network_script("remove"));
+    built_.clear();
   }
 
   static void build(const std::string& part) {
@@ -54,7 +55,7 @@ class GuestNetwork : public testing::Test {
       ASSERT_TRUE(run_network_script(part));
     }
   }
-  void will_damage(const std::string& ports) { damaged_ = ports; }
+  void will_damage() { is_damaged_ = true; }
 
  private:
   struct Removal : testing::Environment {
@@ -63,7 +64,7 @@ class GuestNetwork : public testing::Test {
 
   static inline std::set<std::string> built_;
   static inline const testing::Environment* const removal_ = testing::AddGlobalTestEnvironment(new Removal);
-  std::string damaged_;
+  bool is_damaged_ = false;
 };
 
 }  // namespace pinion::test
