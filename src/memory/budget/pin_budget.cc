@@ -87,6 +87,11 @@ void PinBudget::refund(size_t bytes, Purpose purpose) noexcept {
   publish();
 }
 
+bool PinBudget::will_fit(size_t bytes, Purpose purpose) const noexcept {
+  const std::lock_guard lock(mutex_);
+  return minus(transfer_bytes_, leaving_bytes_) + bytes <= room(purpose);
+}
+
 void PinBudget::back_off() noexcept {
   const std::lock_guard lock(mutex_);
   const uint64_t now = now_ns();

@@ -1,6 +1,7 @@
 // How much the process may pin. Like the kernel, it counts whole pages for each registration. Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -29,6 +30,11 @@ class PinBudget {
   // Called once a registration has succeeded, so that one which fails does not count towards the peak.
   void note_peak() noexcept;
   void refund(size_t bytes, Purpose purpose) noexcept;
+  // Around the deregistration of a transfer's bytes, during which they are charged but cannot be evicted.
+  void begin_leaving(size_t bytes) noexcept { leaving_bytes_ += bytes; }
+  void end_leaving(size_t bytes) noexcept { leaving_bytes_ -= bytes; }
+  // Whether the charge would succeed once those have left.
+  [[nodiscard]] bool will_fit(size_t bytes, Purpose purpose) const noexcept;
   // The kernel or the adapter refused what the budget allowed. Other processes share the adapter, so for a
   // while the cache stays well below what it holds now.
   void back_off() noexcept;
@@ -46,6 +52,7 @@ class PinBudget {
   size_t& charged(Purpose purpose) noexcept;
   void publish() const noexcept;
 
+  std::atomic<size_t> leaving_bytes_{0};
   mutable std::mutex mutex_;
   size_t memlock_bytes_ = no_limit;
   size_t cache_max_bytes_ = no_limit;

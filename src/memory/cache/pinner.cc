@@ -2,6 +2,7 @@
 #include "memory/cache/pinner.h"
 
 #include <rdma/fi_errno.h>
+#include <sched.h>
 
 #include <cerrno>
 
@@ -54,9 +55,16 @@ bool Pinner::charge(Range range, Purpose purpose, FailedPin& failure) noexcept {
     budget.reread_memlock();
   }
   record(failure);
-  while (!budget.try_charge(bytes, purpose))
-    if (bytes > budget.room_for(purpose) || !member_.reclaim(1))
-      return budget.try_charge(bytes, purpose);  // another thread may have released something meanwhile
+  // A search may find nothing idle just before other threads release something, so one is not enough.
+  for (int searches_left = 3; !budget.try_charge(bytes, purpose);) {
+    if (bytes > budget.room_for(purpose)) return false;
+    if (member_.reclaim(1)) continue;
+    if (budget.will_fit(bytes, purpose)) {
+      sched_yield();
+    } else if (--searches_left == 0) {
+      return false;
+    }
+  }
   return true;
 }
 

@@ -31,11 +31,13 @@ class RegistrationStore::Removal {
     store_.mutex_.unlock();
     idle_.clear_and_dispose([this](PinnedRegion* region) {
       store_.deregister(*region);
+      store_.budget_.end_leaving(transfer_bytes(*region));
       delete region;
     });
   }
 
   void take(PinnedRegion& region) noexcept {
+    if (!in_use(region)) store_.budget_.begin_leaving(transfer_bytes(region));
     if (region.cached.exchange(false)) {
       store_.index_.erase(indexed_part(region.range));
       store_.stats_->regions.sub();
@@ -46,6 +48,10 @@ class RegistrationStore::Removal {
   }
 
  private:
+  static size_t transfer_bytes(const PinnedRegion& region) noexcept {
+    return region.purpose == Purpose::transfer ? region.range.whole_pages().size() : 0;
+  }
+
   RegistrationStore& store_;
   Regions idle_;
 };

@@ -344,6 +344,24 @@ TEST(SharedBudget, DomainsOnManyThreadsEvictEachOtherSafely) {
   });
 }
 
+TEST(SharedBudget, APinWaitsForWhatAnotherThreadIsDeregistering) {
+  without_memlock([] {
+    Books leaving(mib);
+    Books waiting(mib);
+    const Span all = map_apart(mib);
+    for (size_t at = 0; at < mib; at += 256 * kib) leaving.send(all.subspan(at, 256 * kib));
+    ASSERT_EQ(pin_stats().pinned_bytes.get(), mib);
+    std::atomic<bool> has_begun{false};
+    leaving.registrar.after_unpin = [&] {
+      if (!has_begun.exchange(true)) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    };
+    report_unmap(all.data(), all.size());
+    const std::jthread collector([&] { leaving.cache.collect(); });
+    while (!has_begun) std::this_thread::yield();
+    EXPECT_EQ(waiting.send(map_apart(256 * kib)), 1U);
+  });
+}
+
 TEST(SharedBudget, WaitingSendsTakeOnlyASmallPartButStillHit) {
   without_memlock([] {
     Books books(16 * mib);
