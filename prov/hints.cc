@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 
 #include "config/alias.h"
@@ -82,7 +81,8 @@ size_t context_count(const char* field, size_t wanted, fi_ep_type type) {
 // Every model that this build knows is served, so the hint is the answer.
 template <class Model>
 Model model(const char* field, const Model& hint, int last_known, Model preset) {
-  const auto number = std::bit_cast<int>(hint);
+  int number = 0;
+  std::memcpy(&number, &hint, sizeof number);  // to load an unknown value as a Model is undefined
   if (number < 0 || number > last_known) unmet(std::string(field) + " has an unknown value");
   return number != 0 ? hint : preset;
 }

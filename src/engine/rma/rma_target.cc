@@ -64,7 +64,8 @@ std::optional<RmaTarget::Range> RmaTarget::authorise(const wire::Window& window,
   if (region != nullptr && allows(region->access, access) && window.address >= region->remote_address) {
     const uint64_t offset = window.address - region->remote_address;
     const uint64_t address = region->address + offset;
-    if (offset <= region->length && window.length <= region->length - offset &&
+    // A region may span the whole address space, but to copy through a null pointer is undefined.
+    if (address != 0 && offset <= region->length && window.length <= region->length - offset &&
         (region->backing != Backing::sparse || is_backed(address, window.length, access))) {
       return Range{region, memory_at(address), window.length};
     }
