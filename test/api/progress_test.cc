@@ -243,6 +243,9 @@ TEST(Threads, WithAnEndpointEachShareTheDomainsTables) {
 
 // The receiver takes nothing until the other has begun to exit, and then sends to a buffer that is gone.
 TEST(HelperThread, TouchesNoBufferOnceExitHasBegun) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer allows no thread in the child of a threaded process";
+#endif
   run_ranks({.job = {.ranks = 1, .settings = {{"FI_PINION_UNEXPECTED_MAX", "16K"}}, .may_warn = {"peer"}}},
             [](Rank& r) {
               const Name name = r.name();

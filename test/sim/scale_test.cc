@@ -114,7 +114,7 @@ void measure(Cluster& cluster, const char* what, const Seat& seat, int64_t bytes
 
 // A barrier: the root answers once all have reached it. scripts/simulate --crowded runs both at full size.
 SCENARIO(Crowded, EveryRankDialsOneRoot) {
-  const size_t count = chosen_number("SIM_ROOT_PEERS", 256 / slowdown);
+  const size_t count = chosen_number("SIM_ROOT_PEERS", 256);
   Profile root_adapter = crowded_adapter(mlx5_like, count / 4);
   root_adapter.max_backlog = std::min(root_adapter.max_backlog, static_cast<int>(count / 4));
   Seat& root = cluster.add(root_adapter);
@@ -181,7 +181,9 @@ void hold_peers(Cluster& cluster, const Profile& profile, size_t count) {
 
 SCENARIO(Scale, OneEndpointHoldsTenThousandPeers) { hold_peers(cluster, mlx5_like, 10'000 / slowdown); }
 
-SCENARIO(Scale, PeersStaySmallWithoutASharedReceiveQueue) { hold_peers(cluster, no_srq, 2000 / slowdown); }
+SCENARIO(Scale, PeersStaySmallWithoutASharedReceiveQueue) {
+  hold_peers(cluster, no_srq, 2000 / std::min<size_t>(slowdown, 2));
+}
 
 // Each client sends a large message and is sent one. Every second one is killed meanwhile.
 void serve_clients(Cluster& cluster, Seat& server, Node& node, size_t count) {

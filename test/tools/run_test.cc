@@ -56,10 +56,16 @@ TEST(Run, HasWritesRepeatedForMpiAndNotForOpenShmem) {
 
 TEST(Run, SaysWhyPinionWasNotUsed) {
   EXPECT_TRUE(says(run_script("true").err, {"no rank on ", "used Pinion", "No rank was seen here"}));
-  EXPECT_TRUE(says(run_script("fi_info -p pinion").err, {"no endpoint was opened"}));
   EXPECT_TRUE(
       says(run_pinion({"run", "env", "FI_PROVIDER=tcp", "true"}).err, {"`FI_PROVIDER=tcp` overrides"}));
   EXPECT_EQ(run_script(PINION_BUILD_DIR "/pinion doctor").err, "");
+}
+
+TEST(Run, SaysWhenPinionWasOnlyListed) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "fi_info cannot load a sanitized plugin";
+#endif
+  EXPECT_TRUE(says(run_script("fi_info -p pinion").err, {"no endpoint was opened"}));
 }
 
 TEST(Env, GivesAShellWhatRunSets) {
