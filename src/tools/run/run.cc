@@ -17,6 +17,7 @@
 #include "tools/run/installation.h"
 #include "tools/run/job_environment.h"
 #include "tools/run/mpi_installation.h"
+#include "tools/run/shared_windows.h"
 #include "tools/run/witness.h"
 #include "tools/text.h"
 
@@ -39,6 +40,15 @@ void keep_preload(std::vector<std::string>& command) {
   for (std::string& word : command) {
     if (word.starts_with(start)) word = start + with_entries(word.substr(start.size()), mrecv_library(), ':');
   }
+}
+
+void allow_shared_windows(const std::vector<std::string>& command, Mpi mpi) {
+  if (!variable("MPIR_CVAR_NOLOCAL").empty()) return;
+  const std::string program = find_program_sharing_windows(command);
+  if (program.empty()) return;
+  set_variable("MPIR_CVAR_NOLOCAL", "0");
+  if (mpi == Mpi::mpich)
+    print_error(program + " needs shared windows, so MPICH will use Pinion only between nodes.");
 }
 
 [[noreturn]] void become(const std::vector<std::string>& command, const sigset_t& mask) {
@@ -95,6 +105,7 @@ ExitCode run_job(const RunOptions& options) {
   std::vector<std::string> forwarded = fabric_variables();
   forwarded.emplace_back(run_variable);
   set_variable(run_variable, witness.name().c_str());
+  if (mpi == Mpi::any || mpi == Mpi::mpich) allow_shared_windows(command, mpi);
   for (const JobVariable& each : job_environment(mpi, forwarded))
     set_variable(each.name.c_str(), each.merged().c_str());
   if (mpi == Mpi::any || mpi == Mpi::open_mpi) keep_preload(command);
