@@ -75,6 +75,24 @@ SCENARIO(Outage, OfTwoOrTwentySecondsFailsNothing) {
   EXPECT_TRUE(cluster.drain());
 }
 
+// Another thread sleeps on the idle endpoint, with no timer, and the send asks for no completion from the
+// peer.
+SCENARIO(Outage, IsNoticedThoughTheSenderSleeps) {
+  Pair pair(cluster);
+  cluster.world.faults.hang = 1;
+  cluster.sleep_chance = 1;
+  cluster.run_for(5 * second_ns);
+  ASSERT_TRUE(pair.a.rank->is_asleep());
+  pair.b.node.nics[0].lose_carrier();
+  cluster.ledger.receive(*pair.b.rank);
+  const uint64_t received = cluster.ledger.tally().received;
+  cluster.ledger.send(*pair.a.rank, pair.b);
+  cluster.run_for(5 * second_ns);
+  pair.b.node.nics[0].restore_carrier();
+  cluster.run_for(10 * second_ns);
+  EXPECT_EQ(cluster.ledger.tally().received, received + 1);
+}
+
 SCENARIO(Outage, OfOneRailMovesTheSessionAwayAndBack) {
   Pair pair(cluster, 2);
   ASSERT_EQ(pair.packet_rail(), 0U);

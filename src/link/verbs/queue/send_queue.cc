@@ -166,8 +166,10 @@ inline void SendQueue::signal(ibv_send_wr& request) noexcept {
 [[gnu::always_inline]] inline void SendQueue::post(uint32_t count) noexcept {
   // While another completion is due, a stream of awaited sends stays unsignalled, and one ping ends it.
   if (awaited_ && !pings_by_read_ && (signals_ == 0 || count > 1)) signal(pool_.slots_[count - 1].request);
-  if (!busy_.hook.is_linked()) [[unlikely]]
+  if (!busy_.hook.is_linked()) [[unlikely]] {
     pool_.busy_.push_back(busy_);
+    tasks_.wake_sleeper();  // it may have set no timer, and only a tick notices a queue pair that hangs
+  }
   pool_.stats_->work_requests.add(count);
   ibv_send_wr& first = pool_.slots_[0].request;
   const int result = pool_.posts_by_write_ ? post_uncancellably(qp_, first) : post_chain(qp_, first);
