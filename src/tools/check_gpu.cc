@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/os/cuda_api.h"
+#include "base/os/files.h"
 #include "tools/doctor_report.h"
 #include "tools/probe.h"
 #include "tools/text.h"

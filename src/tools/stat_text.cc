@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "observe/stats_fields.h"
 #include "tools/job/waits.h"

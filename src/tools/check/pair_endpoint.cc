@@ -5,6 +5,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <array>
 

@@ -1,6 +1,7 @@
 #include "tools/check/schedule.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "tools/check/verdict.h"
 
