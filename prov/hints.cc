@@ -164,7 +164,8 @@ fi_rx_attr receive_attributes(const fi_rx_attr& hint, uint64_t caps, uint64_t or
 
 fi_ep_attr endpoint_attributes(const fi_ep_attr& hint, fi_ep_type type, uint64_t order) {
   const size_t ordered_bytes = order != free_orders ? max_message_bytes : max_atomic_bytes;
-  constexpr uint32_t protocol = FI_PROV_SPECIFIC | 'P' << 8 | 'N';
+  // The top bit marks a provider's own protocol. Newer headers have no name for it.
+  constexpr uint32_t protocol = 1U << 31 | 'P' << 8 | 'N';
   // A program that asks for another provider by name also asks for that provider's protocol.
   if (hint.protocol != FI_PROTO_UNSPEC && hint.protocol != protocol && provider_alias().empty())
     unmet("ep_attr->protocol is not ours");

@@ -1,3 +1,9 @@
+// g++ 13 sees overruns that are not there in fmt's arithmetic on large numbers.
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Warray-bounds"
+#pragma GCC diagnostic ignored "-Wstringop-overflow"
+#endif
+
 #include "observe/log.h"
 
 #include <unistd.h>

@@ -48,7 +48,7 @@ TEST(Harness, ASkipReachesTheParent) {
 }
 
 TEST(Harness, ADeathFailsTheTest) {
-  EXPECT_TRUE(failed_with(collect({}, [](Process&) { std::ignore = raise(SIGKILL); }), "died of SIGKILL"));
+  EXPECT_TRUE(failed_with(collect({}, [](Process&) { std::ignore = raise(SIGKILL); }), "died of signal 9"));
 }
 
 TEST(Harness, TheDeadlineEndsAWait) {

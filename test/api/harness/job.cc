@@ -223,7 +223,7 @@ class Parent {
     waitpid(std::exchange(children_[rank].pid, -1), &status, 0);
     if (status == 0) return;
     state_->failed = true;
-    fail(rank, WIFSIGNALED(status) ? std::string("died of SIG") + sigabbrev_np(WTERMSIG(status))
+    fail(rank, WIFSIGNALED(status) ? "died of signal " + std::to_string(WTERMSIG(status))
                                    : "exited with status " + std::to_string(WEXITSTATUS(status)));
   }
 

@@ -116,7 +116,11 @@ TEST(AddressTable, KnowsThisNodeByAnyOfItsDefaultAddresses) {
 }
 
 TEST(AddressTable, AnAddressCostsLittle) {
+#if __GLIBC_PREREQ(2, 33)
   const auto allocated = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+#else
+  const auto allocated = []() -> size_t { return mallinfo().uordblks + mallinfo().hblkhd; };
+#endif
   constexpr uint32_t count = 70000;  // just past a doubling
   const size_t before = allocated();
   AddressTable table;

@@ -180,7 +180,7 @@ TEST_P(NeverIntrusive, UnmapsReturnAfterCloseThoughARawChildHoldsOurDescriptors)
     {
       Rig rig(GetParam());
       EXPECT_TRUE(rig.transfers(buffer));
-      child = _Fork();
+      child = static_cast<pid_t>(syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0));
       if (child == 0) _exit(close(alive[1]) + static_cast<int>(read(alive[0], buffer.data(), 1)));
     }
     must(munmap(buffer.data(), buffer.size()));

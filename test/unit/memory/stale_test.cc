@@ -314,7 +314,7 @@ TEST_P(NeverStale, WhileAProfilerSignalsEveryThread) {
     const std::vector<pid_t> threads = threads_of_process();
     const std::jthread profiler([&](const std::stop_token& stop) {
       for (; !stop.stop_requested(); usleep(200))
-        for (const pid_t thread : threads) tgkill(getpid(), thread, SIGPROF);
+        for (const pid_t thread : threads) syscall(SYS_tgkill, getpid(), thread, SIGPROF);
     });
     const Span buffer = map_apart(2 * page);
     for (size_t round = 0; round < rounds(2000); ++round) {
