@@ -13,6 +13,9 @@ LT_INIT([disable-static pic-only])
 
 PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
+dnl These are apart from the C library before glibc 2.34, and libtool drops -pthread when it links a plugin.
+AC_SEARCH_LIBS([dlopen], [dl])
+AC_SEARCH_LIBS([pthread_create], [pthread])
 PKG_CHECK_MODULES([FABRIC], [libfabric >= 1.17], [],
   [AC_MSG_ERROR([libfabric 1.17 or later is needed (Debian: libfabric-dev; RHEL: libfabric-devel)])])
 PKG_CHECK_MODULES([VERBS], [libibverbs >= 1.13 librdmacm], [],

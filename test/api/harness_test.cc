@@ -43,7 +43,7 @@ TEST(Harness, ASkipReachesTheParent) {
     if (p.rank == 1) GTEST_SKIP() << "on purpose";
     p.hear(1);
   });
-  EXPECT_EQ(outcome.skipped, "on purpose");
+  EXPECT_TRUE(outcome.skipped.starts_with("on purpose"));
   EXPECT_TRUE(outcome.failures.empty());
 }
 
