@@ -43,7 +43,8 @@ TEST(Harness, ASkipReachesTheParent) {
     if (p.rank == 1) GTEST_SKIP() << "on purpose";
     p.hear(1);
   });
-  EXPECT_TRUE(outcome.skipped.starts_with("on purpose"));
+  // Newer GoogleTests end the reason with a newline.
+  EXPECT_TRUE(outcome.skipped == "on purpose" || outcome.skipped == "on purpose\n") << outcome.skipped;
   EXPECT_TRUE(outcome.failures.empty());
 }
 
