@@ -7,7 +7,7 @@
 namespace pinion {
 
 template <class Operation>
-[[gnu::noinline]] ssize_t classify_and_post(Endpoint& ep, Operation operation, void* const* descriptors) {
+[[gnu::noinline]] ssize_t classify_and_post(Endpoint& ep, Operation&& operation, void* const* descriptors) {
   void* const only = std::bit_cast<void*>(operation.descriptor);
   if (descriptors == nullptr && only != nullptr) descriptors = &only;
   Domain& domain = ep.domain();
@@ -20,7 +20,7 @@ template <class Operation>
 [[gnu::always_inline]] inline ssize_t post_on(Endpoint& ep, const CallBuffers& buffers,
                                               const Operation& operation) {
   if (ep.domain().device_memory().may_hold(buffers.any_descriptor)) [[unlikely]]
-    return classify_and_post(ep, operation, buffers.descriptors);
+    return classify_and_post(ep, Operation(operation), buffers.descriptors);
   return ep.post(operation);
 }
 

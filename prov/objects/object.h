@@ -42,7 +42,7 @@ template <class Body>
     if constexpr (std::is_signed_v<Result>) {
       return code;
     } else {
-      return Result{};
+      return Result();
     }
   }
 }
@@ -57,7 +57,7 @@ auto shielded(Body body) noexcept -> decltype(body()) {
 // T derives from the fid_* struct T::Fid, which `handle` points to or to the start of.
 template <class T>
 T& object_of(void* handle) noexcept {
-  return *static_cast<T*>(static_cast<typename T::Fid*>(handle));
+  return static_cast<T&>(*static_cast<typename T::Fid*>(handle));
 }
 
 // Fills the slot of a transfer or a poll in an ops table: `.read = FastShim<&Cq::read>::call`.
@@ -67,7 +67,7 @@ struct FastShim;
 template <class R, class T, class... A, bool Noexcept, R (T::*Method)(A...) noexcept(Noexcept)>
 struct FastShim<Method> {
   template <class Handle>
-  static R call(Handle* handle, A... args) noexcept {
+  [[gnu::flatten]] static R call(Handle* handle, A... args) noexcept {
     return without_exceptions([&] { return (object_of<T>(handle).*Method)(args...); });
   }
 };

@@ -87,7 +87,7 @@ class Guard {
   }
   Guard(const Guard&) = delete;
   Guard& operator=(const Guard&) = delete;
-  ~Guard() {
+  [[gnu::always_inline]] ~Guard() {
     if (has_mutex_) [[unlikely]] {
       group_->mutex.unlock();
     } else {

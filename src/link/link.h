@@ -148,9 +148,10 @@ class Channel {
   Address peer_address;       // as dialled, or the peer's own name if it dialled us
   uint16_t peer_context = 0;  // what the peer gave to set_context; valid from on_opened on
   ChannelLimits limits;
-  bool ends_in_farewell = false;  // set by the listener: closing need not wait long for its last packet
-  bool peer_has_left = false;     // likewise: it takes no more packets, so closing waits for none
-  void* owner = nullptr;          // the listener's own
+  bool wants_nontemporal = false;  // the reserved packet's payload is best written by copy_nontemporal
+  bool ends_in_farewell = false;   // set by the listener: closing need not wait long for its last packet
+  bool peer_has_left = false;      // likewise: it takes no more packets, so closing waits for none
+  void* owner = nullptr;           // the listener's own
 
  protected:
   Channel(LinkKind link_kind, const Address& peer) noexcept : kind(link_kind), peer_address(peer) {}

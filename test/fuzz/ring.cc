@@ -61,7 +61,8 @@ class Script {
   void read() {
     using enum RingReader::Found;
     Bytes bytes;
-    const RingReader::Found found = reader_.next(bytes);
+    const bool is_one_line = input_.ConsumeBool() && reader_.has_entry() && reader_.take_one_line(bytes);
+    const RingReader::Found found = is_one_line ? packet : reader_.next(bytes);
     if (found == packet) {
       const auto in_block = [bytes](const Block& block) { return lies_in(bytes, block.bytes); };
       check(lies_in(bytes, std::as_bytes(std::span(ring_->lines))) || std::ranges::any_of(pool, in_block),

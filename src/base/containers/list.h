@@ -9,7 +9,10 @@ using ListHook =
     boost::intrusive::list_member_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
 
 template <class T, ListHook T::*Hook>
-using List = boost::intrusive::list<T, boost::intrusive::member_hook<T, ListHook, Hook>,
-                                    boost::intrusive::constant_time_size<false>>;
+struct List : boost::intrusive::list<T, boost::intrusive::member_hook<T, ListHook, Hook>,
+                                     boost::intrusive::constant_time_size<false>> {
+  // Every poll asks this several times, and Boost's own makes two tests.
+  [[nodiscard]] bool empty() const noexcept { return this->begin() == this->end(); }
+};
 
 }  // namespace pinion

@@ -31,7 +31,8 @@ bool Outbox::try_send_guarded(Peer& peer, wire::Data header, BufferView from, si
                               bool& faulted) noexcept {
   std::byte* packet = peer.outbox->channel->room_for(sizeof header + bytes);
   if (packet == nullptr) return false;
-  faulted = !FaultGuard::run([&] { copy_in(packet + sizeof header, from, header.offset, bytes); });
+  faulted =
+      !FaultGuard::run([&] { write_payload(peer, packet + sizeof header, from, header.offset, bytes); });
   if (faulted) {
     std::memset(packet + sizeof header, 0, bytes);
     header.sink = 0;

@@ -61,7 +61,7 @@ class Outbox {
                                                          CommitOptions options = {}) noexcept {
     return try_fill(
         peer, header, bytes, options, [&](std::byte * payload) __attribute__((always_inline)) {
-          copy_in(payload, from, offset, bytes);
+          write_payload(peer, payload, from, offset, bytes);
         });
   }
 
@@ -88,6 +88,12 @@ class Outbox {
   }
 
  private:
+  [[gnu::always_inline]] static void write_payload(const Peer& peer, std::byte* payload, BufferView from,
+                                                   size_t offset, size_t bytes) noexcept {
+    if (bytes > max_inject_bytes && peer.outbox->channel->wants_nontemporal) [[unlikely]]
+      return copy_in_nontemporal(payload, from, offset, bytes);
+    copy_in(payload, from, offset, bytes);
+  }
   static bool send_backlog(Peer& peer) noexcept;
 
   Scheduler& scheduler_;

@@ -182,13 +182,13 @@ inline void Receiver::dequeue(Matcher& queue, Receive& receive) noexcept {
   return Posting::waits;
 }
 
-// The message is all here and fits, so the receive need remember nothing of it.
+// The message is all here and fits one piece of host memory, so the receive need remember nothing of it.
 [[gnu::always_inline]] inline void Receiver::deliver_whole(Receive& receive, const Peer& peer,
                                                            const MessageHead& head,
                                                            const std::byte* bytes) noexcept {
-  copy_out(receive.buffers.view(), 0, {bytes, head.length});
-  member_of(peer).completions.received(
-      receive.flags, completion_of(head, receive.context, receive.buffers.start(), peer), peer);
+  std::byte* into = receive.buffers.start();
+  copy_bytes(into, bytes, head.length);
+  member_of(peer).completions.received(receive.flags, completion_of(head, receive.context, into, peer), peer);
   step_as_usual<RequestKind::receive, RequestState::posted, RequestState::done>(receive);
   receive.inbox->pool.release(receive);
 }
@@ -202,7 +202,7 @@ inline bool Receiver::on_eager(Peer& peer, const wire::Envelope& header, wire::B
   Matcher& queue = matcher_for(peer, head.flags);
   Receive* receive = queue.find_receive(&peer, head.tag);
   if (receive != nullptr && (receive->flags & FI_MULTI_RECV) == 0 && head.length <= receive->length &&
-      !receive->buffers.is_on_device()) [[likely]] {
+      receive->buffers.is_one_host_piece()) [[likely]] {
     dequeue(queue, *receive);
     deliver_whole(*receive, peer, head, payload.data());
     flow_.pass(peer, cost);

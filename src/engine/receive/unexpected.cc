@@ -39,8 +39,8 @@ UnexpectedMessage* Receiver::store(Peer& peer, const MessageHead& head, size_t s
 
 [[gnu::flatten]] void Receiver::take_waiting(UnexpectedMessage& message, Receive& receive) noexcept {
   matcher_for(*message.peer, message.flags).remove(message);
-  if (message.form != Form::whole || message.stored_bytes > receive.length || receive.buffers.is_on_device())
-      [[unlikely]]
+  if (message.form != Form::whole || message.stored_bytes > receive.length ||
+      !receive.buffers.is_one_host_piece()) [[unlikely]]
     return take(message, receive);
   deliver_whole(receive, *message.peer, message.head(), message.payload());
   release(message);

@@ -10,6 +10,7 @@
 #include <span>
 
 #include "base/containers/pieces.h"
+#include "base/nontemporal.h"
 #include "memory/gpu/device_memory.h"
 
 namespace pinion {
@@ -30,6 +31,13 @@ struct BufferView : std::span<const iovec> {
 [[gnu::always_inline]] inline void copy_in(std::byte* into, BufferView from, size_t offset,
                                            size_t bytes) noexcept {
   gather(from, offset, into, bytes);
+}
+
+[[gnu::noinline]] inline void copy_in_nontemporal(std::byte* into, std::span<const iovec> from, size_t offset,
+                                                  size_t bytes) noexcept {
+  for_each_piece(from, offset, bytes, [into](const std::byte* piece, size_t done, size_t size) {
+    copy_nontemporal(into + done, piece, size);
+  });
 }
 
 // From Pinion's memory into the application's host memory.
@@ -76,6 +84,7 @@ class Buffers {
 
   [[nodiscard]] BufferView view() const noexcept { return {{pieces_.data(), count_}, kind_}; }
   [[nodiscard]] bool is_on_device() const noexcept { return kind_ != MemoryKind::host; }
+  [[nodiscard]] bool is_one_host_piece() const noexcept { return count_ == 1 && !is_on_device(); }
   [[nodiscard]] std::byte* start() const noexcept {
     return count_ == 0 ? nullptr : static_cast<std::byte*>(pieces_[0].iov_base);
   }

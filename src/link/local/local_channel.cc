@@ -3,8 +3,11 @@
 
 #include <sys/socket.h>
 
+#include "base/nontemporal.h"
 #include "base/os/cancel_state.h"
+#include "base/os/system.h"
 #include "link/local/doorbell.h"
+#include "link/local/fence.h"
 
 namespace pinion::local {
 namespace {
@@ -22,22 +25,23 @@ constexpr size_t most_prepared_blocks = 4;
 // Without cross-memory attach a rendezvous copies too, and only adds a round trip.
 constexpr uint32_t most_segmented_bytes = 128 << 10;
 
-// Between CPUs that share no cache, two copies cost more than a rendezvous from 24 KiB on.
+// Between CPUs that share no cache, two copies can cost more than a rendezvous beyond 32 KiB.
 constexpr ChannelLimits local_limits{.packet_bytes = max_packet_bytes,
                                      .eager_bytes = 8192,
                                      .segment_bytes = 8192,
-                                     .rendezvous_bytes = 24576,
+                                     .rendezvous_bytes = 32768,
                                      .commit_reaches_peer = true,
                                      .shares_gpus = true};
-
-// All but the first line, which the reader loads next anyway.
-void prefetch_rest(std::span<const std::byte> packet) noexcept {
-  for (size_t at = max_one_line_bytes; at < packet.size(); at += line_bytes) __builtin_prefetch(&packet[at]);
-}
 
 // Stores ask for their lines a few at a time, and these all together.
 void prepare_to_write(Block& block, size_t bytes) noexcept {
   for (size_t at = 0; at < bytes; at += line_bytes) prefetch_to_write(&block.bytes[at]);
+}
+
+// Until they have all left this CPU.
+uint64_t time_of_stores(uint64_t began_ns) noexcept {
+  full_fence();
+  return precise_now_ns() - began_ns;
 }
 
 }  // namespace
@@ -117,7 +121,11 @@ std::byte* LocalChannel::reserve_block(size_t bytes) noexcept {
   }
   reserved_place_ = endpoint_.free_blocks.back();
   Block& block = endpoint_.memory->pool[reserved_place_];
-  prepare_to_write(block, bytes);
+  if (bytes >= RouteChoice::min_bytes) {
+    wants_nontemporal = routes_.route() == Route::memory;
+    if (routes_.is_trial()) trial_began_ns_ = precise_now_ns();
+  }
+  prepare_to_write(block, wants_nontemporal ? 1 : bytes);
   return &block.bytes[offset_in_block(bytes)];
 }
 
@@ -139,6 +147,7 @@ void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
   }
   writer_.publish(1, bytes, EntryHeader::in_ring);
   keep_line_at_hand();
+  last_lines_ = 1;
   // Only in a stream: between a request and its reply, prefetching would take lines that the peer needs.
   if (std::exchange(last_packet_, LastPacket::sent) != LastPacket::received)
     writer_.prefetch_line(stream_lead_lines);
@@ -149,8 +158,10 @@ void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
   const uint32_t lines = lines_for(bytes);
   if (reserved_place_ == EntryHeader::in_ring) {
     writer_.publish(lines, bytes, EntryHeader::in_ring);
+    last_lines_ = lines;
   } else {
     commit_block(bytes);
+    last_lines_ = 1;
   }
   keep_line_at_hand();
   last_packet_ = LastPacket::sent;
@@ -163,9 +174,14 @@ void LocalChannel::commit(size_t bytes, CommitOptions options) noexcept {
 
 void LocalChannel::commit_block(size_t bytes) noexcept {
   const uint32_t position = writer_.position();
+  const bool is_cached = !std::exchange(wants_nontemporal, false);
+  if (!is_cached) fence_nontemporal();
+  if (bytes >= RouteChoice::min_bytes)
+    routes_.count(bytes, routes_.is_trial() ? time_of_stores(trial_began_ns_) : 0);
+  // A prepared block would hide a part of its cost from a trial.
+  if (is_cached && !routes_.is_trial()) endpoint_.written_bytes += bytes;
   writer_.publish(1, bytes, reserved_place_);
   endpoint_.free_blocks.pop_back();
-  endpoint_.written_bytes += bytes;
   lent_.push_back({position, std::exchange(reserved_place_, EntryHeader::in_ring)});
   if (!lender_hook.is_linked()) endpoint_.lenders.push_back(*this);
 }
@@ -204,6 +220,7 @@ void LocalChannel::set_polled(bool polled) noexcept {
 
 void LocalChannel::begin_waiting() noexcept {
   last_packet_ = LastPacket::waiting;
+  writer_.prefetch_lines(1, last_lines_);  // not the first, which the peer is polling
   if (endpoint_.written_bytes != 0) endpoint_.prepare_blocks();
 }
 
@@ -212,20 +229,16 @@ void LocalChannel::receive() noexcept {
   const bool awaited = std::exchange(last_packet_, LastPacket::received) == LastPacket::waiting;
   const uint32_t batch = awaited && polling.mode == Polling::Mode::polled ? 1 : max_batch;
   uint32_t entries = 0;
-  for (; entries < batch && open_; ++entries) {
-    std::span<const std::byte> packet;
-    const RingReader::Found found = reader_.next(packet);
-    if (found == RingReader::Found::nothing) break;
-    if (found == RingReader::Found::packet) [[likely]] {
-      prefetch_rest(packet);
-      if (behind_) reader_.prefetch_line(stream_lead_lines);
+  do {
+    if (behind_) reader_.prefetch_line(stream_lead_lines);
+    if (std::span<const std::byte> packet; reader_.take_one_line(packet)) [[likely]] {
       endpoint_.listener->on_packet(*this, packet.data(), packet.size());
-    } else if (found == RingReader::Found::garbage) {
-      fail("it wrote a malformed entry into the shared ring");
+    } else {
+      receive_other();
     }
-  }
-  // Prefetches the line for the next send. Any sooner, and the polling peer would fetch it back first.
-  if (awaited && last_packet_ == LastPacket::received) writer_.prefetch_line(0);
+  } while (++entries < batch && has_packets());
+  // Prefetches the lines for the next send. Any sooner, and the polling peer would fetch them back first.
+  if (awaited && last_packet_ == LastPacket::received) writer_.prefetch_lines(0, last_lines_);
   reader_.release();
   polling.active = true;
   std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -235,6 +248,19 @@ void LocalChannel::receive() noexcept {
   }
   behind_ = entries == max_batch;
   if (entries == max_batch && polling.mode == Polling::Mode::doorbell) become_busy();
+}
+
+[[gnu::noinline]] void LocalChannel::receive_other() noexcept {
+  std::span<const std::byte> packet;
+  const RingReader::Found found = reader_.next(packet);
+  if (found == RingReader::Found::garbage) fail("it wrote a malformed entry into the shared ring");
+  if (found != RingReader::Found::packet) return;
+  // The processor finds the rest of a long one by itself.
+  for (size_t at = max_one_line_bytes; at < std::min(packet.size(), max_ring_packet_bytes); at += line_bytes)
+    __builtin_prefetch(&packet[at]);
+  endpoint_.listener->on_packet(*this, packet.data(), packet.size());
+  // A whole batch may be all the blocks that the writer has, and it should not stand still meanwhile.
+  if (packet.size() > max_ring_packet_bytes) reader_.release();
 }
 
 bool LocalChannel::expose(const void* address, size_t length, bool speculative, const Pin* /*hint*/,

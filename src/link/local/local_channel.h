@@ -7,6 +7,7 @@
 
 #include "base/containers/list.h"
 #include "link/link.h"
+#include "link/local/block_route.h"
 #include "link/local/bulk_copy.h"
 #include "link/local/connector.h"
 #include "link/local/exposure_table.h"
@@ -106,7 +107,9 @@ class LocalChannel final : public Channel {
   void commit_slowly(size_t bytes, CommitOptions options) noexcept;
   void commit_block(size_t bytes) noexcept;
   void begin_waiting() noexcept;
+  // Needs has_packets().
   void receive() noexcept;
+  void receive_other() noexcept;
   bool push() noexcept;
   void notify_peer() noexcept;
   void ring_peer() noexcept;
@@ -119,12 +122,15 @@ class LocalChannel final : public Channel {
   bool closing_ = false;
   bool behind_ = false;  // the last batch was full, so the writer is well ahead
   LastPacket last_packet_ = LastPacket::received;
+  uint16_t last_lines_ = 1;  // of the last entry that we wrote; the next is probably as long
   uint16_t reserved_place_ = EntryHeader::in_ring;  // or the pool block that reserve() gave out
   uint32_t exposures_ = 0;                          // made and not yet withdrawn
   uint32_t unconfirmed_ = 0;                        // packets that on_confirmed has yet to count
   uint32_t refused_at_ = 0;                         // the peer's position at the last refused reserve
   RingReader reader_;
   RingWriter writer_;
+  RouteChoice routes_;
+  uint64_t trial_began_ns_ = 0;
   Connection* connection_ = nullptr;
   const char* failure_ = nullptr;
   // A quarter of the pool at most, so that it takes several stopped peers to slow the others.
