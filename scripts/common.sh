@@ -63,4 +63,11 @@ check() {
   fi
 }
 
+# says PHRASE...: whether the file $log has each of them. A phrase may be wrapped over lines.
+says() {
+  local phrase text
+  text=$(tr -s '[:space:]' ' ' <"${log:?}")
+  for phrase; do [[ $text = *"$phrase"* ]] || ! echo "missing: $phrase" || return; done
+}
+
 skip() { echo "ok - $1 # SKIP $2"; }
