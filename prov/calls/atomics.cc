@@ -9,14 +9,11 @@ namespace {
 struct Elements {
   const fi_ioc* pieces = nullptr;
   size_t count = 0;
-  void* const* descriptors = nullptr;
+  void** descriptors = nullptr;
 };
 
-struct AtomicCall {
-  AtomicForm form;
-  Elements operands;
-  Elements compares;
-  Elements results;
+// What every form of the call has.
+struct Target {
   fi_addr_t peer;
   uint64_t address;
   uint64_t key;
@@ -24,68 +21,62 @@ struct AtomicCall {
   fi_op op;
   void* context;
   uint64_t data = 0;
-  size_t target_count = SIZE_MAX;
+  size_t count = SIZE_MAX;
 };
 
-// Elements, measured in bytes as the engine wants them.
-class ByteVector {
- public:
-  ByteVector(Elements elements, size_t element_bytes) noexcept {
-    if (elements.count > max_iov_count || (elements.pieces == nullptr && elements.count != 0)) return;
-    for (const fi_ioc& piece : std::span(elements.pieces, elements.count)) {
-      if (piece.addr == nullptr && piece.count != 0) return;
-      // Enough to be refused as too long, and too little to overflow.
-      const size_t bytes = std::min(piece.count, max_atomic_bytes + 1) * element_bytes;
-      pieces_[count_++] = {piece.addr, bytes};
-      length += bytes;
-    }
-    if (elements.descriptors != nullptr) {
-      for (void* each : std::span(elements.descriptors, count_))
-        any_descriptor |= std::bit_cast<uint64_t>(each);
-    }
-    valid = true;
+struct AtomicCall {
+  AtomicForm form;
+  Target target;
+  Elements operands;
+  Elements compares;
+  Elements results;
+};
+
+using Pieces = std::array<iovec, max_iov_count>;
+
+// Elements, measured in bytes as the engine wants them. The result points into `room`.
+CallBuffers in_bytes(Elements elements, size_t element_bytes, Pieces& room) noexcept {
+  if (elements.pieces == nullptr) return {nullptr, elements.count, nullptr};
+  for (size_t i = 0; i < std::min(elements.count, room.size()); ++i) {
+    const fi_ioc& piece = elements.pieces[i];
+    // Enough to be refused as too long, and too little to overflow.
+    room[i] = {piece.addr, std::min(piece.count, max_atomic_bytes + 1) * element_bytes};
   }
-  [[nodiscard]] std::span<const iovec> pieces() const noexcept { return {pieces_.data(), count_}; }
-
-  size_t length = 0;
-  uint64_t any_descriptor = 0;
-  bool valid = false;
-
- private:
-  std::array<iovec, max_iov_count> pieces_;
-  size_t count_ = 0;
-};
+  return {room.data(), elements.count, elements.descriptors};
+}
 
 ssize_t post_atomic(Endpoint& ep, const AtomicCall& call, uint64_t flags) {
-  if (!atomic_supported(call.datatype, call.op, call.form)) return -FI_EOPNOTSUPP;
-  const size_t element_bytes = atomic_element_bytes(call.datatype);
-  const bool reads_only = call.op == FI_ATOMIC_READ;
+  const Target& target = call.target;
+  if (!atomic_supported(target.datatype, target.op, call.form)) return -FI_EOPNOTSUPP;
+  const size_t element_bytes = atomic_element_bytes(target.datatype);
+  const bool reads_only = target.op == FI_ATOMIC_READ;
   const bool fetches = call.form != AtomicForm::base;
-  const ByteVector operands(reads_only ? Elements{} : call.operands, element_bytes);
-  const ByteVector compares(call.compares, element_bytes);
-  const ByteVector results(call.results, element_bytes);
+  std::array<Pieces, 3> room;
+  const CallBuffers operands = in_bytes(reads_only ? Elements{} : call.operands, element_bytes, room[0]);
+  const CallBuffers compares = in_bytes(call.compares, element_bytes, room[1]);
+  const CallBuffers results = in_bytes(call.results, element_bytes, room[2]);
   const size_t length = reads_only ? results.length : operands.length;
   if (!operands.valid || !compares.valid || !results.valid) return -FI_EINVAL;
   if (length > ((flags & FI_INJECT) != 0 && !reads_only ? max_inject_bytes : max_atomic_bytes))
     return -FI_EMSGSIZE;
   if ((fetches && results.length != length) ||
       (call.form == AtomicForm::compare && compares.length != length) ||
-      call.target_count < length / element_bytes) {
+      target.count < length / element_bytes) {
     return -FI_EINVAL;
   }
   if (reads_only) flags &= ~FI_INJECT;
-  AtomicOperation operation{operands.pieces(),
-                            compares.pieces(),
-                            results.pieces(),
+  AtomicOperation operation{operands.pieces,
+                            compares.pieces,
+                            results.pieces,
                             length,
-                            ep.destination(call.peer),
+                            ep.destination(target.peer),
                             flags | (fetches ? FI_READ : FI_WRITE),
-                            call.address,
-                            call.key,
-                            call.datatype,
-                            call.op,
-                            call.data,
-                            call.context};
+                            target.address,
+                            target.key,
+                            target.datatype,
+                            target.op,
+                            target.data,
+                            target.context};
   const DeviceMemory& memory = ep.domain().device_memory();
   if (memory.may_hold(operands.any_descriptor | compares.any_descriptor | results.any_descriptor))
       [[unlikely]] {
@@ -102,20 +93,11 @@ ssize_t post_message(Endpoint& ep, AtomicForm form, const fi_msg_atomic* message
                      Elements results, uint64_t flags) {
   if (message == nullptr || message->rma_iov == nullptr || message->rma_iov_count != 1) return -FI_EINVAL;
   if ((flags & unsupported_call_flags) != 0) return -FI_EBADFLAGS;
-  const fi_rma_ioc& target = *message->rma_iov;
-  return post_atomic(ep,
-                     {form,
-                      {message->msg_iov, message->iov_count, message->desc},
-                      compares,
-                      results,
-                      message->addr,
-                      target.addr,
-                      target.key,
-                      message->datatype,
-                      message->op,
-                      message->context,
-                      message->data,
-                      target.count},
+  const fi_rma_ioc& remote = *message->rma_iov;
+  const Target target{message->addr, remote.addr,      remote.key,    message->datatype,
+                      message->op,   message->context, message->data, remote.count};
+  const Elements operands{message->msg_iov, message->iov_count, message->desc};
+  return post_atomic(ep, {form, target, operands, compares, results},
                      ep.transmit_flags(flags & transmit_call_flags));
 }
 
@@ -124,18 +106,9 @@ fi_ioc elements_at(const void* buffer, size_t count) noexcept { return {const_ca
 ssize_t update_pieces(Endpoint& ep, const fi_ioc* operands, void** operand_descriptors, size_t count,
                       fi_addr_t peer, uint64_t address, uint64_t key, fi_datatype datatype, fi_op op,
                       void* context) {
-  return post_atomic(ep,
-                     {AtomicForm::base,
-                      {operands, count, operand_descriptors},
-                      {},
-                      {},
-                      peer,
-                      address,
-                      key,
-                      datatype,
-                      op,
-                      context},
-                     ep.transmit_flags());
+  const AtomicCall call{
+      AtomicForm::base, {peer, address, key, datatype, op, context}, {operands, count, operand_descriptors}};
+  return post_atomic(ep, call, ep.transmit_flags());
 }
 
 ssize_t update(Endpoint& ep, const void* buffer, size_t count, void* descriptor, fi_addr_t peer,
@@ -151,26 +124,19 @@ ssize_t update_message(Endpoint& ep, const fi_msg_atomic* message, uint64_t flag
 ssize_t inject(Endpoint& ep, const void* buffer, size_t count, fi_addr_t peer, uint64_t address, uint64_t key,
                fi_datatype datatype, fi_op op) {
   const fi_ioc operands = elements_at(buffer, count);
-  return post_atomic(ep,
-                     {AtomicForm::base, {&operands, 1}, {}, {}, peer, address, key, datatype, op, nullptr},
-                     (ep.transmit_flags() & completion_levels) | FI_INJECT);
+  const AtomicCall call{AtomicForm::base, {peer, address, key, datatype, op, nullptr}, {&operands, 1}};
+  return post_atomic(ep, call, (ep.transmit_flags() & completion_levels) | FI_INJECT);
 }
 
 ssize_t fetch_pieces(Endpoint& ep, const fi_ioc* operands, void** operand_descriptors, size_t count,
                      fi_ioc* results, void** result_descriptors, size_t result_count, fi_addr_t peer,
                      uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
-  return post_atomic(ep,
-                     {AtomicForm::fetch,
-                      {operands, count, operand_descriptors},
-                      {},
-                      {results, result_count, result_descriptors},
-                      peer,
-                      address,
-                      key,
-                      datatype,
-                      op,
-                      context},
-                     ep.transmit_flags());
+  const AtomicCall call{AtomicForm::fetch,
+                        {peer, address, key, datatype, op, context},
+                        {operands, count, operand_descriptors},
+                        {},
+                        {results, result_count, result_descriptors}};
+  return post_atomic(ep, call, ep.transmit_flags());
 }
 
 ssize_t fetch(Endpoint& ep, const void* buffer, size_t count, void* descriptor, void* result,
@@ -191,18 +157,12 @@ ssize_t compare_pieces(Endpoint& ep, const fi_ioc* operands, void** operand_desc
                        const fi_ioc* compares, void** compare_descriptors, size_t compare_count,
                        fi_ioc* results, void** result_descriptors, size_t result_count, fi_addr_t peer,
                        uint64_t address, uint64_t key, fi_datatype datatype, fi_op op, void* context) {
-  return post_atomic(ep,
-                     {AtomicForm::compare,
-                      {operands, count, operand_descriptors},
-                      {compares, compare_count, compare_descriptors},
-                      {results, result_count, result_descriptors},
-                      peer,
-                      address,
-                      key,
-                      datatype,
-                      op,
-                      context},
-                     ep.transmit_flags());
+  const AtomicCall call{AtomicForm::compare,
+                        {peer, address, key, datatype, op, context},
+                        {operands, count, operand_descriptors},
+                        {compares, compare_count, compare_descriptors},
+                        {results, result_count, result_descriptors}};
+  return post_atomic(ep, call, ep.transmit_flags());
 }
 
 ssize_t compare(Endpoint& ep, const void* buffer, size_t count, void* descriptor, const void* compared,
