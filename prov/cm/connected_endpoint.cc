@@ -2,21 +2,18 @@
 
 #include "base/os/system.h"
 #include "prov/objects/error_data.h"
+#include "prov/objects/ops_tables.h"
 
 namespace pinion {
 
 ConnectedEndpoint::ConnectedEndpoint(Domain& domain, const fi_info& info, void* context)
     : Endpoint(domain, info, context, FI_EP_MSG), request_(ConnectionRequest::find(info.handle)) {
-  static fi_ops_cm cm_ops{.size = sizeof(fi_ops_cm),
-                          .setname = Shim<&ConnectedEndpoint::rename>::call,
-                          .getname = Shim<&ConnectedEndpoint::get_name>::call,
-                          .getpeer = Shim<&ConnectedEndpoint::get_peer>::call,
-                          .connect = Shim<&ConnectedEndpoint::connect>::call,
-                          .listen = unsupported,
-                          .accept = Shim<&ConnectedEndpoint::accept>::call,
-                          .reject = unsupported,
-                          .shutdown = Shim<&ConnectedEndpoint::shutdown>::call,
-                          .join = unsupported};
+  static fi_ops_cm cm_ops = cm_table({.setname = Shim<&ConnectedEndpoint::rename>::call,
+                                      .getname = Shim<&ConnectedEndpoint::get_name>::call,
+                                      .getpeer = Shim<&ConnectedEndpoint::get_peer>::call,
+                                      .connect = Shim<&ConnectedEndpoint::connect>::call,
+                                      .accept = Shim<&ConnectedEndpoint::accept>::call,
+                                      .shutdown = Shim<&ConnectedEndpoint::shutdown>::call});
   cm = &cm_ops;
   if (!request_) {
     PassiveEndpoint* passive = PassiveEndpoint::find(info.handle);

@@ -5,6 +5,7 @@
 
 #include "prov/nic.h"
 #include "prov/objects/endpoint.h"
+#include "prov/objects/ops_tables.h"
 
 namespace pinion {
 namespace {
@@ -181,24 +182,11 @@ bool ConnectionRequest::reject(const std::string& data) {
 
 PassiveEndpoint::PassiveEndpoint(Fabric& fabric, const fi_info& info, void* context)
     : FidObject(context), fabric_(fabric), format_(info.addr_format) {
-  static fi_ops_ep endpoint_ops{.size = sizeof(fi_ops_ep),
-                                .cancel = unsupported,
-                                .getopt = get_option,
-                                .setopt = set_option,
-                                .tx_ctx = unsupported,
-                                .rx_ctx = unsupported,
-                                .rx_size_left = unsupported,
-                                .tx_size_left = unsupported};
-  static fi_ops_cm cm_ops{.size = sizeof(fi_ops_cm),
-                          .setname = Shim<&PassiveEndpoint::set_name>::call,
-                          .getname = Shim<&PassiveEndpoint::get_name>::call,
-                          .getpeer = unsupported,
-                          .connect = unsupported,
-                          .listen = Shim<&PassiveEndpoint::listen>::call,
-                          .accept = unsupported,
-                          .reject = Shim<&PassiveEndpoint::reject>::call,
-                          .shutdown = unsupported,
-                          .join = unsupported};
+  static fi_ops_ep endpoint_ops = endpoint_table({.getopt = get_option, .setopt = set_option});
+  static fi_ops_cm cm_ops = cm_table({.setname = Shim<&PassiveEndpoint::set_name>::call,
+                                      .getname = Shim<&PassiveEndpoint::get_name>::call,
+                                      .listen = Shim<&PassiveEndpoint::listen>::call,
+                                      .reject = Shim<&PassiveEndpoint::reject>::call});
   require(info.ep_attr != nullptr && info.ep_attr->type == FI_EP_MSG, FI_EINVAL,
           "a passive endpoint is of type FI_EP_MSG");
   ops = &endpoint_ops;

@@ -46,6 +46,14 @@ int open_poll_set(Domain& domain, fi_poll_attr* attributes, fid_poll** opened) {
   return open_object<PollSet>(domain, attributes, opened, nullptr);
 }
 
+// Unlike other objects, these may come without attributes.
+template <class Context, class Attributes>
+int open_shared(Domain& domain, Attributes* attributes, typename Context::Fid** opened, void* context) {
+  require(opened != nullptr, FI_EINVAL, "an object needs a place");
+  *opened = new Context(domain, attributes, context);
+  return 0;
+}
+
 fi_ops_domain domain_ops{.size = sizeof(fi_ops_domain),
                          .av_open = Shim<&open_object<Av, Domain, fi_av_attr>>::call,
                          .cq_open = Shim<&open_object<Cq, Domain, fi_cq_attr>>::call,
@@ -53,8 +61,8 @@ fi_ops_domain domain_ops{.size = sizeof(fi_ops_domain),
                          .scalable_ep = Shim<&open_object<ScalableEndpoint, Domain, fi_info>>::call,
                          .cntr_open = Shim<&open_object<Cntr, Domain, fi_cntr_attr>>::call,
                          .poll_open = Shim<&open_poll_set>::call,
-                         .stx_ctx = Shim<&open_shared_transmit_context>::call,
-                         .srx_ctx = Shim<&open_shared_receive_context>::call,
+                         .stx_ctx = Shim<&open_shared<SharedTransmitContext, fi_tx_attr>>::call,
+                         .srx_ctx = Shim<&open_shared<SharedReceiveContext, fi_rx_attr>>::call,
                          .query_atomic = Shim<&query_atomic>::call,
                          .query_collective = unsupported,
                          .endpoint2 = unsupported};

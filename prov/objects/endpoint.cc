@@ -6,6 +6,7 @@
 
 #include "base/os/system.h"
 #include "observe/trace.h"
+#include "prov/objects/ops_tables.h"
 #include "prov/objects/shared_context.h"
 #include "prov/traffic_class.h"
 
@@ -75,14 +76,9 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
       counts_rma_((info.caps & FI_RMA_EVENT) != 0),
       source_errors_((info.caps & FI_SOURCE_ERR) != 0),
       domain_(domain) {
-  static fi_ops_ep endpoint_ops{.size = sizeof(fi_ops_ep),
-                                .cancel = Shim<&Endpoint::cancel>::call,
-                                .getopt = Shim<&Endpoint::get_option>::call,
-                                .setopt = Shim<&Endpoint::set_option>::call,
-                                .tx_ctx = unsupported,
-                                .rx_ctx = unsupported,
-                                .rx_size_left = unsupported,
-                                .tx_size_left = unsupported};
+  static fi_ops_ep endpoint_ops = endpoint_table({.cancel = Shim<&Endpoint::cancel>::call,
+                                                  .getopt = Shim<&Endpoint::get_option>::call,
+                                                  .setopt = Shim<&Endpoint::set_option>::call});
   require((info.caps & ~all_caps) == 0, FI_EINVAL, "the endpoint asks for capabilities that are not offered");
   domain.device_memory().serve(info);
   if (info.ep_attr != nullptr) {
@@ -123,16 +119,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
 Endpoint::~Endpoint() = default;
 
 fi_ops_cm Endpoint::name_only_cm_ops(decltype(fi_ops_cm::setname) setname) noexcept {
-  return {.size = sizeof(fi_ops_cm),
-          .setname = setname,
-          .getname = Shim<&Endpoint::get_name>::call,
-          .getpeer = unsupported,
-          .connect = unsupported,
-          .listen = unsupported,
-          .accept = unsupported,
-          .reject = unsupported,
-          .shutdown = unsupported,
-          .join = unsupported};
+  return cm_table({.setname = setname, .getname = Shim<&Endpoint::get_name>::call});
 }
 
 void Endpoint::open_links(const Address& wanted) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "prov/objects/ops_tables.h"
+
 namespace pinion {
 namespace {
 
@@ -19,14 +21,7 @@ fi_info receiving_info(const Domain& domain, const fi_rx_attr* attributes) {
 
 SharedTransmitContext::SharedTransmitContext(Domain& domain, const fi_tx_attr* attributes, void* context)
     : FidObject(context), domain_(&domain) {
-  static fi_ops_ep context_ops{.size = sizeof(fi_ops_ep),
-                               .cancel = unsupported,
-                               .getopt = unsupported,
-                               .setopt = unsupported,
-                               .tx_ctx = unsupported,
-                               .rx_ctx = unsupported,
-                               .rx_size_left = unsupported,
-                               .tx_size_left = unsupported};
+  static fi_ops_ep context_ops = endpoint_table({});
   ops = &context_ops;
   if (attributes == nullptr) return;
   require((attributes->caps & ~all_caps) == 0 && attributes->inject_size <= max_inject_bytes &&
@@ -47,16 +42,7 @@ SharedReceiveContext* SharedReceiveContext::from(struct fid* handle) noexcept {
 
 SharedReceiveContext::SharedReceiveContext(Domain& domain, const fi_rx_attr* attributes, void* context)
     : Endpoint(domain, receiving_info(domain, attributes), context, FI_EP_RDM) {
-  static fi_ops_cm no_cm_ops{.size = sizeof(fi_ops_cm),
-                             .setname = unsupported,
-                             .getname = unsupported,
-                             .getpeer = unsupported,
-                             .connect = unsupported,
-                             .listen = unsupported,
-                             .accept = unsupported,
-                             .reject = unsupported,
-                             .shutdown = unsupported,
-                             .join = unsupported};
+  static fi_ops_cm no_cm_ops = cm_table({});
   fid.fclass = FI_CLASS_SRX_CTX;
   cm = &no_cm_ops;
   receive_for_others();
@@ -121,18 +107,6 @@ ssize_t SharedReceiveContext::receive_otherwise(const ReceiveOperation& operatio
     for (const auto& [sharer, count] : engines_) sharer->settle();
   }
   return result;
-}
-
-int open_shared_transmit_context(Domain& domain, fi_tx_attr* attributes, fid_stx** opened, void* context) {
-  require(opened != nullptr, FI_EINVAL, "an object needs a place");
-  *opened = new SharedTransmitContext(domain, attributes, context);
-  return 0;
-}
-
-int open_shared_receive_context(Domain& domain, fi_rx_attr* attributes, fid_ep** opened, void* context) {
-  require(opened != nullptr, FI_EINVAL, "an object needs a place");
-  *opened = new SharedReceiveContext(domain, attributes, context);
-  return 0;
 }
 
 }  // namespace pinion

@@ -56,7 +56,4 @@ class SharedReceiveContext final : public Endpoint {
   std::map<Engine*, size_t> engines_;  // with the number of sharers that each serves
 };
 
-int open_shared_transmit_context(Domain& domain, fi_tx_attr* attributes, fid_stx** opened, void* context);
-int open_shared_receive_context(Domain& domain, fi_rx_attr* attributes, fid_ep** opened, void* context);
-
 }  // namespace pinion
