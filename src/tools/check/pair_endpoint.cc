@@ -4,10 +4,12 @@
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <array>
+#include <boost/algorithm/hex.hpp>
 
 #include "base/os/system.h"
 #include "tools/files.h"
@@ -19,17 +21,6 @@ namespace {
 constexpr uint64_t tag = 1;
 // With these, a region's key is the adapter's own.
 constexpr int mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-
-std::string to_hex(std::span<const uint8_t> bytes) {
-  std::string text;
-  for (const uint8_t byte : bytes) text += fmt::format("{:02x}", byte);
-  return text;
-}
-
-void from_hex(std::string_view text, std::span<uint8_t> bytes) {
-  for (size_t index = 0; index < std::min(bytes.size(), text.size() / 2); ++index)
-    bytes[index] = static_cast<uint8_t>(first_number(text.substr(2 * index, 2), 16).value_or(0));
-}
 
 }  // namespace
 
@@ -54,10 +45,10 @@ PairEndpoint::PairEndpoint(const Order& order, Connection& partner)
   must_succeed(fi_ep_bind(ep_.get(), &cq_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
   must_succeed(fi_enable(ep_.get()), "fi_enable");
 
-  std::array<uint8_t, sizeof(sockaddr_storage)> name{};
+  std::string name(sizeof(sockaddr_storage), '\0');
   size_t length = name.size();
   must_succeed(fi_getname(&ep_->fid, name.data(), &length), "fi_getname");
-  from_hex(exchange(to_hex(name)), name);
+  boost::algorithm::unhex(exchange(boost::algorithm::hex(name))).copy(name.data(), name.size());
   if (fi_av_insert(av_.get(), name.data(), 1, &peer_, 0, nullptr) != 1)
     throw Failure(Fault::transfer, "the other side's address is of another family");
 }
@@ -67,6 +58,12 @@ std::string PairEndpoint::monitor() const {
   return trial_.ops->cache_stats(trial_.domain.get(), &stats, sizeof stats) == 0 ? stats.monitor : "";
 }
 
+uint64_t PairEndpoint::messages_on(fi_pinion_link link) const {
+  fi_pinion_link_stats stats{};
+  must_succeed(trial_.ops->link_stats(ep_.get(), link, &stats, sizeof stats), "link_stats");
+  return stats.messages;
+}
+
 // The coordinator ends a test whose other side never answers.
 std::string PairEndpoint::exchange(const std::string& text) {
   partner_.send({"say", text});
@@ -74,7 +71,7 @@ std::string PairEndpoint::exchange(const std::string& text) {
     if (const std::optional<Message> answer = partner_.receive_by(now_ns() + 1)) return answer->back();
     progress();
   }
-  throw Failure(Fault::stopped, "");
+  throw Failure(Fault::stopped, partner_gone);
 }
 
 RegionPair PairEndpoint::share(size_t bytes) {
@@ -149,6 +146,7 @@ void PairEndpoint::compare_swap(uint64_t* words, const RegionPair& regions) {
 std::string PairEndpoint::poll_queue() {
   std::array<fi_cq_entry, 16> entries;
   const ssize_t count = fi_cq_read(cq_.get(), entries.data(), entries.size());
+  if (count == -FI_EAGAIN && yields_) sched_yield();
   if (count == -FI_EAGAIN) return {};
   last_progress_ns_ = now_ns();
   if (count != -FI_EAVAIL) {

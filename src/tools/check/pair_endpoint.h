@@ -1,4 +1,4 @@
-// One side's endpoint in a test, used as an application would use it.
+// One side's endpoint in a test of `check` or `doctor`, used as an application would use it.
 #pragma once
 
 #include <rdma/fi_rma.h>
@@ -18,6 +18,8 @@ struct Failure : std::runtime_error {
   Failure(Fault kind, const std::string& detail) : std::runtime_error(detail), fault(kind) {}
   Fault fault;
 };
+
+inline constexpr const char* partner_gone = "the other end gave up";
 
 // Zeroed pages. They are never freed, since a failed test may leave operations on them; its process ends
 // soon.
@@ -39,6 +41,9 @@ class PairEndpoint {
 
   [[nodiscard]] bool is_first() const { return first_; }
   [[nodiscard]] std::string monitor() const;
+  [[nodiscard]] uint64_t messages_on(fi_pinion_link link) const;
+  // For two sides on one core. It would spoil a measurement.
+  void yield_while_waiting() { yields_ = true; }
 
   // Returns what the other side passed to the same call, and serves the endpoint until then.
   std::string exchange(const std::string& text);
@@ -69,6 +74,7 @@ class PairEndpoint {
 
   Connection& partner_;
   bool first_;
+  bool yields_ = false;
   uint64_t timeout_ns_;
   TrialDomain trial_;
   FabricObject<fid_av> av_;
