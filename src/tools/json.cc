@@ -8,7 +8,6 @@
 #include "tools/doctor_report.h"
 #include "tools/job/waits.h"
 #include "tools/stat_gauges.h"
-#include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 #include "tools/trace_report.h"
@@ -25,6 +24,8 @@ std::string dump(const Json& json) { return json.dump(-1, ' ', true, Json::error
 
 // Null stands for "unlimited", which as a number would not survive most JSON readers.
 Json level_json(uint64_t value) { return value == UINT64_MAX ? Json() : Json(value); }
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 double seconds(uint64_t ns) { return static_cast<double>(ns) / 1e9; }
 
@@ -55,7 +56,7 @@ Json findings_json(const Findings& findings) {
     return {{"severity", name_of(finding.severity)},
             {"topic", finding.topic},
             {"text", finding.text},
-            {"cure", finding.cure.empty() ? Json() : Json(finding.cure)}};
+            {"cure", text_or_null(finding.cure)}};
   });
 }
 
@@ -133,7 +134,7 @@ Json process_json(const Snapshot& snapshot) {
           {"pid", snapshot.pid},
           {"command", snapshot.command},
           {"user", snapshot.user},
-          {"job", snapshot.job.empty() ? Json() : Json(snapshot.job)},
+          {"job", text_or_null(snapshot.job)},
           {"rank", optional_json(snapshot.rank)},
           {"waits", array_json(snapshot.waits, [&](const Wait& wait) { return wait_json(snapshot, wait); })},
           {"cycle", snapshot.cycle ? Json(snapshot.cycle->pids) : Json()},
@@ -212,72 +213,70 @@ Json test_json(const check::Run& run, const check::Test& test, bool slow) {
           {"curve", array_json(test.sides[0].outcome.curve, point_json)}};
 }
 
+std::string report_line(const Json& fields) {
+  Json json{{"schema", schema_version}};
+  json.update(fields);
+  return dump(json) + "\n";
+}
+
 }  // namespace
 
 std::string check_json(const check::Run& run, const check::Verdict& verdict) {
   const auto culprit_json = [](const check::Culprit& culprit) -> Json {
-    return {{"host", culprit.host},
-            {"device", culprit.device.empty() ? Json() : Json(culprit.device)},
-            {"topic", culprit.topic}};
+    return {{"host", culprit.host}, {"device", text_or_null(culprit.device)}, {"topic", culprit.topic}};
   };
   const auto convert = [&](const check::Test& test) {
     return test_json(run, test, verdict.slow.contains(static_cast<size_t>(&test - run.tests.data())));
   };
-  return dump({{"schema", schema_version},
-               {"version", PACKAGE_VERSION},
-               {"passed", verdict.passed()},
-               {"seconds", seconds(run.elapsed_ns)},
-               {"expected_processes", run.expected},
-               {"pairs", run.pairs},
-               {"possible_pairs", run.possible_pairs()},
-               {"culprits", array_json(verdict.culprits, culprit_json)},
-               {"findings", findings_json(verdict.findings)},
-               {"processes", array_json(run.members, member_json)},
-               {"tests", array_json(run.tests, convert)}}) +
-         "\n";
+  return report_line({{"version", PACKAGE_VERSION},
+                      {"passed", verdict.passed()},
+                      {"seconds", seconds(run.elapsed_ns)},
+                      {"expected_processes", run.expected},
+                      {"pairs", run.pairs},
+                      {"possible_pairs", run.possible_pairs()},
+                      {"culprits", array_json(verdict.culprits, culprit_json)},
+                      {"findings", findings_json(verdict.findings)},
+                      {"processes", array_json(run.members, member_json)},
+                      {"tests", array_json(run.tests, convert)}});
 }
 
 std::string doctor_json(const DoctorReport& report) {
-  return dump({{"schema", schema_version},
-               {"version", PACKAGE_VERSION},
-               {"host", report.host},
-               {"launcher", report.launcher.empty() ? Json() : Json(report.launcher)},
-               {"healthy", report.count(Severity::problem) == 0},
-               {"scope", report.ports.empty() ? "one_node" : "verbs"},
-               {"ports", report.ports},
-               {"memlock",
-                {{"soft_bytes", level_json(report.memlock.soft_bytes)},
-                 {"hard_bytes", level_json(report.memlock.hard_bytes)},
-                 {"exempt", report.memlock.exempt}}},
-               {"findings", findings_json(report.findings)}}) +
-         "\n";
+  return report_line({{"version", PACKAGE_VERSION},
+                      {"host", report.host},
+                      {"launcher", text_or_null(report.launcher)},
+                      {"healthy", report.count(Severity::problem) == 0},
+                      {"scope", report.ports.empty() ? "one_node" : "verbs"},
+                      {"ports", report.ports},
+                      {"memlock",
+                       {{"soft_bytes", level_json(report.memlock.soft_bytes)},
+                        {"hard_bytes", level_json(report.memlock.hard_bytes)},
+                        {"exempt", report.memlock.exempt}}},
+                      {"findings", findings_json(report.findings)}});
 }
 
 std::string stat_json(std::span<const Snapshot> snapshots) {
-  return dump({{"schema", schema_version}, {"processes", array_json(snapshots, process_json)}}) + "\n";
+  return report_line({{"processes", array_json(snapshots, process_json)}});
 }
 
 std::string trace_json(const TraceFile& trace, const TraceReport& report) {
-  return dump({{"schema", schema_version},
-               {"file", trace.path},
-               {"format", trace.header.version},
-               {"host", trace.host},
-               {"pid", trace.header.pid},
-               {"start_unix_seconds", seconds(trace.header.start_unix_ns)},
-               {"seconds", seconds(report.duration_ns)},
-               {"finished", trace.header.finished != 0},
-               {"records",
-                {{"read", trace.records.size()},
-                 {"overwritten", trace.overwritten},
-                 {"half_written", trace.half_written},
-                 {"cut_off", trace.cut_off}}},
-               {"events", map_json(report.events)},
-               {"cache", lookups_json(report.lookups)},
-               {"buffers", array_json(report.buffers, buffer_json)},
-               {"pin_failures", map_json(report.pin_failures, &PinFailures::count)},
-               {"requests", map_json(report.requests, requests_json)},
-               {"findings", findings_json(report.findings)}}) +
-         "\n";
+  return report_line({{"file", trace.path},
+                      {"format", trace.header.version},
+                      {"host", trace.host},
+                      {"pid", trace.header.pid},
+                      {"start_unix_seconds", seconds(trace.header.start_unix_ns)},
+                      {"seconds", seconds(report.duration_ns)},
+                      {"finished", trace.header.finished != 0},
+                      {"records",
+                       {{"read", trace.records.size()},
+                        {"overwritten", trace.overwritten},
+                        {"half_written", trace.half_written},
+                        {"cut_off", trace.cut_off}}},
+                      {"events", map_json(report.events)},
+                      {"cache", lookups_json(report.lookups)},
+                      {"buffers", array_json(report.buffers, buffer_json)},
+                      {"pin_failures", map_json(report.pin_failures, &PinFailures::count)},
+                      {"requests", map_json(report.requests, requests_json)},
+                      {"findings", findings_json(report.findings)}});
 }
 
 std::string json_string(const std::string& text) { return dump(text); }

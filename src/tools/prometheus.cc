@@ -6,7 +6,6 @@
 
 #include "tools/json.h"
 #include "tools/stat_gauges.h"
-#include "tools/stat_gpu.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 #include "tools/text.h"
@@ -16,12 +15,7 @@ namespace {
 
 // The format allows control characters, but the output may go to a terminal, and other users chose the names.
 std::string label(const char* name, const std::string& value) {
-  std::string text = fmt::format("{}=\"", name);
-  for (const char c : valid_utf8(printable(value))) {
-    if (c == '\\' || c == '"') text += '\\';
-    text += c;
-  }
-  return text + '"';
+  return fmt::format("{}={}", name, double_quoted(valid_utf8(printable(value))));
 }
 
 std::string with(const std::string& labels, const char* name, const std::string& value) {
@@ -40,11 +34,12 @@ class Exposition {
   void counter(const std::string& name, const char* help, const std::string& labels, const Stat& value) {
     add(name + "_total", "counter", help, labels, std::to_string(value.get()));
   }
-  template <class T, size_t Count>
-  void gauges(const std::string& prefix, const std::array<StatField<T>, Count>& fields,
-              const std::string& labels, const T& stats) {
+  void gauges(const std::string& prefix, const auto& fields, const std::string& labels, const auto& stats) {
     for (const auto& field : fields)
       gauge(prefix + field.name, field.help, labels, (stats.*field.member).get());
+  }
+  void counters(const std::string& prefix, const auto& fields, const std::string& labels, const auto& stats) {
+    for (const auto& field : fields) counter(prefix + field.name, field.help, labels, stats.*field.member);
   }
 
   [[nodiscard]] std::string text() const {
@@ -80,8 +75,7 @@ void add_rails(Exposition& out, const std::string& labels, const EndpointStats& 
         with(with(labels, "rail", std::to_string(&rail - endpoint.rail)), "port", rail_name(rail));
     out.gauge("rail_state", "1 for the state that the rail is in", with(of_rail, "state", rail_state(rail)),
               1);
-    for (const auto& field : rail_counters)
-      out.counter(std::string("rail_") + field.name, field.help, of_rail, rail.*field.member);
+    out.counters("rail_", rail_counters, of_rail, rail);
   }
 }
 
@@ -115,8 +109,7 @@ void add_gpu(Exposition& out, const std::string& labels, const GpuStats& stats) 
   for (const auto& [name, cache] : gpu_caches) {
     const std::string of_cache = with(labels, "cache", name);
     out.gauges("gpu_cache_", gpu_cache_gauges, of_cache, stats.*cache);
-    for (const auto& field : gpu_cache_fields)
-      out.counter(std::string("gpu_cache_") + field.name, field.help, of_cache, stats.*cache.*field.member);
+    out.counters("gpu_cache_", gpu_cache_fields, of_cache, stats.*cache);
   }
 }
 
@@ -136,9 +129,7 @@ void add_process(Exposition& out, const Snapshot& snapshot) {
 
   const CacheStats& cache = snapshot.cache();
   out.gauge("cache_regions", "Regions registered now", labels, cache.regions.get());
-  for (const auto& field : cache_fields) {
-    out.counter(std::string("cache_") + field.name, field.help, labels, cache.*field.member);
-  }
+  out.counters("cache_", cache_fields, labels, cache);
   for (size_t reason = 0; reason < miss_reason_count; ++reason) {
     out.counter("cache_misses", "Lookups that had to register",
                 with(labels, "reason", name_of(static_cast<MissReason>(reason))), cache.misses[reason]);
@@ -146,11 +137,8 @@ void add_process(Exposition& out, const Snapshot& snapshot) {
 
   out.counter("received_messages", "Messages received", labels, snapshot.totals().received_messages);
   for (size_t link = 0; link < link_kind_count; ++link) {
-    for (const auto& field : traffic_fields) {
-      out.counter(std::string("link_") + field.name, field.help,
-                  with(labels, "link", name_of(static_cast<LinkKind>(link))),
-                  snapshot.totals().traffic[link].*field.member);
-    }
+    out.counters("link_", traffic_fields, with(labels, "link", name_of(static_cast<LinkKind>(link))),
+                 snapshot.totals().traffic[link]);
   }
   for (const EndpointStats* endpoint : snapshot.endpoints()) {
     // Accepted connections can share an address, and Prometheus refuses duplicate series.

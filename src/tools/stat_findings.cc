@@ -43,10 +43,9 @@ void diagnose_pinning(const Snapshot& snapshot, Findings& findings) {
   findings.push_back(
       {severity_of(failure), "pinning",
        fmt::format("Pinning {} was refused: {}.{} Pinned now: {}; peak: {}; memlock limit: {}.",
-                   bytes_text(pins.last_wanted_bytes.get()), advice.cause,
-                   recovered ? " Pinion made room, at a cost in speed." : "",
-                   bytes_text(pins.pinned_bytes.get()), bytes_text(pins.peak_bytes.get()),
-                   bytes_text(pins.memlock_bytes.get())),
+                   bytes_text(pins.last_wanted_bytes), advice.cause,
+                   recovered ? " Pinion made room, at a cost in speed." : "", bytes_text(pins.pinned_bytes),
+                   bytes_text(pins.peak_bytes), bytes_text(pins.memlock_bytes)),
        advice.cure});
 }
 
@@ -78,13 +77,12 @@ void diagnose_unexpected(const EndpointStats& endpoint, Findings& findings) {
   const auto top =
       std::ranges::max_element(peers, {}, [](const PeerStats& peer) { return peer.unexpected_bytes.get(); });
   if (top != peers.end() && top->unexpected_bytes.get() > 0) {
-    text += fmt::format(" The most, {}, is from {}.", bytes_text(top->unexpected_bytes.get()),
-                        top->address.text());
+    text += fmt::format(" The most, {}, is from {}.", bytes_text(top->unexpected_bytes), top->address.text());
   }
   if (starving) text += " Senders are being held back.";
   if (endpoint.loaned_bytes.get() > 0) {
-    text += fmt::format(" {} is lent past the budget to avoid a deadlock.",
-                        bytes_text(endpoint.loaned_bytes.get()));
+    text +=
+        fmt::format(" {} is lent past the budget to avoid a deadlock.", bytes_text(endpoint.loaned_bytes));
   }
   std::string cure = "Post receives sooner, or slow the sender. FI_PINION_UNEXPECTED_MAX sets the budget";
   cure += endpoint.strict.get() != 0
@@ -104,7 +102,7 @@ void diagnose_requests(const EndpointStats& endpoint, Findings& findings) {
            "is still awaited. They hold {}.",
            endpoint.address.text(), counted(live, "request"),
            name_of(static_cast<RequestKind>(commonest - endpoint.live_requests)),
-           bytes_text(endpoint.request_pool.in_use_bytes.get())),
+           bytes_text(endpoint.request_pool.in_use_bytes)),
        "If the number keeps rising, the application starts operations faster than they finish."});
 }
 

@@ -1,4 +1,4 @@
-// The levels that rise and fall, by the names that JSON and Prometheus give them.
+// The levels that rise and fall, and the GPU counters, by the names that JSON and Prometheus give them.
 #pragma once
 
 #include <array>
@@ -34,6 +34,29 @@ inline constexpr auto peer_gauges = std::to_array<StatField<PeerStats>>({
     {"granted_bytes", &PeerStats::granted_bytes, "Credit granted to the peer"},
     {"live_requests", &PeerStats::live_requests, "Unfinished requests that name the peer"},
     {"starved", &PeerStats::starved, "1 while the peer waits for credit"},
+});
+
+inline constexpr auto gpu_paths = std::to_array<StatField<GpuStats>>({
+    {"ipc", &GpuStats::ipc_bytes, "by IPC"},
+    {"direct", &GpuStats::direct_bytes, "by the adapter"},
+    {"staged", &GpuStats::staged_bytes, "staged"},
+});
+
+inline constexpr auto gpu_caches = std::to_array<std::pair<const char*, GpuCacheStats GpuStats::*>>({
+    {"ipc", &GpuStats::ipc_cache},
+    {"registration", &GpuStats::registration_cache},
+});
+
+inline constexpr auto gpu_cache_fields = std::to_array<StatField<GpuCacheStats>>({
+    {"hits", &GpuCacheStats::hits, "Lookups served by a GPU cache"},
+    {"misses", &GpuCacheStats::misses, "Lookups that a GPU cache could not serve"},
+    {"invalidations", &GpuCacheStats::invalidations, "Entries dropped because their GPU memory was freed"},
+    {"evictions", &GpuCacheStats::evictions, "Entries of a GPU cache dropped for room, or for lying idle"},
+});
+
+inline constexpr auto gpu_cache_gauges = std::to_array<StatField<GpuCacheStats>>({
+    {"entries", &GpuCacheStats::entries, "Entries of a GPU cache now"},
+    {"bytes", &GpuCacheStats::bytes, "GPU memory that a cache holds now"},
 });
 
 }  // namespace pinion

@@ -7,7 +7,7 @@
 
 #include "observe/stats_fields.h"
 #include "tools/job/waits.h"
-#include "tools/stat_gpu.h"
+#include "tools/stat_gauges.h"
 #include "tools/stat_rails.h"
 #include "tools/stat_report.h"
 
@@ -37,15 +37,35 @@ std::string cache_text(const Snapshot& snapshot, const Style& style) {
   const std::string heading = style.bold("Registration cache");
   if (snapshot.segment->caches.high_water.get() == 0) return heading + ": none, as only verbs pins memory\n";
   return fmt::format("{} (monitor: {})\n", heading, monitor_name(pins)) +
-         line("hits", count_text(cache.hits.get())) + line("misses", breakdown<MissReason>(cache.misses)) +
+         line("hits", count_text(cache.hits)) + line("misses", breakdown<MissReason>(cache.misses)) +
          line("regions", fmt::format("{} now; {} registered, {} evicted, {} unmapped, {} failed",
-                                     count_text(cache.regions.get()), count_text(cache.registrations.get()),
-                                     count_text(cache.evictions.get()), count_text(cache.invalidations.get()),
-                                     count_text(cache.failures.get()))) +
-         line("pinned", fmt::format("{}, budget {} (peak {}, queues {}, memlock {})",
-                                    bytes_text(pins.pinned_bytes.get()), bytes_text(pins.budget_bytes.get()),
-                                    bytes_text(pins.peak_bytes.get()), bytes_text(pins.queue_bytes.get()),
-                                    bytes_text(pins.memlock_bytes.get())));
+                                     count_text(cache.regions), count_text(cache.registrations),
+                                     count_text(cache.evictions), count_text(cache.invalidations),
+                                     count_text(cache.failures))) +
+         line("pinned",
+              fmt::format("{}, budget {} (peak {}, queues {}, memlock {})", bytes_text(pins.pinned_bytes),
+                          bytes_text(pins.budget_bytes), bytes_text(pins.peak_bytes),
+                          bytes_text(pins.queue_bytes), bytes_text(pins.memlock_bytes)));
+}
+
+// Empty for a process that has moved no device memory.
+std::string gpu_text(const GpuStats& stats, const Style& style) {
+  bool used = false;
+  std::vector<std::string> paths;
+  for (const auto& path : gpu_paths) {
+    used |= (stats.*path.member).get() != 0;
+    paths.push_back(bytes_text(stats.*path.member) + " " + path.help);
+  }
+  std::vector<Row> rows{{"CACHE", "HITS", "MISSES", "FREED", "EVICTED", "ENTRIES", "HOLDS"}};
+  for (const auto& [name, member] : gpu_caches) {
+    const GpuCacheStats& cache = stats.*member;
+    used |= cache.misses.get() != 0;
+    Row& row = rows.emplace_back(Row{name});
+    for (const auto& field : gpu_cache_fields) row.push_back(count_text(cache.*field.member));
+    row.insert(row.end(), {count_text(cache.entries), bytes_text(cache.bytes)});
+  }
+  if (!used) return "";
+  return "\n" + style.bold("GPU memory") + ": " + joined(paths) + "\n" + table_text("lrrrrrr", rows, style);
 }
 
 std::string links_text(const EndpointStats& endpoint, const Style& style) {
@@ -55,11 +75,10 @@ std::string links_text(const EndpointStats& endpoint, const Style& style) {
     bool used = false;
     for (const auto& field : traffic_fields) used |= (traffic.*field.member).get() > 0;
     if (!used) continue;
-    rows.push_back({name_of(static_cast<LinkKind>(link)), count_text(traffic.messages.get()),
+    rows.push_back({name_of(static_cast<LinkKind>(link)), count_text(traffic.messages),
                     bytes_text(traffic.message_bytes.get() + traffic.rma_bytes.get()),
-                    count_text(traffic.reads.get()), count_text(traffic.writes.get()),
-                    count_text(traffic.atomics.get()), bytes_text(traffic.zero_copy_bytes.get()),
-                    bytes_text(traffic.copied_bytes.get())});
+                    count_text(traffic.reads), count_text(traffic.writes), count_text(traffic.atomics),
+                    bytes_text(traffic.zero_copy_bytes), bytes_text(traffic.copied_bytes)});
   }
   return rows.size() > 1 ? "\n" + table_text("lrrrrrrr", rows, style) : "";
 }
@@ -67,15 +86,14 @@ std::string links_text(const EndpointStats& endpoint, const Style& style) {
 std::string rails_text(const EndpointStats& endpoint, const Style& style) {
   std::vector<Row> rows{{"RAIL", "STATE", "BYTES", "BREAKS", "RESUMED"}};
   for (const RailStats& rail : listed_rails(endpoint)) {
-    rows.push_back({printable(rail_name(rail)), rail_state(rail), bytes_text(rail.bytes.get()),
-                    count_text(rail.breaks.get()), count_text(rail.resumptions.get())});
+    rows.push_back({printable(rail_name(rail)), rail_state(rail), bytes_text(rail.bytes),
+                    count_text(rail.breaks), count_text(rail.resumptions)});
   }
   return rows.size() > 1 ? "\n" + table_text("llrrr", rows, style) : "";
 }
 
 Row pool_row(const char* name, const PoolStats& pool) {
-  return {name, bytes_text(pool.in_use_bytes.get()), bytes_text(pooled_bytes(pool)),
-          bytes_text(pool.peak_bytes.get())};
+  return {name, bytes_text(pool.in_use_bytes), bytes_text(pooled_bytes(pool)), bytes_text(pool.peak_bytes)};
 }
 
 std::string peers_text(const Snapshot& snapshot, const EndpointStats& endpoint, const Style& style) {
@@ -89,8 +107,8 @@ std::string peers_text(const Snapshot& snapshot, const EndpointStats& endpoint, 
                                   duration_text(snapshot.ns_since(peer.waiting_since_ns))));
     }
     if (peer.starved.get() != 0) waits.emplace_back("(it waits for our credit)");
-    rows.push_back({peer.address.text(), bytes_text(peer.unexpected_bytes.get()),
-                    bytes_text(peer.unexpected_peak_bytes.get()), count_text(peer.live_requests.get()),
+    rows.push_back({peer.address.text(), bytes_text(peer.unexpected_bytes),
+                    bytes_text(peer.unexpected_peak_bytes), count_text(peer.live_requests),
                     waits.empty() ? "-" : joined(waits, " ")});
   }
   // While the list has room, what it leaves out can only be receives that name no peer.
@@ -104,19 +122,17 @@ std::string peers_text(const Snapshot& snapshot, const EndpointStats& endpoint, 
 
 std::string endpoint_text(const Snapshot& snapshot, const EndpointStats& endpoint, const Style& style) {
   return style.bold("Endpoint " + endpoint.address.text()) + "\n" +
-         line("peers", fmt::format("{} known, {} connected, {} failed", count_text(endpoint.peers.get()),
-                                   count_text(endpoint.connected_peers.get()),
-                                   count_text(endpoint.failed_peers.get()))) +
+         line("peers", fmt::format("{} known, {} connected, {} failed", count_text(endpoint.peers),
+                                   count_text(endpoint.connected_peers), count_text(endpoint.failed_peers))) +
          line("received", counted(endpoint.received_messages.get(), "message")) +
-         line("unexpected", fmt::format("{} in {}, budget {} (peak {}, lent {})",
-                                        bytes_text(endpoint.unexpected_bytes.get()),
-                                        counted(endpoint.unexpected_messages.get(), "message"),
-                                        bytes_text(endpoint.unexpected_budget_bytes.get()),
-                                        bytes_text(endpoint.unexpected_peak_bytes.get()),
-                                        bytes_text(endpoint.loaned_bytes.get()))) +
+         line("unexpected",
+              fmt::format("{} in {}, budget {} (peak {}, lent {})", bytes_text(endpoint.unexpected_bytes),
+                          counted(endpoint.unexpected_messages.get(), "message"),
+                          bytes_text(endpoint.unexpected_budget_bytes),
+                          bytes_text(endpoint.unexpected_peak_bytes), bytes_text(endpoint.loaned_bytes))) +
          line("requests",
               fmt::format("{}, {} leaked", breakdown<RequestKind>(endpoint.live_requests, " live"),
-                          count_text(endpoint.orphaned_requests.get()))) +
+                          count_text(endpoint.orphaned_requests))) +
          links_text(endpoint, style) + rails_text(endpoint, style) + "\n" +
          table_text("lrrr",
                     {{"POOL", "IN USE", "POOLED", "PEAK"},
@@ -153,8 +169,8 @@ Row list_row(const Snapshot& snapshot) {
   return {snapshot.rank ? std::to_string(*snapshot.rank) : "-",
           std::to_string(snapshot.pid),
           snapshot.command,
-          bytes_text(snapshot.pins().pinned_bytes.get()),
-          count_text(snapshot.cache().hits.get()),
+          bytes_text(snapshot.pins().pinned_bytes),
+          count_text(snapshot.cache().hits),
           count_text(total_misses(snapshot.cache())),
           bytes_text(unexpected),
           count_text(requests),

@@ -94,6 +94,15 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
+std::string double_quoted(std::string_view text, std::string_view special) {
+  std::string result = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\' || special.find(c) != std::string_view::npos) result += '\\';
+    result += c;
+  }
+  return result + '"';
+}
+
 Style Style::of_stdout() {
   if (isatty(STDOUT_FILENO) == 0) return {.columns = first_number(variable("COLUMNS")).value_or(SIZE_MAX)};
   winsize window{};

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/stat.h"
 #include "tools/finding.h"
 
 namespace pinion {
@@ -15,11 +16,15 @@ std::string counted(uint64_t count, std::string_view noun);  // "1 request", "4,
 std::string times_text(uint64_t count);                      // "once", "4,000 times"
 std::string bytes_text(uint64_t bytes);                      // "1.5 MiB"; all ones is "unlimited"
 std::string duration_text(uint64_t ns);                      // "2.5 s"
+inline std::string count_text(const Stat& count) { return count_text(count.get()); }
+inline std::string bytes_text(const Stat& bytes) { return bytes_text(bytes.get()); }
 std::string joined(const std::vector<std::string>& parts, std::string_view separator = ", ");
 // Names and paths must not forge a line or drive the terminal.
 std::string printable(std::string_view text);
 // As one word of a command that the user may paste.
 std::string shell_word(std::string_view text);
+// With a backslash before each quote, each backslash and each of `special`.
+std::string double_quoted(std::string_view text, std::string_view special = "");
 
 struct Style {
   bool colour = false;

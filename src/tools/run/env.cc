@@ -1,6 +1,8 @@
 // `pinion env`: the environment of `pinion run`, for a shell or a module file.
 #include <fmt/core.h>
 
+#include <boost/algorithm/string/replace.hpp>
+
 #include "tools/commands.h"
 #include "tools/run/job_environment.h"
 #include "tools/text.h"
@@ -8,17 +10,7 @@
 namespace pinion {
 namespace {
 
-std::string escaped(std::string_view text, std::string_view special) {
-  std::string result;
-  for (const char c : text) {
-    if (special.find(c) != std::string_view::npos) result += '\\';
-    result += c;
-  }
-  return result;
-}
-
-std::string tcl_word(std::string_view text) { return '"' + escaped(text, "\\\"$[]") + '"'; }
-std::string lua_word(std::string_view text) { return '"' + escaped(text, "\\\"") + '"'; }
+std::string tcl_word(std::string_view text) { return double_quoted(text, "$[]"); }
 
 // A shell reads its lines at once, and a module file is loaded later into some other environment.
 std::string statement(const JobVariable& each, EnvFormat format) {
@@ -27,15 +19,16 @@ std::string statement(const JobVariable& each, EnvFormat format) {
     case EnvFormat::sh:
       return fmt::format("export {}={};", each.name, shell_word(each.merged()));
     case EnvFormat::csh:
-      return fmt::format("setenv {} {};", each.name, escaped(shell_word(each.merged()), "!"));
+      return fmt::format("setenv {} {};", each.name,
+                         boost::replace_all_copy(shell_word(each.merged()), "!", "\\!"));
     case EnvFormat::tcl:
       return list
                  ? fmt::format("append-path -d \"{}\" {} {}", each.separator, each.name, tcl_word(each.value))
                  : fmt::format("setenv {} {}", each.name, tcl_word(each.value));
     case EnvFormat::lua:
-      return list ? fmt::format(R"(append_path("{}", {}, "{}"))", each.name, lua_word(each.value),
+      return list ? fmt::format(R"(append_path("{}", {}, "{}"))", each.name, double_quoted(each.value),
                                 each.separator)
-                  : fmt::format(R"(setenv("{}", {}))", each.name, lua_word(each.value));
+                  : fmt::format(R"(setenv("{}", {}))", each.name, double_quoted(each.value));
   }
   return {};
 }
