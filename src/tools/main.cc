@@ -44,20 +44,18 @@ void add_mpi(CLI::App& command, auto& result) {
                   "The MPI to set variables for; Intel MPI counts as mpich");
 }
 
-CLI::App* add_run(CLI::App& app, RunOptions& options) {
+void add_run(CLI::App& app, RunOptions& options) {
   CLI::App* command = app.add_subcommand("run", "Run a launch line so that its MPI uses Pinion");
   add_mpi(*command, options.mpi);
   command->footer("The launch line follows, as in: pinion run -- mpirun -n 4 ./program");
-  return command;
 }
 
-CLI::App* add_env(CLI::App& app, EnvOptions& options) {
+void add_env(CLI::App& app, EnvOptions& options) {
   CLI::App* command = app.add_subcommand("env", "Print the environment that `run` sets");
   add_mpi(*command, options.mpi);
   add_choice<EnvFormat>(*command, "--format", {"sh", "csh", "tcl", "lua"}, options.format,
                         "For a shell (default sh), or a module file");
   command->footer("In a shell: eval \"$(pinion env)\"");
-  return command;
 }
 
 // Moves the launch line of `run` out of `words`, so that none of it is read as our own options.
@@ -86,7 +84,7 @@ CLI::Option* add_number(CLI::App& command, const char* name, const char* type, a
   return command.add_option_function<std::string>(name, read, help)->type_name(type);
 }
 
-CLI::App* add_check(CLI::App& app, CheckOptions& options) {
+void add_check(CLI::App& app, CheckOptions& options) {
   CLI::App* command = app.add_subcommand("check", "Test data, safety and speed between the nodes of a job");
   command->add_flag("--json", options.json, json_help);
   command->add_option("--report", options.report_path, "Also write an HTML page to this file")
@@ -110,20 +108,18 @@ CLI::App* add_check(CLI::App& app, CheckOptions& options) {
       ->type_name("HOST:PORT")
       ->excludes(serve, listen, "--json", "--report");
   command->footer("Start it as a job, as in: pinion run -- mpirun -n 4 --map-by node pinion check");
-  return command;
 }
 
-CLI::App* add_doctor(CLI::App& app, DoctorOptions& options) {
+void add_doctor(CLI::App& app, DoctorOptions& options) {
   CLI::App* command = app.add_subcommand("doctor", "Check this node before a job, and say how to cure it");
   CLI::Option* json = command->add_flag("--json", options.json, json_help);
   command->add_flag("--brief", options.brief, "Print one line for each host")->excludes(json);
   command->add_flag("--exit-zero", options.exit_zero,
                     "Exit with 0 despite problems, so that mpirun lets every host finish");
   command->footer("Run it under mpirun or srun to see the limits that a job really gets.");
-  return command;
 }
 
-CLI::App* add_stat(CLI::App& app, StatOptions& options) {
+void add_stat(CLI::App& app, StatOptions& options) {
   CLI::App* command =
       app.add_subcommand("stat", "List the jobs on this node, or show one process from outside");
   command->add_option_function<std::string>(
@@ -138,7 +134,6 @@ CLI::App* add_stat(CLI::App& app, StatOptions& options) {
   command->add_flag("--prometheus", options.prometheus, "Print Prometheus's text exposition format")
       ->excludes(json)
       ->excludes(watch);
-  return command;
 }
 
 void add_trace(CLI::App& app, TraceOptions& options) {
@@ -160,11 +155,11 @@ ExitCode run(int argc, char** argv) {
   DoctorOptions doctor;
   StatOptions stat;
   TraceOptions trace;
-  const CLI::App* run_command = add_run(app, job);
-  const CLI::App* env_command = add_env(app, env);
-  const CLI::App* check_command = add_check(app, check);
-  const CLI::App* doctor_command = add_doctor(app, doctor);
-  const CLI::App* stat_command = add_stat(app, stat);
+  add_run(app, job);
+  add_env(app, env);
+  add_check(app, check);
+  add_doctor(app, doctor);
+  add_stat(app, stat);
   add_trace(app, trace);
   // Which options exclude which is clutter in the help; an error says so where it matters.
   for (CLI::App* command : app.get_subcommands({})) {
@@ -180,7 +175,7 @@ ExitCode run(int argc, char** argv) {
     app.parse(static_cast<int>(words.size()), argv);
     if (app.get_subcommands().empty())
       throw CLI::ValidationError("name a command: run, env, check, doctor, stat or trace");
-    if (run_command->parsed() && job.command.empty())
+    if (app.got_subcommand("run") && job.command.empty())
       throw CLI::ValidationError("give a launch line, as in `pinion run -- mpirun -n 4 ./program`");
   } catch (const CLI::Success&) {
     const bool version = app.get_version_ptr()->count() > 0;
@@ -190,13 +185,13 @@ ExitCode run(int argc, char** argv) {
     print_error(std::string(error.what()) + " (see pinion --help)");
     return ExitCode::usage;
   }
-  if (run_command->parsed()) return run_job(job);
-  if (env_command->parsed()) return run_env(env);
-  if (check_command->parsed() || doctor_command->parsed()) {
-    use_libraries_of_mpi(words);
-    return check_command->parsed() ? run_check(check) : run_doctor(doctor);
-  }
-  return stat_command->parsed() ? run_stat(stat) : run_trace(trace);
+  const std::string& command = app.get_subcommands().front()->get_name();
+  if (command == "run") return run_job(job);
+  if (command == "env") return run_env(env);
+  if (command == "stat") return run_stat(stat);
+  if (command == "trace") return run_trace(trace);
+  use_libraries_of_mpi(words);
+  return command == "check" ? run_check(check) : run_doctor(doctor);
 }
 
 }  // namespace
