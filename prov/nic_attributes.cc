@@ -121,7 +121,7 @@ fid_nic* describe_nic(const Port& port, bool with_pci_address, const std::string
                         .pci = with_pci_address ? pci_address_in(device) : std::nullopt,
                         .address = read_text(interface + "/address"),
                         .network_type = port.infiniband ? "InfiniBand" : "Ethernet",
-                        .mtu = first_number(read_text(interface + "/mtu")).value_or(0),
+                        .mtu = read_number(interface + "/mtu"),
                         .speed = port.bits_per_second});
 }
 

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <charconv>
 #include <cstring>
 #include <utility>
 
 #include "base/os/cancel_state.h"
+#include "base/os/files.h"
 
 namespace pinion {
 namespace {
@@ -55,16 +55,13 @@ std::string_view take_word(std::string_view& text) noexcept {
 }
 
 uint64_t leading_number(std::string_view text, int base) noexcept {
-  skip_spaces(text);
-  uint64_t value = 0;
-  std::from_chars(text.data(), text.data() + text.size(), value, base);
-  return value;
+  return first_number(take_word(text), base).value_or(0);
 }
 
-std::optional<uint64_t> read_proc_number(const char* path, std::string_view label, int base) noexcept {
+std::optional<uint64_t> read_proc_number(const char* path, std::string_view label) noexcept {
   ProcFile file(path);
   while (const std::optional<std::string_view> line = file.next_line())
-    if (line->starts_with(label)) return leading_number(line->substr(label.size()), base);
+    if (line->starts_with(label)) return leading_number(line->substr(label.size()));
   return std::nullopt;
 }
 

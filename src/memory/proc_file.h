@@ -33,7 +33,6 @@ std::string_view take_word(std::string_view& text) noexcept;
 // The number that `text` starts with, or 0.
 uint64_t leading_number(std::string_view text, int base = 10) noexcept;
 // The number after `label` on the first line that starts with it.
-std::optional<uint64_t> read_proc_number(const char* path, std::string_view label = "",
-                                         int base = 10) noexcept;
+std::optional<uint64_t> read_proc_number(const char* path, std::string_view label = "") noexcept;
 
 }  // namespace pinion

@@ -89,7 +89,7 @@ void find_ipoib_interfaces(const std::string& root, const std::string& directory
                            const std::vector<Interface>& interfaces, Port& port) {
   const std::string own = device_directory(root, port.device) + "/device/net/";
   for (const std::string& name : list_directory(own)) {
-    const uint64_t from_zero = first_number(read_text(own + name + "/dev_port")).value_or(0);
+    const uint64_t from_zero = read_number(own + name + "/dev_port");
     if (from_zero + 1 == port.number && port.interface.empty()) port.interface = name;
   }
   const std::string gid = digits_in(read_text(directory + "/gids/0"));

@@ -107,8 +107,7 @@ void report_network(const NetworkChoice& choice, DoctorReport& report) {
 // The kernel takes the greater of an interface's value and that of all.
 uint64_t ipv4_setting(const Node& node, const std::string& interface, const char* name) {
   const auto read = [&](const std::string& scope) {
-    return first_number(read_text(fmt::format("{}/proc/sys/net/ipv4/conf/{}/{}", node.root, scope, name)))
-        .value_or(0);
+    return read_number(fmt::format("{}/proc/sys/net/ipv4/conf/{}/{}", node.root, scope, name));
   };
   return std::max(read("all"), read(interface));
 }

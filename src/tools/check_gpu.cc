@@ -2,7 +2,6 @@
 #include <fmt/core.h>
 
 #include <array>
-#include <charconv>
 
 #include "base/error.h"
 #include "base/os/cuda_api.h"
@@ -96,11 +95,10 @@ void check_gpus(const Settings& settings, DoctorReport& report) {
         Severity::warning, topic, fmt::format("NVIDIA's driver does not work: {}.", counted.reason()),
         "Jobs without GPU buffers are not affected. For the others, cure what `nvidia-smi` reports.");
   }
-  int count = 0;
-  if (std::from_chars(counted.text.data(), counted.text.data() + counted.text.size(), count).ec !=
-      std::errc())
+  const std::optional<uint64_t> count = first_number(counted.text);
+  if (!count)
     return report.add(Severity::note, topic, fmt::format("There are no GPU buffers here: {}.", counted.text));
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
+  for (int ordinal = 0; ordinal < static_cast<int>(*count); ++ordinal) {
     const ProbeResult result =
         Probe([ordinal] {
           count_gpus();

@@ -37,8 +37,8 @@ std::string read_word_of(pid_t other) {
 void check_translation_table(const Node& node, DoctorReport& report) {
   const std::string parameters = node.root + "/sys/module/mlx4_core/parameters/";
   if (!exists(parameters)) return;
-  const uint64_t log_segments = first_number(read_text(parameters + "log_num_mtt")).value_or(0);
-  const uint64_t log_per_segment = first_number(read_text(parameters + "log_mtts_per_seg")).value_or(0);
+  const uint64_t log_segments = read_number(parameters + "log_num_mtt");
+  const uint64_t log_per_segment = read_number(parameters + "log_mtts_per_seg");
   if (log_segments == 0) {
     report.add(Severity::ok, "mlx4", "The driver sizes the translation table from RAM by itself.");
     return;
@@ -102,8 +102,7 @@ void check_cross_memory(const Node& node, DoctorReport& report) {
                "Cross-memory attach works, so large messages within the node are not staged.");
     return;
   }
-  const uint64_t scope =
-      first_number(read_text(node.root + "/proc/sys/kernel/yama/ptrace_scope")).value_or(0);
+  const uint64_t scope = read_number(node.root + "/proc/sys/kernel/yama/ptrace_scope");
   report.add(
       Severity::warning, "cma",
       fmt::format("Cross-memory attach is refused ({}), so large messages within the node take an extra "

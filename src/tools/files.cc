@@ -1,15 +1,12 @@
 #include "tools/files.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
 
 #include "base/error.h"
-#include "base/os/file_descriptor.h"
 #include "base/os/system.h"
 
 namespace pinion {
@@ -17,16 +14,6 @@ namespace pinion {
 std::string variable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the command has one thread
   return value != nullptr ? value : "";
-}
-
-std::string read_long_text(const std::string& path) {
-  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  std::array<char, 16384> buffer{};
-  std::string text;
-  for (ssize_t length = 0;
-       text.size() < (4U << 20) && (length = read(file.get(), buffer.data(), buffer.size())) > 0;)
-    text.append(buffer.data(), static_cast<size_t>(length));
-  return text;
 }
 
 std::string field_of(std::string_view text, std::string_view name) {

@@ -16,7 +16,7 @@ namespace pinion {
 std::string variable(const char* name);
 
 // The first 4 MiB, for files such as a process's maps.
-std::string read_long_text(const std::string& path);
+inline std::string read_long_text(const std::string& path) { return read_text(path, size_t{4} << 20); }
 // The value in a file of "Name:  value" lines.
 std::string field_of(std::string_view text, std::string_view name);
 

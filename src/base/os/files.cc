@@ -13,15 +13,18 @@
 
 namespace pinion {
 
-std::string read_text(const std::string& path) {
+std::string read_text(const std::string& path, size_t max_bytes) {
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  return read_text(file.get());
+  return read_text(file.get(), max_bytes);
 }
 
-std::string read_text(int fd) {
+std::string read_text(int fd, size_t max_bytes) {
   std::array<char, 16384> buffer{};
-  const ssize_t length = read_at(fd, buffer.data(), buffer.size(), 0);
-  std::string text(buffer.data(), length > 0 ? static_cast<size_t>(length) : 0);
+  std::string text;
+  for (ssize_t length = buffer.size(); length == std::ssize(buffer) && text.size() < max_bytes;) {
+    length = read_at(fd, buffer.data(), buffer.size(), text.size());
+    if (length > 0) text.append(buffer.data(), static_cast<size_t>(length));
+  }
   if (text.ends_with('\n')) text.pop_back();
   return text;
 }

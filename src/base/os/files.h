@@ -1,4 +1,4 @@
-// Small reads of /proc and /sys. Whatever is missing reads as empty.
+// Small reads of /proc and /sys. Whatever is missing reads as empty, or as 0.
 #pragma once
 
 #include <sys/types.h>
@@ -11,10 +11,11 @@
 
 namespace pinion {
 
-// Without the final newline.
-std::string read_text(const std::string& path);
-std::string read_text(int fd);
+// The start of a file, without the final newline.
+std::string read_text(const std::string& path, size_t max_bytes = 16384);
+std::string read_text(int fd, size_t max_bytes = 16384);
 std::optional<uint64_t> first_number(std::string_view text, int base = 10);
+inline uint64_t read_number(const std::string& path) { return first_number(read_text(path)).value_or(0); }
 std::vector<std::string> split(std::string_view text, char separator);
 
 // Sorted, without the dot entries.
