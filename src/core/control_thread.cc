@@ -11,7 +11,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "base/error.h"
+#include "base/os/cannot.h"
 #include "base/os/file_descriptor.h"
 #include "base/os/fork.h"
 #include "base/os/system.h"
@@ -41,17 +41,13 @@ constinit std::mutex mutex;  // guards everything here; trivially destructible
 constinit Loop* current_loop = nullptr;
 constinit uint64_t last_id = 0;
 
-[[noreturn]] void throw_errno(int code, const char* step) {
-  throw Error(code, std::string("cannot ") + step + " for connection events: " + error_text(code));
-}
-
 bool try_add_to_epoll(int epoll_fd, int fd, uint64_t id) noexcept {
   epoll_event event{.events = EPOLLIN, .data = {.u64 = id}};
   return epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0;
 }
 
 void add_to_epoll(const Loop& loop, int fd, uint64_t id) {
-  if (!try_add_to_epoll(loop.epoll.get(), fd, id)) throw_errno(errno, "watch a descriptor");
+  if (!try_add_to_epoll(loop.epoll.get(), fd, id)) cannot("watch a descriptor for connection events");
 }
 
 void run_handler(Loop& loop, uint64_t id) {
@@ -100,9 +96,9 @@ void forget_loop_in_child() {
 std::unique_ptr<Loop> make_loop() {
   auto loop = std::make_unique<Loop>();
   loop->epoll.reset(epoll_create1(EPOLL_CLOEXEC));
-  if (!loop->epoll) throw_errno(errno, "create an epoll set");
+  if (!loop->epoll) cannot("create an epoll set for connection events");
   loop->stop.reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!loop->stop) throw_errno(errno, "create an eventfd");
+  if (!loop->stop) cannot("create an eventfd for connection events");
   add_to_epoll(*loop, loop->stop.get(), stop_id);
   return loop;
 }

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/error.h"
+#include "base/os/cannot.h"
 #include "base/os/system.h"
 #include "observe/log.h"
 
@@ -22,8 +22,7 @@ sockaddr* as_sockaddr(sockaddr_storage& storage) noexcept { return reinterpret_c
 
 CmChannelHandle open_channel() {
   if (CmChannelHandle channel{rdma_create_event_channel()}) return channel;
-  const int error = last_errno();
-  throw Error(error, fmt::format("cannot open rdma_cm on {}: {}", host_name(), error_text(error)));
+  cannot("open rdma_cm on " + host_name(), last_errno());
 }
 
 int move_to(ibv_qp_state state, rdma_cm_id& id, ibv_qp& qp, const PathSettings& path) noexcept {
@@ -111,7 +110,7 @@ CmIdHandle CmChannel::listen(Address& name) {
   int error = create_id(nullptr, id);
   if (error == 0) error = errno_of(rdma_bind_addr(id.get(), as_sockaddr(storage)));
   if (error == 0) error = errno_of(rdma_listen(id.get(), listen_backlog));
-  if (error != 0) throw Error(error, fmt::format("cannot listen on {}: {}", name.text(), error_text(error)));
+  if (error != 0) cannot("listen on " + name.text(), error);
   if (const auto bound = Address::from_sockaddr(rdma_get_local_addr(id.get()), sizeof storage)) {
     name.port = bound->port;
   }

@@ -5,22 +5,15 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
-#include <cerrno>
 #include <mutex>
 
-#include "base/error.h"
+#include "base/os/cannot.h"
 #include "base/os/fork.h"
-#include "base/os/system.h"
 
 namespace pinion {
 namespace {
 
 constinit std::mutex kept_mutex;
-
-bool add_to(int epoll_fd, int fd) noexcept {
-  epoll_event event{.events = EPOLLIN};
-  return epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event) == 0;
-}
 
 }  // namespace
 
@@ -64,9 +57,9 @@ WaitSet::WaitSet(int other_fd) : epoll_(epoll_create1(EPOLL_CLOEXEC)) {
 }
 
 void WaitSet::add(int other_fd) const {
-  if (epoll_ && add_to(fd(), other_fd)) return;
-  const int error = errno;
-  throw Error(error, std::string("cannot make a descriptor to wait on: ") + error_text(error));
+  epoll_event event{.events = EPOLLIN};
+  if (!epoll_ || epoll_ctl(fd(), EPOLL_CTL_ADD, other_fd, &event) != 0)
+    cannot("make a descriptor to wait on");
 }
 
 void WaitSet::remove(int other_fd) const noexcept { epoll_ctl(fd(), EPOLL_CTL_DEL, other_fd, nullptr); }

@@ -7,8 +7,8 @@
 #include <new>
 #include <optional>
 
-#include "base/error.h"
 #include "base/os/cancel_state.h"
+#include "base/os/cannot.h"
 #include "base/os/system.h"
 #include "device/fork_safety.h"
 #include "device/ports.h"
@@ -94,10 +94,7 @@ Device::Device(const std::string& name, uint8_t port, RelaxedOrdering relaxed)
       commands_kept_(context_->cmd_fd),
       events_kept_(context_->async_fd),
       pd_(ibv_alloc_pd(context_.get())) {
-  if (!pd_) {
-    const int error = last_errno();
-    throw Error(error, fmt::format("cannot make a protection domain on {}: {}", name_, error_text(error)));
-  }
+  if (!pd_) cannot("make a protection domain on " + name_, last_errno());
   allow_for_driver();
   read_limits();
   set_nonblocking(context_->async_fd);
@@ -123,7 +120,7 @@ void Device::read_limits() {
   ibv_port_attr port{};
   int error = errno_of(ibv_query_device(context_.get(), &device));
   if (error == 0) error = errno_of(ibv_query_port(context_.get(), port_, &port));
-  if (error != 0) throw Error(error, fmt::format("cannot query {}:{}: {}", name_, port_, error_text(error)));
+  if (error != 0) cannot(fmt::format("query {}:{}", name_, port_), error);
   const bool is_software = std::ranges::count(software_vendor_ids, device.vendor_id) != 0;
   limits_ = {
       .cq_entries = at_least(1, device.max_cqe),

@@ -6,9 +6,6 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "base/error.h"
-#include "base/os/system.h"
-
 namespace pinion {
 
 std::string variable(const char* name) {
@@ -30,11 +27,6 @@ bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 std::string directory_of(const std::string& path) {
   const std::string parent = std::filesystem::path(path).parent_path();
   return parent.empty() ? "." : parent;
-}
-
-void cannot(const std::string& action) {
-  const int code = errno;
-  throw Error(code, "cannot " + action + ": " + error_text(code));
 }
 
 bool write_all(int fd, std::string_view text) {

@@ -1,14 +1,10 @@
 // What the command needs of files and the environment, beyond base/os/files.h.
 #pragma once
 
-#include <sys/types.h>
-
-#include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "base/os/cannot.h"
 #include "base/os/files.h"
 
 namespace pinion {
@@ -22,9 +18,6 @@ std::string field_of(std::string_view text, std::string_view name);
 
 bool exists(const std::string& path);
 std::string directory_of(const std::string& path);
-
-// Throws an Error that says "cannot ACTION: " and the text of errno.
-[[noreturn]] void cannot(const std::string& action);
 
 [[nodiscard]] bool write_all(int fd, std::string_view text);
 
