@@ -12,6 +12,10 @@ namespace {
 
 constexpr size_t max_remembered_ranges = 16384;
 
+auto interval_of(Range range) noexcept {
+  return boost::icl::interval<uintptr_t>::right_open(range.start, range.end);
+}
+
 }  // namespace
 
 bool Monitor::watch(Range pages) noexcept {
@@ -20,7 +24,7 @@ bool Monitor::watch(Range pages) noexcept {
   events_.drain([this](UnmapEvent event) {
     if (!event.mapping_stays) forget(event.range.whole_pages());
   });
-  if (is_watched(pages)) return true;
+  if (boost::icl::contains(watched_, interval_of(pages))) return true;
   for (Range& refused : refused_) {
     if (!refused.overlaps(pages)) continue;
     if (is_file_mapping(refused)) return false;
@@ -44,36 +48,17 @@ bool Monitor::watch_mappings(Range pages) {
     }
     const Range watched = watch_mapping(*mapping, pages);
     if (watched.size() == 0) return false;
-    remember(watched);
+    if (watched_.iterative_size() >= max_remembered_ranges) watched_.clear();
+    watched_.add(interval_of(watched));
     next = mapping->range.end;
   }
   return true;
 }
 
-bool Monitor::is_watched(Range pages) const noexcept {
-  const auto known = watched_.lower_bound(pages.end);
-  return known != watched_.end() && known->second <= pages.start;
-}
-
-void Monitor::remember(Range range) {
-  if (watched_.size() >= max_remembered_ranges) watched_.clear();
-  auto known = watched_.lower_bound(range.start);
-  for (; known != watched_.end() && known->second <= range.end; known = watched_.erase(known))
-    range = range.joined({known->second, known->first});
-  watched_.emplace_hint(known, range.end, range.start);
-}
-
-void Monitor::forget(Range range) noexcept {
-  auto known = watched_.upper_bound(range.start);
-  if (known == watched_.end() || known->second >= range.end) return;
-  const uintptr_t first_start = known->second;
-  while (known != watched_.end() && known->first <= range.end) known = watched_.erase(known);
-  if (known != watched_.end()) known->second = std::max(known->second, range.end);
-  try {
-    if (first_start < range.start) watched_.emplace_hint(known, range.start, first_start);
-  } catch (const std::bad_alloc&) {
-    return;  // forgetting too much only costs another look
-  }
+void Monitor::forget(Range range) noexcept try {
+  watched_.subtract(interval_of(range));
+} catch (const std::bad_alloc&) {
+  watched_.clear();  // forgetting too much only costs another look
 }
 
 void Monitor::stop(const char* why) noexcept {

@@ -4,7 +4,7 @@
 
 #include <array>
 #include <atomic>
-#include <map>
+#include <boost/icl/interval_set.hpp>
 #include <memory>
 #include <mutex>
 
@@ -45,8 +45,6 @@ class Monitor {
   virtual Range watch_mapping(const Mapping& mapping, Range /*pages*/) noexcept { return mapping.range; }
 
   bool watch_mappings(Range pages);
-  [[nodiscard]] bool is_watched(Range pages) const noexcept;
-  void remember(Range range);
   void forget(Range range) noexcept;
 
   MonitorChoice kind_;
@@ -55,7 +53,7 @@ class Monitor {
   // What is known about mappings, since asking the kernel can take a pass over all of them.
   std::mutex mutex_;
   UnmapReader events_;
-  std::map<uintptr_t, uintptr_t> watched_;  // end to start, with neighbours joined
+  boost::icl::interval_set<uintptr_t> watched_;
   // File mappings that were refused lately. Their unmaps are not reported, so each is checked before use.
   std::array<Range, 16> refused_{};
   size_t refusals_ = 0;
