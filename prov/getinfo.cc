@@ -1,6 +1,7 @@
 #include "prov/getinfo.h"
 
 #include <cstring>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -207,18 +208,13 @@ InfoPtr get_info(uint32_t version, const char* node, const char* service, uint64
   auto candidates = choose_nics(name, choose_route(node, service, flags, hints.info), settings);
   name_fabrics(candidates, hints.fabric.name);
   InfoPtr first;
-  fi_info* last = nullptr;
-  for (const InfoPtr& offer : offers) {
-    for (const Candidate& candidate : candidates) {
+  for (const InfoPtr& offer : std::views::reverse(offers)) {
+    for (const Candidate& candidate : std::views::reverse(candidates)) {
       InfoPtr info = copy_info(offer.get());
       fill_in(candidate, AddressFormat(hints.info.addr_format), *info);
       instances.report_in(candidate.nic, *info);
-      if (last == nullptr) {
-        first = std::move(info);
-        last = first.get();
-      } else {
-        last = last->next = info.release();
-      }
+      info->next = first.release();
+      first = std::move(info);
     }
   }
   return first;

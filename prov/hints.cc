@@ -59,10 +59,7 @@ void within_bits(const char* field, uint64_t wanted, uint64_t offered, fi_type t
 }
 
 size_t at_most(const char* field, size_t wanted, size_t limit) {
-  if (wanted > limit) {
-    unmet(std::string(field) + " is " + std::to_string(wanted) + ", and the limit is " +
-          std::to_string(limit));
-  }
+  if (wanted > limit) unmet(fmt::format("{} is {}, and the limit is {}", field, wanted, limit));
   return limit;
 }
 

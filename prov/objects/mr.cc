@@ -21,10 +21,7 @@ Access access_of(uint64_t flags) noexcept {
 }
 
 [[noreturn]] void refuse_range(int code, const iovec& range, const char* reason) {
-  std::array<char, 160> text{};
-  fmt::format_to_n(text.data(), text.size() - 1, "cannot register {} bytes at {}: {}", range.iov_len,
-                   range.iov_base, reason);
-  throw Error(code, text.data());
+  throw Error(code, fmt::format("cannot register {} bytes at {}: {}", range.iov_len, range.iov_base, reason));
 }
 
 // What pinning would have found out. Without it, a peer's access to a bad region would crash this process.

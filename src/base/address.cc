@@ -194,9 +194,8 @@ size_t AddressHash::operator()(const Address& address) const noexcept {
 }
 
 bool is_address_up(const Address& address) {
-  return std::ranges::any_of(read_interfaces(), [&address](const Interface& interface) {
-    return interface.address.family == address.family && interface.address.ip == address.ip;
-  });
+  return std::ranges::any_of(read_interfaces(),
+                             [&](const Interface& own) { return own.address.same_ip(address); });
 }
 
 }  // namespace pinion

@@ -13,6 +13,7 @@
 
 #include "base/os/fork.h"
 #include "base/os/kept_file.h"
+#include "base/os/pages.h"
 #include "base/os/system.h"
 #include "observe/log.h"
 #include "observe/run_report.h"
@@ -34,10 +35,6 @@ constinit bool awaits_publication = false;
 constinit PinStats unmapped_pins;
 constinit GpuStats unmapped_gpu;
 
-void* map_private() noexcept {
-  return mmap(nullptr, segment_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-}
-
 // Leaves the untouched tail alone, so that it never takes memory.
 size_t used_bytes(const StatsSegment& from) noexcept {
   const auto* end = from.endpoints.slots.data() + from.endpoints.high_water.get();
@@ -46,7 +43,7 @@ size_t used_bytes(const StatsSegment& from) noexcept {
 
 // Puts `mapping` in the segment's place, with the segment's contents.
 bool replace_pages(StatsSegment& current, void* mapping) noexcept {
-  if (mapping == MAP_FAILED) return false;
+  if (mapping == nullptr || mapping == MAP_FAILED) return false;
   std::memcpy(mapping, static_cast<void*>(&current), used_bytes(current));
   if (mremap(mapping, segment_bytes, segment_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, &current) != MAP_FAILED) {
     return true;
@@ -84,9 +81,8 @@ StatsSegment* open_segment() noexcept {
   std::unique_lock lock(segment_mutex);
   StatsSegment* current = segment.load(std::memory_order_relaxed);
   if (current == nullptr) {
-    void* mapping = map_private();
-    if (mapping == MAP_FAILED) return nullptr;
-    current = static_cast<StatsSegment*>(mapping);
+    current = static_cast<StatsSegment*>(map_pages(segment_bytes));
+    if (current == nullptr) return nullptr;
     current->magic = stats_magic;
     current->version = stats_version;
     current->size_bytes = segment_bytes;
@@ -110,7 +106,7 @@ void disown(StatsTable<T, Capacity>& table) noexcept {
 void leave_parent() noexcept {
   if (StatsSegment* current = segment.load(std::memory_order_relaxed)) {
     // Out of mappings or memory, zeroed pages are still better than the parent's.
-    if (!replace_pages(*current, map_private())) {
+    if (!replace_pages(*current, map_pages(segment_bytes))) {
       std::ignore = mmap(current, segment_bytes, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
     }

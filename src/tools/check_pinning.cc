@@ -5,7 +5,6 @@
 #include <linux/capability.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
@@ -13,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/os/compat.h"
+#include "base/os/pages.h"
 #include "base/os/system.h"
 #include "tools/advice.h"
 #include "tools/doctor_report.h"
@@ -71,8 +71,8 @@ ibv_pd* open_protection_domain(const std::string& name) {
 
 uint64_t largest_registration(const std::string& device, uint64_t limit_bytes) {
   ibv_pd* domain = open_protection_domain(device);
-  void* buffer = mmap(nullptr, trial_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (buffer == MAP_FAILED) throw Error(errno, error_text(errno));
+  void* buffer = map_pages(trial_bytes);
+  if (buffer == nullptr) throw Error(errno, error_text(errno));
   const auto page = static_cast<uint64_t>(getpagesize());
   for (uint64_t length = std::clamp(limit_bytes, page, trial_bytes); length >= page; length /= 2) {
     if (ibv_reg_mr(domain, buffer, length, IBV_ACCESS_LOCAL_WRITE) != nullptr) return length;
@@ -123,8 +123,7 @@ std::string open_userfaultfd() {
   if (syscall(SYS_userfaultfd, O_CLOEXEC) >= 0) return {};
   const int error = errno;
   const FileDescriptor device(open("/dev/userfaultfd", O_RDWR | O_CLOEXEC));
-  constexpr unsigned long new_userfaultfd = _IO(0xaa, 0);
-  if (ioctl(device.get(), new_userfaultfd, O_CLOEXEC) < 0) throw Error(error, error_text(error));
+  if (ioctl(device.get(), USERFAULTFD_IOC_NEW, O_CLOEXEC) < 0) throw Error(error, error_text(error));
   return {};
 }
 

@@ -5,12 +5,12 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_tagged.h>
 #include <sched.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <array>
 #include <boost/algorithm/hex.hpp>
 
+#include "base/os/pages.h"
 #include "base/os/system.h"
 #include "tools/files.h"
 #include "tools/text.h"
@@ -25,8 +25,8 @@ constexpr int mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 }  // namespace
 
 Bytes allocate_pages(size_t bytes) {
-  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) cannot("map a buffer");
+  void* pages = map_pages(bytes);
+  if (pages == nullptr) cannot("map a buffer");
   return {static_cast<std::byte*>(pages), bytes};
 }
 
