@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 #include <cstdio>
+#include <span>
 #include <string>
 
 #include "engine/engine.h"

@@ -20,8 +20,6 @@ class SharedPort {
  public:
   // For the endpoints of a shared transmit context. Throws Error.
   SharedPort(Domain& domain, LinkSet links, Av& addresses);
-  SharedPort(const SharedPort&) = delete;
-  SharedPort& operator=(const SharedPort&) = delete;
   virtual ~SharedPort();
 
   [[nodiscard]] const Address& name() const noexcept { return name_; }

@@ -5,8 +5,6 @@
 // child would then lack part of its heap, so fork handlers here give it a copy.
 #pragma once
 
-#include <cstddef>
-
 #include "base/containers/list.h"
 #include "memory/range.h"
 

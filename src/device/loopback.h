@@ -14,8 +14,6 @@ class Loopback final : public DeviceRegistrar {
  public:
   // Both outlive it. The queue pair is made by the first copy.
   Loopback(Device& device, RegistrationCache& cache) noexcept;
-  Loopback(const Loopback&) = delete;
-  Loopback& operator=(const Loopback&) = delete;
   ~Loopback();
 
   int pin(Range range, Dmabuf dmabuf, Access access, MemoryKeys& keys) noexcept override;

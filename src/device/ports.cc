@@ -4,7 +4,6 @@
 #include <span>
 
 #include "base/error.h"
-#include "base/os/compat.h"
 #include "base/os/system.h"
 #include "device/fork_safety.h"
 #include "observe/log.h"

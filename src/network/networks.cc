@@ -4,7 +4,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <tuple>
 
 #include "config/device_list.h"
 

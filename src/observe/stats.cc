@@ -131,8 +131,6 @@ class TableUpdate {
   explicit TableUpdate(StatsSegment& current) : lock_(segment_mutex), generation_(current.generation) {
     ++generation_;
   }
-  TableUpdate(const TableUpdate&) = delete;
-  TableUpdate& operator=(const TableUpdate&) = delete;
   ~TableUpdate() { ++generation_; }
 
  private:

@@ -23,8 +23,6 @@ class Probe {
  public:
   // `trial` returns its answer or throws.
   explicit Probe(const std::function<std::string()>& trial);
-  Probe(const Probe&) = delete;
-  Probe& operator=(const Probe&) = delete;
   ~Probe();
 
   [[nodiscard]] pid_t pid() const { return pid_; }

@@ -4,7 +4,6 @@
 
 #include <dirent.h>
 #include <linux/userfaultfd.h>
-#include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -44,11 +43,6 @@ struct uffdio_continue {
 #define UFFDIO_CONTINUE_MODE_DONTWAKE 1
 #endif
 
-#if !__GLIBC_PREREQ(2, 29)
-inline int getcpu(unsigned* cpu, unsigned* node) noexcept {
-  return static_cast<int>(syscall(SYS_getcpu, cpu, node, nullptr));
-}
-#endif
 #if !__GLIBC_PREREQ(2, 30)
 inline pid_t gettid() noexcept { return static_cast<pid_t>(syscall(SYS_gettid)); }
 inline ssize_t getdents64(int fd, void* entries, size_t bytes) noexcept {

@@ -11,7 +11,6 @@
 #include <cerrno>
 
 #include "base/os/cancel_state.h"
-#include "base/os/system.h"
 #include "observe/log.h"
 
 namespace pinion::local {

@@ -2,6 +2,7 @@
 #include "link/local/handshake.h"
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <string>

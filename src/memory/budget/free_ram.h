@@ -26,8 +26,6 @@ bool fits_ram_share(Range pages) noexcept;
 class RamClaim {
  public:
   explicit RamClaim(Range pages) noexcept;
-  RamClaim(const RamClaim&) = delete;
-  RamClaim& operator=(const RamClaim&) = delete;
   ~RamClaim();
 
   explicit operator bool() const noexcept { return granted_; }

@@ -20,8 +20,6 @@ class ProcessMemory {
    public:
     // Throws Error if the monitor is named and cannot start.
     Member(Registrar& registrar, MonitorChoice choice);
-    Member(const Member&) = delete;
-    Member& operator=(const Member&) = delete;
     ~Member();
 
     [[nodiscard]] RegistrationStore& store() noexcept { return store_; }

@@ -25,8 +25,6 @@ Range indexed_part(Range pages) noexcept {
 class RegistrationStore::Removal {
  public:
   explicit Removal(RegistrationStore& store) noexcept : store_(store) { store_.mutex_.lock(); }
-  Removal(const Removal&) = delete;
-  Removal& operator=(const Removal&) = delete;
   ~Removal() {
     store_.mutex_.unlock();
     idle_.clear_and_dispose([this](PinnedRegion* region) {

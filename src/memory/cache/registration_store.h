@@ -39,8 +39,6 @@ struct Overlap {
 class RegistrationStore {
  public:
   RegistrationStore(Registrar& registrar, PinBudget& budget) : registrar_(registrar), budget_(budget) {}
-  RegistrationStore(const RegistrationStore&) = delete;
-  RegistrationStore& operator=(const RegistrationStore&) = delete;
   ~RegistrationStore();
 
   // Counts a reference to the cached region that holds `range` with these rights, if there is one.

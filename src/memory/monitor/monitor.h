@@ -18,8 +18,6 @@ class Monitor {
  public:
   // By itself it learns nothing, and relies on the program to call report_unmap.
   explicit Monitor(MonitorChoice kind) noexcept : kind_(kind) {}
-  Monitor(const Monitor&) = delete;
-  Monitor& operator=(const Monitor&) = delete;
   virtual ~Monitor() = default;
 
   [[nodiscard]] MonitorChoice kind() const noexcept { return kind_; }

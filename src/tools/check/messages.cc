@@ -1,7 +1,5 @@
 #include "tools/check/messages.h"
 
-#include <type_traits>
-
 #include "tools/files.h"
 
 namespace pinion::check {
