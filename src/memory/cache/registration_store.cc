@@ -37,7 +37,7 @@ class RegistrationStore::Removal {
   void take(PinnedRegion& region) noexcept {
     if (!in_use(region)) store_.budget_.begin_leaving(transfer_bytes(region));
     if (region.cached.exchange(false)) {
-      store_.index_.erase(indexed_part(region.range));
+      store_.index_.erase(store_.index_.iterator_to(region));
       store_.stats_->regions.sub();
       if (!in_use(region)) store_.idle_bytes_.sub(region.range.size());
     }
@@ -82,23 +82,23 @@ RegistrationStore::~RegistrationStore() {
 
 template <class Visit>
 void RegistrationStore::for_each_indexed(Range keys, Visit visit) noexcept {
-  while (auto* region = static_cast<PinnedRegion*>(index_.first_in(keys))) {
-    keys.start = indexed_part(region->range).end;
-    visit(*region);
-  }
+  auto next = index_.upper_bound(keys.start);
+  if (next != index_.begin() && indexed_part(std::prev(next)->range).end > keys.start) --next;
+  while (next != index_.end() && next->range.start < keys.end) visit(*next++);
 }
 
+// Of the regions that start at or before the range, only the last two can reach it.
 PinnedRegion* RegistrationStore::find(Range range, Access access) noexcept {
   const std::lock_guard lock(mutex_);
-  for (const uintptr_t address : {range.start, range.start - page_bytes()}) {
-    auto* region = static_cast<PinnedRegion*>(index_.find(address));
-    if (region == nullptr || !region->range.contains(range) || !allows(region->access, access)) continue;
+  auto region = index_.upper_bound(range.start);
+  for (int tried = 0; tried < 2 && region != index_.begin(); ++tried) {
+    if (!(--region)->range.contains(range) || !allows(region->access, access)) continue;
     if (region->references.fetch_add(1) == 0) {
       idle_bytes_.sub(region->range.size());
       busy_bytes_.add(region->range.size());
     }
     region->reused = true;
-    return region;
+    return &*region;
   }
   return nullptr;
 }
@@ -137,7 +137,8 @@ void RegistrationStore::insert(PinnedRegion& region, UnmapReader& unmaps, size_t
       [&](UnmapEvent event) { unmapped = unmapped || event.range.whole_pages().overlaps(region.range); });
   if (unmapped) return history_.note(keys, MissReason::unmapped);
   for_each_indexed(keys, [&](PinnedRegion& other) { removal.take(other); });
-  if (stats_->regions.get() >= max_count || !index_.insert(keys, region)) return;
+  if (stats_->regions.get() >= max_count) return;
+  index_.insert(region);
   region.cached = true;
   region.hook.unlink();
   cached_.push_back(region);

@@ -5,12 +5,13 @@
 #pragma once
 
 #include <atomic>
+#include <boost/intrusive/set.hpp>
 #include <mutex>
 
 #include "base/containers/list.h"
 #include "memory/budget/pin_budget.h"
 #include "memory/cache/miss_history.h"
-#include "memory/cache/page_index.h"
+#include "memory/cache/pin.h"
 #include "memory/monitor/unmap_log.h"
 #include "observe/stats.h"
 
@@ -25,6 +26,7 @@ struct PinnedRegion : Registration {
   std::atomic<bool> cached{false};  // lookups can find it
   bool reused = false;              // since the eviction sweep last passed it
   ListHook hook;
+  boost::intrusive::set_member_hook<> index_hook;
 };
 
 // What the store knows of the pages where a new region would go.
@@ -74,6 +76,14 @@ class RegistrationStore {
 
  private:
   using Regions = List<PinnedRegion, &PinnedRegion::hook>;
+  // By the start of their pages. Only a region's last page may lie in the next one.
+  struct StartOf {
+    using type = uintptr_t;
+    uintptr_t operator()(const PinnedRegion& region) const noexcept { return region.range.start; }
+  };
+  using IndexHook = boost::intrusive::member_hook<PinnedRegion, boost::intrusive::set_member_hook<>,
+                                                  &PinnedRegion::index_hook>;
+  using Index = boost::intrusive::set<PinnedRegion, IndexHook, boost::intrusive::key_of_value<StartOf>>;
   class Removal;
 
   template <class Visit>
@@ -87,7 +97,7 @@ class RegistrationStore {
   bool abandoned_ = false;
 
   std::mutex mutex_;  // for writing anything below
-  PageIndex index_;
+  Index index_;
   Regions cached_;    // the next to be considered for eviction first
   Regions uncached_;  // all in use
   MissHistory history_;
