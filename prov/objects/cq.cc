@@ -54,8 +54,11 @@ template <class Entry>
 }
 
 template <class Entry>
-ssize_t Cq::read(void* entries, size_t count) {
-  return read_from<Entry>(entries, count, nullptr);
+ssize_t Cq::read(void* entries, size_t count) noexcept {
+  // Caught here, so that the shim needs no frame of its own.
+  return without_exceptions([&]() __attribute__((always_inline)) {
+    return read_from<Entry>(entries, count, nullptr);
+  });
 }
 
 // The threshold of FI_CQ_COND_THRESHOLD is only a hint, by fi_cq(3): the first entry ends the wait.

@@ -27,7 +27,7 @@ class Cq final : public FidObject<Cq, fid_cq, FI_CLASS_CQ>, public Waitable {
   template <class Entry>
   ssize_t read_from(void* entries, size_t count, fi_addr_t* sources);
   template <class Entry>
-  ssize_t read(void* entries, size_t count);
+  ssize_t read(void* entries, size_t count) noexcept;
   template <class Entry>
   ssize_t wait_from(void* entries, size_t count, fi_addr_t* sources, const void* condition, int timeout_ms);
   template <class Entry>

@@ -67,7 +67,7 @@ struct FastShim;
 template <class R, class T, class... A, bool Noexcept, R (T::*Method)(A...) noexcept(Noexcept)>
 struct FastShim<Method> {
   template <class Handle>
-  [[gnu::flatten]] static R call(Handle* handle, A... args) noexcept {
+  static R call(Handle* handle, A... args) noexcept {
     return without_exceptions([&] { return (object_of<T>(handle).*Method)(args...); });
   }
 };
