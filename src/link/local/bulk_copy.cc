@@ -17,6 +17,8 @@ constexpr size_t page_bytes = 4096;
 constexpr size_t min_shared_bytes = size_t{16} << 10;
 // Bounds the time spent in one call, and the wait for a pusher whose claim is revoked.
 constexpr size_t max_read_bytes = size_t{2} << 20;
+// To a peer that has stopped taking them.
+constexpr uint32_t reads_between_offers = 4;
 constexpr uint64_t revoke_warning_ns = 10 * second_ns;
 
 bool is_denial(int error) noexcept { return error == EPERM || error == EACCES || error == ENOSYS; }
@@ -34,7 +36,7 @@ ssize_t BulkReader::start(void* into, size_t length, RemoteBuffer from, uint64_t
   Share own{static_cast<std::byte*>(into), length, from};
   Read read{.token = token, .error = key_error(own)};
   if (read.error == 0) {
-    read.job = free_job(length);
+    read.job = length >= min_shared_bytes && expects_help() ? free_job() : nullptr;
     if (read.job != nullptr) {
       // On a page boundary of the source, so that the two sides share no page and no cache line of it.
       own.length = (length / 2) - ((from.address + (length / 2)) % page_bytes);
@@ -45,6 +47,8 @@ ssize_t BulkReader::start(void* into, size_t length, RemoteBuffer from, uint64_t
     if (error == 0 && read.job != nullptr && change_state(*read.job, PushState::offered, PushState::idle)) {
       read.job = nullptr;
       error = pull(read.pushed);
+    } else if (read.job != nullptr) {
+      unhelped_reads_ = 0;
     }
     read.error = key_error(own);
     if (error != 0) revoke(read);
@@ -112,9 +116,15 @@ ssize_t BulkReader::give_up(int error) noexcept {
   return -error;
 }
 
+// An offer that is not taken costs a second system call. A peer that computes, or shares our core, takes
+// none.
+bool BulkReader::expects_help() noexcept {
+  const uint32_t unhelped = unhelped_reads_++;
+  return unhelped < 2 || unhelped % reads_between_offers == 0;
+}
+
 // A job that a disarmed pusher still claims is not reused: the pusher would write through its new target.
-PushJob* BulkReader::free_job(size_t length) noexcept {
-  if (length < min_shared_bytes) return nullptr;
+PushJob* BulkReader::free_job() noexcept {
   if (connection_.peer_side().flags.cannot_attach.load(std::memory_order_relaxed) != 0) return nullptr;
   if (!can_disarm_) can_disarm_ = connection_.process.threads_are_visible(connection_.peer_own_pid);
   if (!*can_disarm_) return nullptr;

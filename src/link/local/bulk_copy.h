@@ -49,7 +49,8 @@ class BulkReader {
   [[nodiscard]] int pull(const Share& share) noexcept;
   [[nodiscard]] int key_error(const Share& share) const noexcept;
   [[nodiscard]] ssize_t give_up(int error) noexcept;
-  [[nodiscard]] PushJob* free_job(size_t length) noexcept;
+  [[nodiscard]] bool expects_help() noexcept;
+  [[nodiscard]] PushJob* free_job() noexcept;
   void offer(Read& read) noexcept;
   void settle(Read& read) noexcept;
   void take_over(Read& read) noexcept;
@@ -58,6 +59,7 @@ class BulkReader {
 
   Connection& connection_;
   boost::container::static_vector<Read, 8> reads_;
+  uint32_t unhelped_reads_ = 0;     // large ones, since the peer last took an offer
   int denied_ = 0;                  // the errno with which the kernel refuses attach
   std::optional<bool> can_disarm_;  // whether /proc shows the peer's threads; asked once
 };

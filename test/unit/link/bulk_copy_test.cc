@@ -13,6 +13,7 @@ namespace {
 
 // Each runs once, ahead of the link's next system call of its kind.
 std::function<void()> before_pull, before_push;
+int pulls = 0;
 
 }  // namespace
 
@@ -22,6 +23,7 @@ decltype(process_vm_writev) __real_process_vm_writev;
 
 ssize_t __wrap_process_vm_readv(pid_t pid, const iovec* here, unsigned long here_count, const iovec* there,
                                 unsigned long there_count, unsigned long flags) {
+  ++pulls;
   if (before_pull) std::exchange(before_pull, nullptr)();
   return __real_process_vm_readv(pid, here, here_count, there, there_count, flags);
 }
@@ -181,6 +183,25 @@ TEST_F(StoppedPusher, EndsTheChannelIfItIsKilled) {
   ASSERT_TRUE(endpoint->until([&] { return !endpoint->closed.empty(); }));
   EXPECT_EQ(endpoint->closed[0].error, FI_ECONNRESET);
   for (const auto& [token, error] : endpoint->transfers) EXPECT_EQ(error, FI_ECONNRESET);
+}
+
+TEST_F(BulkCopy, AnOwnerThatDoesNotHelpIsAskedSeldomUntilItDoes) {
+  Endpoint owner;
+  Endpoint reader;
+  exposed = owner.expose(owner.connect(reader.port()), expected);
+  Channel& in = reader.accept();
+  const auto pulls_of_a_read = [&] {
+    into = Bytes(buffer_bytes);
+    pulls = 0;
+    EXPECT_EQ(reader.read(in, into, exposed), 0);
+    EXPECT_TRUE(into == expected);
+    return pulls;
+  };
+  // An offer that is taken back makes the second pull.
+  for (const int count : {2, 2, 1, 1, 2, 1, 1, 1}) EXPECT_EQ(pulls_of_a_read(), count);
+  before_pull = [&] { owner.link->poll(); };
+  EXPECT_EQ(pulls_of_a_read(), 1);
+  EXPECT_EQ(pulls_of_a_read(), 2);
 }
 
 TEST_F(BulkCopy, AWithdrawalDuringThePullFailsTheRead) {

@@ -137,9 +137,9 @@ std::byte* SendQueue::stage_buffer(Work& work) noexcept {
 inline void SendQueue::number(ibv_send_wr& request, uint16_t flags) noexcept {
   --pool_.cq_credits_;
   ++unsignalled_;
-  ++id_.sequence;
-  id_.flags = flags | RequestId::is_send;
-  request.wr_id = std::bit_cast<uint64_t>(id_);
+  // From a copy, since loading `id_` whole would stall on the narrow stores that have just changed it.
+  request.wr_id = std::bit_cast<uint64_t>(RequestId{++id_.sequence, id_.confirmations, id_.owner,
+                                                    static_cast<uint16_t>(flags | RequestId::is_send)});
   request.next = nullptr;
 }
 
@@ -194,7 +194,7 @@ inline void SendQueue::describe_packet(SendPool::Slot& slot, size_t bytes, bool 
     awaited_ = true;
   }
   number(slot.request, confirm ? RequestId::wants_confirmation : 0);
-  history_.record(id_, bytes);
+  history_.record(std::bit_cast<RequestId>(slot.request.wr_id), bytes);
   pool_.bytes_->add(bytes);
   if (unsignalled_ >= signal_interval_ || pool_is_low_) signal(slot.request);
 }
