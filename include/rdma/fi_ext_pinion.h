@@ -4,7 +4,7 @@
  *   fi_open_ops(&domain->fid, FI_PINION_OPS, 0, (void **)&ops, NULL);
  *
  * Structures only ever grow at the end. Calls take the size that the caller was compiled with, and return
- * 0 or a negative FI_E code. They follow the domain's threading model, except report_unmap.
+ * 0 or a negative FI_E code. Any thread may make them. An endpoint must be enabled first.
  */
 #ifndef FI_EXT_PINION_H
 #define FI_EXT_PINION_H
@@ -117,8 +117,8 @@ struct fi_pinion_ops {
   int (*cache_stats)(struct fid_domain* domain, struct fi_pinion_cache_stats* stats, size_t size);
   /* Deregisters every cached region that is not in use. */
   int (*cache_flush)(struct fid_domain* domain);
-  /* For FI_PINION_MONITOR=external: call before the range is unmapped or its pages are replaced. Safe from
-   * any thread, and from inside an allocator. */
+  /* Call before the range is unmapped or its pages are replaced, if the monitor cannot see that, as under
+   * FI_PINION_MONITOR=external. It works under every monitor, and from inside an allocator. */
   void (*report_unmap)(const void* address, size_t length);
   int (*endpoint_stats)(struct fid_ep* ep, struct fi_pinion_endpoint_stats* stats, size_t size);
   int (*link_stats)(struct fid_ep* ep, enum fi_pinion_link link, struct fi_pinion_link_stats* stats,
