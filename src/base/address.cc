@@ -15,6 +15,8 @@
 #include <string_view>
 #include <tuple>
 
+#include "base/error.h"
+
 namespace pinion {
 namespace {
 
@@ -89,11 +91,8 @@ DefaultAddresses find_defaults() noexcept {
   defaults.push_back(localhost);
   defaults.push_back({.ip = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, .family = AF_INET6});
   defaults.push_back({.ip = {127, 0, 1, 1}, .family = AF_INET});  // Debian's for the host's own name
-  try {
-    add_defaults(read_interfaces(), defaults);
-  } catch (const std::bad_alloc&) {
-    return defaults;  // the others are then reached by their own address only
-  }
+  // Without memory, the others are reached by their own address only.
+  try_allocating([&] { add_defaults(read_interfaces(), defaults); });
   return defaults;
 }
 

@@ -18,4 +18,12 @@ class Error : public std::runtime_error {
   int code_;
 };
 
+// Runs a step of the data path that needs the heap. False if memory ran out.
+bool try_allocating(auto step) noexcept try {
+  step();
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
+}
+
 }  // namespace pinion

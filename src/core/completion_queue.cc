@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/os/system.h"
 #include "observe/log.h"
 
@@ -32,16 +33,15 @@ void CompletionQueue::push_failure(FailedCompletion failure) {
 }
 
 void CompletionQueue::push_error(const Completion& completion, int error, size_t overflow_bytes,
-                                 std::string_view reason) noexcept try {
-  push_failure({completion, error, overflow_bytes, std::string(reason)});
-} catch (const std::bad_alloc&) {
-  note_overrun();
+                                 std::string_view reason) noexcept {
+  if (!try_allocating([&] { push_failure({completion, error, overflow_bytes, std::string(reason)}); }))
+    note_overrun();
 }
 
-void CompletionQueue::push_unknown_source(const Completion& completion, const Address& source) noexcept try {
-  push_failure({.completion = completion, .error = FI_EADDRNOTAVAIL, .unknown_source = source});
-} catch (const std::bad_alloc&) {
-  note_overrun();
+void CompletionQueue::push_unknown_source(const Completion& completion, const Address& source) noexcept {
+  const FailedCompletion failure{
+      .completion = completion, .error = FI_EADDRNOTAVAIL, .unknown_source = source};
+  if (!try_allocating([&] { push_failure(failure); })) note_overrun();
 }
 
 bool CompletionQueue::cancel_failure(const void* context) noexcept try {
@@ -103,15 +103,12 @@ void CompletionQueue::shrink() noexcept {
 }
 
 bool CompletionQueue::resize(size_t capacity) noexcept {
-  try {
-    std::vector<Completion> ring(capacity);
-    for (uint64_t at = head_; at != tail_; ++at) ring[at & (capacity - 1)] = ring_[at & mask_];
-    ring_ = std::move(ring);
-    mask_ = capacity - 1;
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  std::vector<Completion> ring;
+  if (!try_allocating([&] { ring.resize(capacity); })) return false;
+  for (uint64_t at = head_; at != tail_; ++at) ring[at & (capacity - 1)] = ring_[at & mask_];
+  ring_ = std::move(ring);
+  mask_ = capacity - 1;
+  return true;
 }
 
 }  // namespace pinion

@@ -2,8 +2,7 @@
 
 #include <endian.h>
 
-#include <new>
-
+#include "base/error.h"
 #include "observe/log.h"
 
 namespace pinion {
@@ -55,11 +54,8 @@ bool PathCache::apply(rdma_cm_id& id) noexcept {
 
 void PathCache::remember(const rdma_cm_id& id) noexcept {
   if (!has_path(id)) return;
-  try {
-    paths_.insert_or_assign(ends_of(id), pack(*id.route.path_rec));
-  } catch (const std::bad_alloc&) {
+  if (!try_allocating([&] { paths_.insert_or_assign(ends_of(id), pack(*id.route.path_rec)); }))
     PINION_INFO("no memory to remember a path");
-  }
 }
 
 }  // namespace pinion

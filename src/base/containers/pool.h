@@ -8,6 +8,7 @@
 #include <new>
 #include <vector>
 
+#include "base/error.h"
 #include "base/os/pages.h"
 #include "base/stat.h"
 
@@ -121,11 +122,7 @@ class Pool {
   [[gnu::noinline]] bool grow() noexcept {
     while (first_gap_ < chunks_.size() && chunks_[first_gap_] != nullptr) ++first_gap_;
     if (first_gap_ == (size_t{1} << pool_slot_bits) / chunk_slots) return false;
-    try {
-      if (first_gap_ == chunks_.size()) chunks_.push_back(nullptr);
-    } catch (const std::bad_alloc&) {
-      return false;
-    }
+    if (first_gap_ == chunks_.size() && !try_allocating([&] { chunks_.push_back(nullptr); })) return false;
     auto* chunk = static_cast<Chunk*>(map_pages(chunk_bytes));
     if (chunk == nullptr) return false;
     chunks_[first_gap_] = chunk;

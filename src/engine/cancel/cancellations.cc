@@ -22,11 +22,7 @@ void Cancellations::cancel(Transmit& transmit) noexcept {
     outbox_.send_control(*transmit.peer, wire::Amount{{wire::Kind::recall, flags}, transmit.transfer});
   }
   const uint64_t token = token_of(transmit);
-  try {
-    waiting_.push_back({token, now_ns()});
-  } catch (const std::bad_alloc&) {
-    give_up(token, true);
-  }
+  if (!try_allocating([&] { waiting_.push_back({token, now_ns()}); })) give_up(token, true);
 }
 
 void Cancellations::tick() noexcept {

@@ -37,15 +37,14 @@ void Completions::received_from_stranger(uint64_t flags, Completion completion, 
 void Completions::fail(CompletionQueue* queue, Counter* counter, const Completion& completion,
                        const Peer* peer, Failure failure, size_t overflow_bytes) noexcept {
   std::string text;
-  try {
-    if (queue != nullptr && peer != nullptr && !failure.reason.empty()) {
-      const fi_addr_t index = peer->identity->source->identity->index;
+  if (queue != nullptr && peer != nullptr && !failure.reason.empty()) {
+    const fi_addr_t index = peer->identity->source->identity->index;
+    // Without memory, the entry goes without the peer's name.
+    try_allocating([&] {
       text = "peer " + peer->identity->address.text() +
              (index != FI_ADDR_NOTAVAIL ? " (fi_addr " + std::to_string(index) + "): " : ": ") +
              std::string(failure.reason);
-    }
-  } catch (const std::bad_alloc&) {
-    // The entry then goes without the peer's name.
+    });
   }
   if (queue != nullptr)
     queue->push_error(completion, failure.error, overflow_bytes, text.empty() ? failure.reason : text);

@@ -42,11 +42,7 @@ int Connections::connect(Peer& peer, size_t first_link) noexcept {
   for (size_t index = first_link; index < links_.size(); ++index) {
     Link* link = links_[index].get();
     Channel* channel = nullptr;
-    try {
-      channel = link->connect(peer.identity->address);
-    } catch (const std::bad_alloc&) {
-      return FI_ENOMEM;
-    }
+    if (!try_allocating([&] { channel = link->connect(peer.identity->address); })) return FI_ENOMEM;
     if (channel == nullptr) continue;
     if (std::ranges::count(active_links_, link) == 0) active_links_.push_back(link);
     channel->owner = &peer;

@@ -83,13 +83,9 @@ Peer* PeerTable::resolve_context(fi_addr_t address, int& error) noexcept {
     error = FI_ENOMEM;
     return nullptr;
   }
-  try {
-    std::vector<Peer*>& by_index = later_contexts_[context - 1]->by_index;
-    if (index >= by_index.size()) by_index.resize(index + 1);
-    by_index[index] = peer;
-  } catch (const std::bad_alloc&) {
-    return peer;  // it is merely looked up again next time
-  }
+  // Without memory, it is merely looked up again next time.
+  std::vector<Peer*>& by_index = later_contexts_[context - 1]->by_index;
+  if (index < by_index.size() || try_allocating([&] { by_index.resize(index + 1); })) by_index[index] = peer;
   return peer;
 }
 
@@ -118,11 +114,7 @@ Peer* PeerTable::find_or_add(const Address& address, uint16_t context) noexcept 
 
 // After a failure, the first operation that names the index tries again.
 bool PeerTable::bind(Peer& peer, fi_addr_t index) noexcept {
-  try {
-    if (index >= by_index_.size()) by_index_.resize(index + 1);
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  if (index >= by_index_.size() && !try_allocating([&] { by_index_.resize(index + 1); })) return false;
   by_index_[index] = &peer;
   IdentityState& identity = peer.identity.edit();
   if (identity.index == FI_ADDR_NOTAVAIL) identity.index = index;

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <new>
 #include <vector>
 
+#include "base/error.h"
 #include "engine/wire/wire.h"
 
 namespace pinion {
@@ -23,11 +23,7 @@ class Backlog {
     const auto size = static_cast<Size>(bytes);
     const size_t start = bytes_.size();
     if (start - head_ + size > max_bytes) return nullptr;
-    try {
-      bytes_.resize(start + sizeof size + size);
-    } catch (const std::bad_alloc&) {
-      return nullptr;
-    }
+    if (!try_allocating([&] { bytes_.resize(start + sizeof size + size); })) return nullptr;
     std::memcpy(&bytes_[start], &size, sizeof size);
     return &bytes_[start + sizeof size];
   }

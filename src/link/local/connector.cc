@@ -439,7 +439,7 @@ void Connector::end(Connection& connection, int error, const char* reason) noexc
   forget_peer(connection);
   connection.stage = Stage::ended;
   connection.error = error;
-  attempt([&] { connection.reason = reason; }, [](int, const char*) {});
+  try_allocating([&] { connection.reason = reason; });
   mailbox_.post(connection);
 }
 

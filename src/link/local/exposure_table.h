@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <new>
 #include <optional>
 #include <vector>
 
+#include "base/error.h"
 #include "link/link.h"
 #include "link/local/fence.h"
 #include "link/local/layout.h"
@@ -59,11 +59,9 @@ class ExposureTable {
 
  private:
   bool use_another_entry() noexcept {
-    try {
-      if (free_.capacity() == used_) free_.reserve((2 * size_t{used_}) + 16);  // remove() never allocates
-    } catch (const std::bad_alloc&) {
+    // So that remove() never allocates.
+    if (free_.capacity() == used_ && !try_allocating([&] { free_.reserve((2 * size_t{used_}) + 16); }))
       return false;
-    }
     free_.push_back(used_++);
     return true;
   }

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/error.h"
 #include "base/os/fault_guard.h"
 
 namespace pinion {
@@ -56,11 +57,8 @@ class SelfChannel final : public Channel {
   bool expose(const void* address, size_t length, bool speculative, const Pin* /*hint*/,
               Exposure& exposure) noexcept override {
     if (!is_open() || exposed_.size() >= (speculative ? max_exposures / 2 : max_exposures)) return false;
-    try {
-      exposed_.emplace(++last_key_, std::span(static_cast<const std::byte*>(address), length));
-    } catch (const std::bad_alloc&) {
-      return false;
-    }
+    const std::span range(static_cast<const std::byte*>(address), length);
+    if (!try_allocating([&] { exposed_.emplace(++last_key_, range); })) return false;
     exposure = {.length = length, .key = last_key_, .handle = last_key_};
     return true;
   }

@@ -1,7 +1,7 @@
 // A bounded map from ranges to the reason why they left the cache.
 #include "memory/cache/miss_history.h"
 
-#include <new>
+#include "base/error.h"
 
 namespace pinion {
 
@@ -10,11 +10,8 @@ void MissHistory::note(Range range, MissReason reason) noexcept {
     std::erase_if(records_, [this](const auto& old) { return noted_ - old.second.number > max_records / 2; });
   auto next = records_.upper_bound(range.start);
   while (next != records_.end() && next->second.start < range.end) next = records_.erase(next);
-  try {
-    records_.emplace_hint(next, range.end, Record{range.start, noted_++, reason});
-  } catch (const std::bad_alloc&) {
-    return;  // the next miss here counts as a first use
-  }
+  // Without memory, the next miss here counts as a first use.
+  try_allocating([&] { records_.emplace_hint(next, range.end, Record{range.start, noted_++, reason}); });
 }
 
 MissReason MissHistory::reason_for(Range range) const noexcept {

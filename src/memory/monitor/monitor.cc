@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "base/error.h"
 #include "memory/monitor/tripwire.h"
 #include "observe/log.h"
 #include "observe/stats.h"
@@ -55,10 +56,9 @@ bool Monitor::watch_mappings(Range pages) {
   return true;
 }
 
-void Monitor::forget(Range range) noexcept try {
-  watched_.subtract(interval_of(range));
-} catch (const std::bad_alloc&) {
-  watched_.clear();  // forgetting too much only costs another look
+void Monitor::forget(Range range) noexcept {
+  // Forgetting too much only costs another look.
+  if (!try_allocating([&] { watched_.subtract(interval_of(range)); })) watched_.clear();
 }
 
 void Monitor::stop(const char* why) noexcept {

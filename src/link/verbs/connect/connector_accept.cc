@@ -24,11 +24,8 @@ std::string origin_of(rdma_cm_id& id) {
 void Connector::on_request(const CmEvent& event) noexcept {
   CmIdHandle id(event.id);
   std::optional<Refusal> refusal = Refusal::busy;
-  try {
-    refusal = answer_request(id, event);
-  } catch (const std::bad_alloc&) {
+  if (!try_allocating([&] { refusal = answer_request(id, event); }))
     PINION_INFO("no memory to accept a connection");
-  }
   if (refusal && id) send_rejection(*id, encode(*refusal));
 }
 

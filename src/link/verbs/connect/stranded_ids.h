@@ -20,7 +20,10 @@ class StrandedIds {
 
   // Destroys the connection's identifier, now or later.
   void release(Connection& connection) noexcept {
-    if (!may_signal(connection)) keep(connection.id);
+    if (!may_signal(connection)) {
+      connection.id->context = nullptr;                                   // its events are then ignored
+      try_allocating([&] { ids_.push_back(std::move(connection.id)); });  // or else it goes now
+    }
     connection.id.reset();
   }
 
@@ -50,13 +53,6 @@ class StrandedIds {
     return is_address_up(source_of(id));
   } catch (const std::bad_alloc&) {
     return true;
-  }
-
-  void keep(CmIdHandle& id) noexcept try {
-    id->context = nullptr;  // its events are then ignored
-    ids_.push_back(std::move(id));
-  } catch (const std::bad_alloc&) {
-    // It goes now.
   }
 
   std::vector<CmIdHandle> ids_;

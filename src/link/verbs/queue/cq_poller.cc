@@ -21,11 +21,7 @@ CqPoller::CqPoller(Device& device, uint32_t entries, DeviceObserver& observer)
 
 bool CqPoller::read_ahead() noexcept {
   const size_t before = read_ahead_.size();
-  try {
-    read_ahead_.resize(before + max_batch);
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  if (!try_allocating([&] { read_ahead_.resize(before + max_batch); })) return false;
   read_ahead_.resize(before + read(&read_ahead_[before], max_batch));
   has_read_ahead_ = !read_ahead_.empty();
   return read_ahead_.size() != before;

@@ -85,11 +85,7 @@ void ReceivePool::take_back(ReceiveSlots& slots) noexcept {
 
 void ReceivePool::post_stream_buffers(ibv_qp& qp, uint32_t count, std::vector<uint32_t>& slots) noexcept {
   if (stream_buffers_ + count > max_stream_buffers) return;
-  try {
-    slots.reserve(count);
-  } catch (const std::bad_alloc&) {
-    return;
-  }
+  if (!try_allocating([&] { slots.reserve(count); })) return;
   while (slots.size() < count && ensure_free(false)) {
     const uint32_t slot = buffers_.take();
     if (post(qp, slot) != 0) return buffers_.give_back(slot);

@@ -228,13 +228,9 @@ bool SendQueue::post_report(std::span<const std::byte> report) noexcept {
 
 Work* SendQueue::begin_work(bool with_buffer) noexcept {
   if (!admit(with_buffer)) return nullptr;
-  if (pool_.free_works_.empty()) {
-    try {
-      pool_.free_works_.push_front(pool_.works_.emplace_back());
-    } catch (const std::bad_alloc&) {
-      return nullptr;
-    }
-  }
+  if (pool_.free_works_.empty() &&
+      !try_allocating([&] { pool_.free_works_.push_front(pool_.works_.emplace_back()); }))
+    return nullptr;
   Work& work = pool_.free_works_.front();
   pool_.free_works_.pop_front();
   if (with_buffer) work.buffer = pool_.buffers_.take();

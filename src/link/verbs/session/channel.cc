@@ -59,11 +59,8 @@ Lane* VerbsChannel::lane_for(Purpose purpose, uint8_t peer_rail) noexcept {
   for (Lane& lane : lanes_) {
     if (lane.serves(purpose, peer_rail)) return &lane;
   }
-  try {
-    return &lanes_.emplace_back(context_, task_, *this, purpose, peer_rail);
-  } catch (const std::bad_alloc&) {
-    return nullptr;
-  }
+  const bool added = try_allocating([&] { lanes_.emplace_back(context_, task_, *this, purpose, peer_rail); });
+  return added ? &lanes_.back() : nullptr;
 }
 
 ssize_t VerbsChannel::read(void* into, size_t length, RemoteBuffer from, const Pin* hint,

@@ -81,10 +81,8 @@ void ConnectedQp::on_event(const ConnectionEvent& event) noexcept {
 
 void ConnectedQp::hold(HeldPacket packet) noexcept {
   if (!std::exchange(established_, true)) context_.connector.confirm(connection_);
-  try {
-    if (failure_.error == FI_ENOMEM) throw std::bad_alloc();  // none may follow one that was dropped
-    held_.push_back(packet);
-  } catch (const std::bad_alloc&) {
+  // None may follow one that was dropped.
+  if (failure_.error == FI_ENOMEM || !try_allocating([&] { held_.push_back(packet); })) {
     disconnect({});
     failure_ = {FI_ENOMEM, "there was no memory for its first packets"};
     recycle(packet.slot);

@@ -106,11 +106,8 @@ void Session::end(Failure failure) noexcept {
 
 void Session::on_report(const std::optional<Report>& report) noexcept {
   if (!report) return end({EPROTO, "it sent a report that breaks the protocol"});
-  try {
-    paths_.learn({report->rails.data(), report->rails.size()});
-  } catch (const std::bad_alloc&) {
+  if (!try_allocating([&] { paths_.learn({report->rails.data(), report->rails.size()}); }))
     PINION_INFO("no memory to remember the rails of {}", first_.peer.text());
-  }
   if (report->dropped_rma != 0) context_.connector.stop_serving_rma(first_, report->dropped_rma);
   if (std::exchange(awaits_count_, false) && !ended_) resume(report->received);
 }
@@ -185,11 +182,8 @@ void Session::retire_current() noexcept {
   ready_ = nullptr;
   unproven_.reset();
   received_ += qp.received();
-  try {
-    if (!ended_) replay_.take_from(qp.sends());
-  } catch (const std::bad_alloc&) {
+  if (!ended_ && !try_allocating([&] { replay_.take_from(qp.sends()); }))
     end({FI_ENOMEM, "there was no memory for the packets to be sent again"});
-  }
   if (!ended_) qp.report_remaining();
   qps_.remove_if([&qp](const ConnectedQp& other) { return &other == &qp; });
 }

@@ -59,12 +59,7 @@ bool expose_on_rails(LinkContext& context, const Session& session, iovec buffer,
   for (const RailKey& key : offered) exposure.key |= uint64_t{1} << key.rail;
   for (const RailKey& key : offered)
     exposure.rail_keys[std::popcount(exposure.key % (uint64_t{1} << key.rail))] = key.rkey;
-  try {
-    exposure.handle = context.exposures.add(std::move(pins));
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  return try_allocating([&] { exposure.handle = context.exposures.add(std::move(pins)); });
 }
 
 OfferedRails offered_rails(const RemoteBuffer& buffer) noexcept {
