@@ -42,10 +42,7 @@ int open_fabric(fi_fabric_attr* attributes, fid_fabric** fabric, void* context) 
 }
 
 void cleanup() noexcept {
-  shielded([] {
-    HelperThread::finish_all();
-    return 0;
-  });
+  shielded([] { HelperThread::finish_all(); });
   log_repeat_counts();
   set_log_sink(nullptr);
 }
@@ -72,12 +69,11 @@ constexpr LogSink libfabric_log{
 // fi_getinfo reports an unreadable setting, so that programs which never use Pinion hear nothing of it.
 fi_provider* provider_or_alias() noexcept {
   shielded([] {
-    if (provider_alias().empty()) return 0;
+    if (provider_alias().empty()) return;
     alias = provider;
     alias.name = provider_alias().c_str();
     alias.version =
         FI_VERSION(0x7fff, 0);  // of two providers with one name, libfabric shows the later version
-    return 0;
   });
   return alias.name != nullptr ? &alias : &provider;
 }

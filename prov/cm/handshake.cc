@@ -45,10 +45,7 @@ bool Handshake::progress() noexcept {
   if (inbox_.empty()) [[likely]]
     return moved;
   for (; !inbox_.empty(); inbox_.pop_front()) {
-    shielded([&] {
-      deliver(inbox_.front());
-      return 0;
-    });
+    shielded([&] { deliver(inbox_.front()); });
   }
   return true;
 }
@@ -71,15 +68,11 @@ int Handshake::send(const Address& peer, const Notice& notice) {
 void Handshake::on_notice(const Address& from, std::span<const std::byte> notice) noexcept {
   shielded([&] {
     inbox_.push_back({from, std::nullopt, {reinterpret_cast<const char*>(notice.data()), notice.size()}});
-    return 0;
   });
 }
 
 void Handshake::on_peer_gone(const Address& peer, int error, std::string_view reason) noexcept {
-  shielded([&] {
-    inbox_.push_back({peer, error, std::string(reason)});
-    return 0;
-  });
+  shielded([&] { inbox_.push_back({peer, error, std::string(reason)}); });
 }
 
 }  // namespace pinion

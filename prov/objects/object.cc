@@ -39,7 +39,8 @@ int Object::close() {
   return 0;
 }
 
-int Object::open_ops(const char* name, uint64_t flags, void** ops) {
+int open_extension(fid* /*handle*/, const char* name, uint64_t flags, void** ops,
+                   void* /*context*/) noexcept {
   if (name == nullptr || std::strcmp(name, FI_PINION_OPS) != 0) return -FI_ENOSYS;
   if (flags != 0) return -FI_EBADFLAGS;
   if (ops == nullptr) return -FI_EINVAL;

@@ -122,9 +122,6 @@ class Object {
   virtual ~Object() = default;
 
   int close();
-  virtual int bind(fid* /*other*/, uint64_t /*flags*/) { return -FI_ENOSYS; }
-  virtual int control(int /*command*/, void* /*argument*/) { return -FI_ENOSYS; }
-  virtual int open_ops(const char* name, uint64_t flags, void** ops);
 
  protected:
   // The first half of closing: whatever needs a lock, or the derived object whole.
@@ -157,6 +154,9 @@ class Use {
   std::unique_ptr<T, Drop> object_;
 };
 
+// fi_open_ops, which gives the same table for every object.
+int open_extension(fid* handle, const char* name, uint64_t flags, void** ops, void* context) noexcept;
+
 // The base of the class T behind the libfabric struct F.
 template <class T, class F, size_t Class>
 class FidObject : public Object, public F {
@@ -172,22 +172,20 @@ class FidObject : public Object, public F {
     return from(handle != nullptr ? &handle->fid : nullptr);
   }
 
+  virtual int bind(struct fid* /*other*/, uint64_t /*flags*/) { return -FI_ENOSYS; }
+  virtual int control(int /*command*/, void* /*argument*/) { return -FI_ENOSYS; }
+
  protected:
   explicit FidObject(void* context) : F{} { this->fid = {Class, context, &fid_ops}; }
 
  private:
   static int close_fid(T& object) { return object.close(); }
-  static int bind_fid(T& object, struct fid* other, uint64_t flags) { return object.bind(other, flags); }
-  static int control_fid(T& object, int command, void* argument) { return object.control(command, argument); }
-  static int open_fid_ops(T& object, const char* name, uint64_t flags, void** table, void* /*context*/) {
-    return object.open_ops(name, flags, table);
-  }
 
   static inline fi_ops fid_ops{.size = sizeof(fi_ops),
                                .close = Shim<&close_fid>::call,
-                               .bind = Shim<&bind_fid>::call,
-                               .control = Shim<&control_fid>::call,
-                               .ops_open = Shim<&open_fid_ops>::call,
+                               .bind = Shim<&FidObject::bind>::call,
+                               .control = Shim<&FidObject::control>::call,
+                               .ops_open = open_extension,
                                .ops_set = unsupported};
 };
 

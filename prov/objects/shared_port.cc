@@ -42,7 +42,6 @@ void SharedPort::stop() noexcept {
     }
     engine_.reset();
     guard.wake_sleepers();
-    return 0;
   });
 }
 

@@ -140,9 +140,10 @@ void GroupLock::join(GroupLock& other) {
   merged->sleepers.wake_all();
 }
 
-TryGuard::TryGuard(GroupLock& lock) {
-  if (GroupLock::Group* group = lock.lock_mutex(false))
-    mutex_ = std::unique_lock(group->mutex, std::adopt_lock);
+std::unique_lock<std::mutex> GroupLock::try_enter() {
+  Group* entered = lock_mutex(false);
+  return entered != nullptr ? std::unique_lock(entered->mutex, std::adopt_lock)
+                            : std::unique_lock<std::mutex>();
 }
 
 }  // namespace pinion

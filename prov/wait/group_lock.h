@@ -25,6 +25,8 @@ class GroupLock {
   void join(GroupLock& other);
   // Throws Error in a forked child.
   void refuse_if_inherited() const;
+  // For the helper thread, which never waits for the application: holds the lock unless another thread does.
+  [[nodiscard]] std::unique_lock<std::mutex> try_enter();
 
   // Both need the lock.
   // Those asleep on any endpoint of the group. They must look again when its endpoints change.
@@ -33,7 +35,6 @@ class GroupLock {
 
  private:
   friend class Guard;
-  friend class TryGuard;
   struct Registry;
 
   struct alignas(64) Group {
@@ -100,17 +101,6 @@ class Guard {
  private:
   GroupLock::Group* group_;
   bool has_mutex_ = false;
-};
-
-// For the helper thread, which never waits for the application: holds the lock unless another thread does.
-class TryGuard {
- public:
-  explicit TryGuard(GroupLock& lock);
-
-  explicit operator bool() const noexcept { return mutex_.owns_lock(); }
-
- private:
-  std::unique_lock<std::mutex> mutex_;
 };
 
 }  // namespace pinion

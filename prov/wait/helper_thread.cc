@@ -114,7 +114,7 @@ void HelperThread::finish_all() {
 void HelperThread::finish(const RunningEndpoint& endpoint, Clock::time_point deadline) {
   if (!endpoint.engine->summons().was_ever_for_injects()) return;
   for (bool abandoned = false; Clock::now() < deadline; pause_briefly()) {
-    const TryGuard guard(*endpoint.lock);
+    const auto guard = endpoint.lock->try_enter();
     if (!guard) continue;
     if (endpoint.engine->injects_have_left()) return;
     if (!std::exchange(abandoned, true)) endpoint.engine->abandon_buffers();
@@ -149,10 +149,7 @@ bool HelperThread::look(Clock::time_point now) noexcept {
 void HelperThread::run() noexcept {
   while (!stopping_) {
     Clock::duration limit = background_nap;  // also after a failure
-    shielded([&] {
-      limit = serve_all();
-      return 0;
-    });
+    shielded([&] { limit = serve_all(); });
     if (limit == at_once) {
       std::this_thread::yield();  // or the application may never get the lock
       continue;
@@ -195,7 +192,7 @@ HelperThread::Clock::duration HelperThread::serve(Client& client, Clock::time_po
 
 HelperThread::Clock::duration HelperThread::drive(Client& client, Clock::time_point now, bool stays) {
   const auto [engine, source, lock] = client.endpoint;
-  const TryGuard guard(*lock);
+  const auto guard = lock->try_enter();
   if (!guard) return retry_after;
   client.due = false;
   const bool holds_back = mode_ == Mode::on_demand && engine->has_many_unread();
