@@ -19,12 +19,12 @@ ConnectedEndpoint::ConnectedEndpoint(Domain& domain, const fi_info& info, void* 
     PassiveEndpoint* passive = PassiveEndpoint::find(info.handle);
     require(passive != nullptr || info.handle == nullptr, FI_EINVAL,
             "the handle is neither a passive endpoint nor an open connection request");
-    use_port(passive != nullptr ? passive->release_port() : source_of(info));
+    take_name(passive != nullptr ? passive->release_port() : source_of(info));
     return;
   }
   Address own = request_->listener_name;
   own.port = 0;
-  use_port(own);
+  take_name(own);
   try {
     request_->claim(name_);
     // Already, since a listener that closes sends the client here before the application accepts.
@@ -41,13 +41,10 @@ ConnectedEndpoint::ConnectedEndpoint(Domain& domain, const fi_info& info, void* 
 
 int ConnectedEndpoint::rename(void* address, size_t length) {
   require(!request_, FI_EOPBADSTATE, "an endpoint for a connection request has its listener's name");
-  const auto wanted = format_.read(address, length);
-  if (!wanted) return -FI_EINVAL;
-  use_port(*wanted);
-  return 0;
+  return set_name(address, length);
 }
 
-void ConnectedEndpoint::use_port(const Address& wanted) {
+void ConnectedEndpoint::take_name(const Address& wanted) {
   const Guard guard(domain().lock());
   require(engine() == nullptr, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
   if (shared_port_ && name_ == wanted) return;

@@ -30,7 +30,7 @@ class ConnectedEndpoint final : public Endpoint, private ConnectionPort::Client 
   int rename(void* address, size_t length);
 
   [[nodiscard]] ConnectionPort& port() const noexcept { return static_cast<ConnectionPort&>(*shared_port_); }
-  void use_port(const Address& wanted);
+  void take_name(const Address& wanted) override;
   void enable_with_events();
   ProgressSource& start_engine(Bindings bindings) override;
   void on_stop() noexcept override;

@@ -79,6 +79,8 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
   static fi_ops_ep endpoint_ops = endpoint_table({.cancel = Shim<&Endpoint::cancel>::call,
                                                   .getopt = Shim<&Endpoint::get_option>::call,
                                                   .setopt = Shim<&Endpoint::set_option>::call});
+  static fi_ops_cm cm_ops =
+      cm_table({.setname = Shim<&Endpoint::set_name>::call, .getname = Shim<&Endpoint::get_name>::call});
   require((info.caps & ~all_caps) == 0, FI_EINVAL, "the endpoint asks for capabilities that are not offered");
   domain.device_memory().serve(info);
   if (info.ep_attr != nullptr) {
@@ -96,6 +98,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
   transmit_.capable = (caps & (FI_SEND | FI_READ | FI_WRITE)) != 0;
   receive_.capable = (caps & FI_RECV) != 0;
   ops = &endpoint_ops;
+  cm = &cm_ops;
   msg = &message_ops;
   tagged = &tagged_ops;
   rma = &rma_ops;
@@ -105,11 +108,9 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_typ
 
 Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
     : Endpoint(domain, info, context, FI_EP_RDM) {
-  static fi_ops_cm cm_ops = name_only_cm_ops(Shim<&Endpoint::set_name>::call);
-  cm = &cm_ops;
   const Address wanted = source_of(info);
   if (wanted.port != 0 || !only_transmits_through_context(info)) {
-    open_links(wanted);
+    Endpoint::take_name(wanted);
   } else {
     name_ = domain.nic().source_for(wanted);
     deferred_source_ = wanted;
@@ -118,11 +119,7 @@ Endpoint::Endpoint(Domain& domain, const fi_info& info, void* context)
 
 Endpoint::~Endpoint() = default;
 
-fi_ops_cm Endpoint::name_only_cm_ops(decltype(fi_ops_cm::setname) setname) noexcept {
-  return cm_table({.setname = setname, .getname = Shim<&Endpoint::get_name>::call});
-}
-
-void Endpoint::open_links(const Address& wanted) {
+void Endpoint::take_name(const Address& wanted) {
   const Guard domain_guard(domain_->lock());
   const Guard guard(lock_);
   require(!engine_, FI_EOPBADSTATE, "an enabled endpoint keeps its name");
@@ -135,12 +132,12 @@ void Endpoint::open_links(const Address& wanted) {
 int Endpoint::set_name(void* address, size_t length) {
   const auto wanted = format_.read(address, length);
   if (!wanted) return -FI_EINVAL;
-  open_links(*wanted);
+  take_name(*wanted);
   return 0;
 }
 
 int Endpoint::get_name(void* address, size_t* length) {
-  if (deferred_source_) open_links(*deferred_source_);
+  if (deferred_source_) take_name(*deferred_source_);
   return format_.write(name_, address, length);
 }
 

@@ -71,9 +71,10 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   [[gnu::cold]] void end_batch();
 
  protected:
-  // The first step of construction; open_links is the last.
+  // The first step of construction; take_name is the last.
   Endpoint(Domain& domain, const fi_info& info, void* context, fi_ep_type type);
-  void open_links(const Address& wanted);
+  // Holds that address, in place of any other. fi_setname calls it too.
+  virtual void take_name(const Address& wanted);
   void enable();
   void release() override;
   // Without any lock. Sends the injects that are queued, for as long as their peers keep taking them.
@@ -97,7 +98,6 @@ class Endpoint : public FidObject<Endpoint, fid_ep, FI_CLASS_EP> {
   void become_context_of(Endpoint& parent, uint64_t side);
   void allow_transmit() noexcept;
   void refuse_transmit(int code) noexcept { transmit_.engine = nullptr, transmit_.refusal = -code; }
-  static fi_ops_cm name_only_cm_ops(decltype(fi_ops_cm::setname) setname) noexcept;
   int set_name(void* address, size_t length);
   int get_name(void* address, size_t* length);
 

@@ -215,10 +215,7 @@ int Mr::control(int command, void* argument) {
 int Mr::give_raw_key(const struct fi_mr_raw_attr* request) const noexcept {
   if (request == nullptr || request->key_size == nullptr) return -FI_EINVAL;
   if (request->flags != 0) return -FI_EBADFLAGS;
-  if (std::exchange(*request->key_size, sizeof key) < sizeof key) return -FI_ETOOSMALL;
-  if (request->raw_key == nullptr) return -FI_EINVAL;
-  const uint64_t raw = htole64(key);
-  std::memcpy(request->raw_key, &raw, sizeof raw);
+  if (const int error = give_option(htole64(key), request->raw_key, request->key_size)) return error;
   if (request->base_addr != nullptr) *request->base_addr = region_->remote_address;
   return 0;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "prov/objects/ops_tables.h"
 #include "prov/objects/shared_port.h"
 
 namespace pinion {
@@ -76,7 +77,7 @@ class ScalableEndpoint::Context final : public Endpoint {
  public:
   Context(ScalableEndpoint& parent, uint16_t index, uint64_t side, const fi_info& info, void* context)
       : Endpoint(parent.domain(), info, context, FI_EP_RDM), parent_(parent), index_(index), side_(side) {
-    static fi_ops_cm cm_ops = name_only_cm_ops(unsupported);
+    static fi_ops_cm cm_ops = cm_table({.getname = Shim<&Context::get_name>::call});
     fid.fclass = side == FI_RECV ? FI_CLASS_RX_CTX : FI_CLASS_TX_CTX;
     cm = &cm_ops;
     become_context_of(parent, side);
@@ -142,14 +143,12 @@ ScalableEndpoint::ScalableEndpoint(Domain& domain, const fi_info& info, void* co
     : Endpoint(domain, without_context_counts(info), context, FI_EP_RDM),
       caps_(info.caps),
       address_format_(info.addr_format) {
-  static fi_ops_cm cm_ops = name_only_cm_ops(Shim<&ScalableEndpoint::set_name>::call);
   static fi_ops_ep endpoint_ops = [](fi_ops_ep table) {
     table.tx_ctx = Shim<&ScalableEndpoint::open_context<fi_tx_attr>>::call;
     table.rx_ctx = Shim<&ScalableEndpoint::open_context<fi_rx_attr>>::call;
     return table;
   }(*ops);
   fid.fclass = FI_CLASS_SEP;
-  cm = &cm_ops;
   ops = &endpoint_ops;
   if (info.tx_attr != nullptr) transmit_attributes_ = *info.tx_attr;
   if (info.rx_attr != nullptr) receive_attributes_ = *info.rx_attr;
@@ -162,12 +161,12 @@ ScalableEndpoint::ScalableEndpoint(Domain& domain, const fi_info& info, void* co
   require(transmit_count_ <= max_contexts && receive_count_ <= max_contexts, FI_EINVAL,
           "the endpoint asks for more contexts than max_ep_tx_ctx and max_ep_rx_ctx allow");
   pairs_.resize(std::max(transmit_count_, receive_count_));
-  hold_ports(source_of(info));
+  take_name(source_of(info));
 }
 
 ScalableEndpoint::~ScalableEndpoint() = default;
 
-void ScalableEndpoint::hold_ports(const Address& wanted) {
+void ScalableEndpoint::take_name(const Address& wanted) {
   const Guard domain_guard(domain().lock());
   require(std::ranges::none_of(pairs_, [](const Pair& pair) { return pair.open_sides != 0 || pair.port; }),
           FI_EOPBADSTATE, "an endpoint that has had contexts keeps its name");
@@ -180,13 +179,6 @@ void ScalableEndpoint::hold_ports(const Address& wanted) {
   const Guard guard(lock_);
   name_ = ports.front().name();
   for (size_t index = 0; index < ports.size(); ++index) pairs_[index].held.emplace(std::move(ports[index]));
-}
-
-int ScalableEndpoint::set_name(void* address, size_t length) {
-  const auto wanted = format_.read(address, length);
-  if (!wanted) return -FI_EINVAL;
-  hold_ports(*wanted);
-  return 0;
 }
 
 int ScalableEndpoint::bind(struct fid* other, uint64_t flags) {

@@ -30,8 +30,7 @@ class ScalableEndpoint final : public Endpoint {
     uint64_t open_sides = 0;            // FI_TRANSMIT and FI_RECV
   };
 
-  void hold_ports(const Address& wanted);
-  int set_name(void* address, size_t length);
+  void take_name(const Address& wanted) override;
   template <class Attributes>
   int open_context(int index, Attributes* wanted, fid_ep** opened, void* context);
   // Under the domain's lock.
