@@ -94,11 +94,15 @@ class IndexedQueue {
     return nullptr;
   }
 
-  // The oldest item whose `key_of` is `key`, by the best means.
+  // As find where the index can be brought up to date, and otherwise as scan.
+  [[nodiscard]] T* search(size_t number, auto hash_of, uint64_t hash, auto wanted) noexcept {
+    return update(number, hash_of) ? find(number, hash, wanted) : scan(wanted);
+  }
+
+  // The oldest item whose `key_of` is `key`.
   template <class KeyOf>
   [[nodiscard]] T* find_key(size_t number, uint64_t key, KeyOf key_of) noexcept {
-    const auto has_key = [&](const T& item) { return key_of(item) == key; };
-    return update(number, key_of) ? find(number, key, has_key) : scan(has_key);
+    return search(number, key_of, key, [&](const T& item) { return key_of(item) == key; });
   }
 
   void clear_indexes() noexcept {

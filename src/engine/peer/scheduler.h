@@ -48,13 +48,7 @@ class Scheduler {
   // Calls `serve` on each peer that is scheduled now. It may schedule, block or free that peer.
   template <class Serve>
   void run(Serve serve) noexcept {
-    PendingList round;
-    round.splice(round.end(), scheduled_);
-    while (!round.empty()) {
-      Peer& peer = *round.front().peer;
-      round.pop_front();
-      serve(peer);
-    }
+    scheduled_.drain([&](ScheduleState& state) { serve(*state.peer); });
   }
   // `visit` may unwatch or free the peer.
   template <class Visit>

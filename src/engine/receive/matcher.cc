@@ -53,9 +53,7 @@ UnexpectedMessage* Matcher::find_announced(const Peer& from, uint64_t source) no
                ? reinterpret_cast<uintptr_t>(message.peer) + message.announcement().stream.source
                : reinterpret_cast<uintptr_t>(&message);
   };
-  return messages_.update(by_source, hash_of)
-             ? messages_.find(by_source, reinterpret_cast<uintptr_t>(&from) + source, is_it)
-             : messages_.scan(is_it);
+  return messages_.search(by_source, hash_of, reinterpret_cast<uintptr_t>(&from) + source, is_it);
 }
 
 UnexpectedMessage* Matcher::search_messages(const Peer* peer, uint64_t tag, uint64_t ignore) noexcept {
@@ -74,8 +72,7 @@ UnexpectedMessage* Matcher::search_messages(const Peer* peer, uint64_t tag, uint
   const auto hash_of = [&](const UnexpectedMessage& message) {
     return pattern.hash(message.peer->identity->source, message.tag);
   };
-  return messages_.update(index, hash_of) ? messages_.find(index, pattern.hash(peer, tag), taken)
-                                          : messages_.scan(taken);
+  return messages_.search(index, hash_of, pattern.hash(peer, tag), taken);
 }
 
 }  // namespace pinion

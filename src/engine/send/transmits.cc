@@ -116,9 +116,7 @@ Transmit* Transmits::begin_cancel(const void* context, const Completions* poster
   const auto is_it = [&](const Transmit& other) {
     return other.context == context && (poster == nullptr || other.completions == poster);
   };
-  Transmit* transmit = by_context_.update(0, hash_of)
-                           ? by_context_.find(0, reinterpret_cast<uintptr_t>(context), is_it)
-                           : by_context_.scan(is_it);
+  Transmit* transmit = by_context_.search(0, hash_of, reinterpret_cast<uintptr_t>(context), is_it);
   if (transmit != nullptr) mark_cancelled(*transmit);
   return transmit;
 }

@@ -118,13 +118,7 @@ void Connector::tick() noexcept {
   const auto ended = std::find_if(probed_.begin(), probed_.end(),
                                   [](const Connection& each) { return each.process.has_ended(); });
   if (ended != probed_.end()) handle_event(*ended);
-  Waiting due;
-  due.swap(redials_);
-  while (!due.empty()) {
-    Connection& connection = due.front();
-    due.pop_front();
-    send_hello(connection);
-  }
+  redials_.drain([this](Connection& connection) { send_hello(connection); });
 }
 
 bool Connector::needs_tick() const noexcept {

@@ -164,9 +164,7 @@ void Connector::tick(uint64_t now) noexcept {
     const auto each = next++;
     if (each->due_ns <= now) due.splice(due.end(), timed, each);
   }
-  while (!due.empty()) {
-    Connection& connection = due.front();
-    due.pop_front();
+  due.drain([this](Connection& connection) {
     if (connection.phase == Phase::waiting) {
       enqueue(connection);
     } else if (connection.phase == Phase::accepted) {
@@ -174,7 +172,7 @@ void Connector::tick(uint64_t now) noexcept {
     } else {
       on_overdue(connection);
     }
-  }
+  });
   start_queued();
 }
 

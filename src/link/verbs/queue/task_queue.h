@@ -33,15 +33,7 @@ class TaskQueue {
   [[nodiscard]] bool needs_tick() const noexcept { return !timed_.empty(); }
 
   // What these tasks schedule waits for the next poll, so a listener that reconnects cannot keep us here.
-  void run_due(auto run) noexcept {
-    decltype(due_) due;
-    due.swap(due_);
-    while (!due.empty()) {
-      Task& task = due.front();
-      due.pop_front();
-      run(task);
-    }
-  }
+  void run_due(auto run) noexcept { due_.drain(run); }
 
   // Called once, and only by an endpoint that sleeps. Throws Error.
   const WaitSet& make_wait_set(int completion_fd) { return wait_set_.emplace(completion_fd); }

@@ -146,13 +146,8 @@ ssize_t Transfers::start(Transfer transfer) noexcept {
 }
 
 void Transfers::finish(Work& work, bool deliver) noexcept {
-  if (deliver && !work.scatter.empty()) {
-    const std::byte* next = buffers_[work.buffer].data;
-    for (const iovec& piece : work.scatter) {
-      std::memcpy(piece.iov_base, next, piece.iov_len);
-      next += piece.iov_len;
-    }
-  }
+  if (deliver && !work.scatter.empty())
+    scatter({work.scatter.data(), work.scatter.size()}, 0, buffers_[work.buffer].data, work.bytes);
   if (work.is_transfer) awaits_pins_ = false;
   sends_.discard(work);
 }
