@@ -97,10 +97,8 @@ void Engine::drop_connection(Member& member) noexcept {
 void Engine::drop_transmits(Member& member) noexcept {
   member.completions.unbind();
   const auto for_each_live = [&](auto visit) {
-    pools_.transmits.for_each([&](auto& pool) {
-      pool.for_each([&](Transmit& transmit) {
-        if (transmit.completions == &member.completions) visit(transmit);
-      });
+    pools_.transmits.for_each_request([&](Transmit& transmit) {
+      if (transmit.completions == &member.completions) visit(transmit);
     });
   };
   for_each_live([this](Transmit& transmit) {

@@ -124,10 +124,9 @@ bool PeerTable::bind(Peer& peer, fi_addr_t index) noexcept {
 
 Peer* PeerTable::address_inserted(fi_addr_t index) noexcept {
   const auto address = addresses_->at(index);
-  const auto entry = address ? peers_.find(address->identity()) : peers_.end();
-  if (entry == peers_.end()) return nullptr;
-  bind(entry->second, index);
-  return &entry->second;
+  Peer* peer = address ? find(*address) : nullptr;
+  if (peer != nullptr) bind(*peer, index);
+  return peer;
 }
 
 Peer* PeerTable::address_removed(fi_addr_t index) noexcept {

@@ -50,6 +50,15 @@ struct TransmitPools {
   void for_each(Visit visit) {
     visit(sends), visit(writes), visit(reads), visit(atomics);
   }
+  void for_each_request(auto visit) {
+    for_each([&](auto& pool) { pool.for_each(visit); });
+  }
+  // Calls `visit` on the pool for that kind of transmit.
+  auto with_pool(RequestKind kind, auto visit) {
+    if (kind == RequestKind::send) return visit(sends);
+    if (kind == RequestKind::write) return visit(writes);
+    return kind == RequestKind::read ? visit(reads) : visit(atomics);
+  }
 };
 
 struct RequestPools {

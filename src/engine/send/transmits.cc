@@ -86,10 +86,8 @@ bool Transmits::queue_inject(Transmit& transmit) noexcept {
 bool Transmits::are_all_copies(const Peer& peer) const noexcept {
   bool all = true;
   if (peer.transmits->live == 0) return all;
-  pools_.for_each([&](auto& pool) {
-    pool.for_each([&](const Transmit& transmit) {
-      if (transmit.peer == &peer && (transmit.flags & (FI_INJECT | FI_READ)) != FI_INJECT) all = false;
-    });
+  pools_.for_each_request([&](const Transmit& transmit) {
+    if (transmit.peer == &peer && (transmit.flags & (FI_INJECT | FI_READ)) != FI_INJECT) all = false;
   });
   return all;
 }
@@ -106,10 +104,8 @@ void Transmits::keep_unusual(Transmit& transmit) noexcept {
 Transmit* Transmits::begin_cancel(const void* context, const Completions* poster) noexcept {
   if (context == nullptr) return nullptr;
   if (!std::exchange(has_cancelled_, true)) {
-    pools_.for_each([this](auto& pool) {
-      pool.for_each([this](Transmit& transmit) {
-        if (transmit.context != nullptr) by_context_.push_back(transmit);
-      });
+    pools_.for_each_request([this](Transmit& transmit) {
+      if (transmit.context != nullptr) by_context_.push_back(transmit);
     });
   }
   const auto hash_of = [](const Transmit& other) { return reinterpret_cast<uintptr_t>(other.context); };
@@ -195,16 +191,7 @@ Transmit* Transmits::take_unfenced(Peer& peer) noexcept {
 
 Transmit* Transmits::find(uint64_t token) const noexcept {
   const PoolId id = token_id(token);
-  switch (token_kind(token)) {
-    case RequestKind::send:
-      return pools_.sends.find(id);
-    case RequestKind::write:
-      return pools_.writes.find(id);
-    case RequestKind::read:
-      return pools_.reads.find(id);
-    default:
-      return pools_.atomics.find(id);
-  }
+  return pools_.with_pool(token_kind(token), [id](auto& pool) -> Transmit* { return pool.find(id); });
 }
 
 [[gnu::flatten]] void Transmits::finish(Transmit& transmit, Failure failure) noexcept {
@@ -241,26 +228,15 @@ void Transmits::release(Transmit& transmit) noexcept {
     queued_inject_bytes_ -= bytes;
     if (queued_inject_bytes_ == 0) summons_.set_injects_queued(false);
   }
-  switch (transmit.kind) {
-    case RequestKind::send:
-      return pools_.sends.release(static_cast<Send&>(transmit));
-    case RequestKind::write:
-      return pools_.writes.release(static_cast<Rma&>(transmit));
-    case RequestKind::read:
-      return pools_.reads.release(static_cast<Rma&>(transmit));
-    default:
-      return pools_.atomics.release(static_cast<Atomic&>(transmit));
-  }
+  pools_.with_pool(transmit.kind, [&]<class T>(Pool<T>& pool) { pool.release(static_cast<T&>(transmit)); });
 }
 
 void Transmits::fail_started(Peer& peer, Failure failure) noexcept {
   TransmitState& state = peer.transmits.edit();
   state.unflushed = state.flushing = false;
   if (state.live == 0) return;
-  pools_.for_each([&](auto& pool) {
-    pool.for_each([&](Transmit& transmit) {
-      if (transmit.peer == &peer && transmit.has_started()) finish(transmit, failure);
-    });
+  pools_.for_each_request([&](Transmit& transmit) {
+    if (transmit.peer == &peer && transmit.has_started()) finish(transmit, failure);
   });
 }
 

@@ -37,7 +37,6 @@ class Transmits final : public RequestHolder {
   [[nodiscard]] size_t queued_inject_bytes() const noexcept { return queued_inject_bytes_; }
   // Whether none of the peer's requests will read or write the application's memory.
   [[nodiscard]] bool are_all_copies(const Peer& peer) const noexcept;
-  // The next request that a fence no longer holds back, now in the state `queued`, or null.
   // The next request that a fence or an order no longer holds back, now in the state `queued`, or null.
   [[nodiscard]] Transmit* take_unfenced(Peer& peer) noexcept;
 

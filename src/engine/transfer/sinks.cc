@@ -315,13 +315,6 @@ void Sinks::region_closing(const Region& region) noexcept {
   });
 }
 
-void Sinks::fail_started(Peer& peer, Failure failure) noexcept {
-  if (!peer.has_traffic()) return;
-  pool_.for_each([&](Sink& sink) {
-    if (sink.peer == &peer) finish(sink, failure);
-  });
-}
-
 void Sinks::finish(Sink& sink, Failure failure) noexcept {
   sink.device.reset();
   wire::Outcome outcome = wire::Outcome::success;

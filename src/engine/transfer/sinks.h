@@ -32,7 +32,6 @@ class Sinks final : public Transfers<Sink, RequestKind::sink> {
   [[nodiscard]] bool serve(Peer& peer) noexcept;
   // On return, no sink uses the region.
   void region_closing(const Region& region) noexcept;
-  void fail_started(Peer& peer, Failure failure) noexcept override;
 
  private:
   [[nodiscard]] bool start_reads(Sink& sink) noexcept;
@@ -41,7 +40,7 @@ class Sinks final : public Transfers<Sink, RequestKind::sink> {
   [[nodiscard]] bool awaits_device(Sink& sink) noexcept;
   static void cancel_reads(Sink& sink) noexcept;
   void advance(Sink& sink) noexcept;
-  void finish(Sink& sink, Failure failure) noexcept;
+  void finish(Sink& sink, Failure failure) noexcept override;
 };
 
 }  // namespace pinion

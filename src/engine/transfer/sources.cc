@@ -218,13 +218,6 @@ bool Sources::abandon(PoolId id) noexcept {
   return true;
 }
 
-void Sources::fail_started(Peer& peer, Failure failure) noexcept {
-  if (!peer.has_traffic()) return;
-  pool_.for_each([&](Source& source) {
-    if (source.peer == &peer) finish(source, failure);
-  });
-}
-
 void Sources::withdraw_chunks(Source& source) noexcept {
   for (const Source::Chunk& chunk : source.chunks) {
     if (!is_unused(chunk)) source.peer->outbox->channel->withdraw(chunk.exposure);

@@ -40,7 +40,6 @@ class Sources final : public Transfers<Source, RequestKind::source> {
   [[nodiscard]] bool serve(Peer& peer) noexcept;
   // On return, no source uses the region.
   void region_closing(const Region& region) noexcept;
-  void fail_started(Peer& peer, Failure failure) noexcept override;
 
  private:
   Source* open_stream(Transmit& owner, TransferClient& client, bool with_key, wire::Stream& stream) noexcept;
@@ -53,7 +52,7 @@ class Sources final : public Transfers<Source, RequestKind::source> {
   static void withdraw_chunks(Source& source) noexcept;
   void abort(Source& source, wire::Outcome outcome, Failure failure) noexcept;
   void deny(Source& source) noexcept;
-  void finish(Source& source, Failure failure) noexcept;
+  void finish(Source& source, Failure failure) noexcept override;
 };
 
 }  // namespace pinion

@@ -55,8 +55,18 @@ class Transfers : public RequestHolder {
     return transfer;
   }
 
+  void fail_started(Peer& peer, Failure failure) noexcept override {
+    if (!peer.has_traffic()) return;
+    pool_.for_each([&](End& transfer) {
+      if (transfer.peer == &peer) finish(transfer, failure);
+    });
+  }
+
  protected:
   ~Transfers() = default;
+
+  // Tells its client, and frees it.
+  virtual void finish(End& transfer, Failure failure) noexcept = 0;
 
   RequestPool<End, Kind>& pool_;
   const RegionTable& regions_;
