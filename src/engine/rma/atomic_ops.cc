@@ -2,9 +2,13 @@
 
 #include <atomic>
 #include <bit>
+#include <boost/integer.hpp>
+#include <boost/mp11/algorithm.hpp>
 #include <complex>
 #include <cstring>
+#include <optional>
 #include <thread>
+#include <tuple>
 #include <type_traits>
 
 namespace pinion {
@@ -18,45 +22,19 @@ constexpr bool is_integer = std::is_integral_v<T> || std::is_same_v<T, Int128> |
 template <class T>
 constexpr bool is_ordered = is_integer<T> || std::is_floating_point_v<T>;
 
+// In the order of fi_datatype, which is part of libfabric's ABI.
+using Datatypes = std::tuple<int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t, float,
+                             double, std::complex<float>, std::complex<double>, long double,
+                             std::complex<long double>, Int128, Uint128>;
+constexpr size_t datatype_count = std::tuple_size_v<Datatypes>;
+static_assert(FI_UINT128 + 1 == datatype_count);
+
 // Calls visit(T{}) with the C++ type of `datatype`; returns `unknown` if there is none.
 template <class Result, class Visit>
 Result with_type(fi_datatype datatype, Result unknown, Visit visit) noexcept {
-  switch (static_cast<int>(datatype)) {
-    case FI_INT8:
-      return visit(int8_t{});
-    case FI_UINT8:
-      return visit(uint8_t{});
-    case FI_INT16:
-      return visit(int16_t{});
-    case FI_UINT16:
-      return visit(uint16_t{});
-    case FI_INT32:
-      return visit(int32_t{});
-    case FI_UINT32:
-      return visit(uint32_t{});
-    case FI_INT64:
-      return visit(int64_t{});
-    case FI_UINT64:
-      return visit(uint64_t{});
-    case FI_INT128:
-      return visit(Int128{});
-    case FI_UINT128:
-      return visit(Uint128{});
-    case FI_FLOAT:
-      return visit(float{});
-    case FI_DOUBLE:
-      return visit(double{});
-    case FI_LONG_DOUBLE:
-      return visit(0.0L);
-    case FI_FLOAT_COMPLEX:
-      return visit(std::complex<float>{});
-    case FI_DOUBLE_COMPLEX:
-      return visit(std::complex<double>{});
-    case FI_LONG_DOUBLE_COMPLEX:
-      return visit(std::complex<long double>{});
-    default:
-      return unknown;
-  }
+  if (static_cast<size_t>(datatype) >= datatype_count) return unknown;
+  return boost::mp11::mp_with_index<datatype_count>(
+      datatype, [&](auto index) { return visit(std::tuple_element_t<index, Datatypes>{}); });
 }
 
 template <class T>
@@ -89,74 +67,35 @@ auto for_arithmetic(T value) noexcept {
   }
 }
 
-// The target's new value. Where it stays as it is, returns false, so that its bits are left alone.
+// The target's new value. Empty where it stays as it is, so that its bits are left alone.
 template <class T>
-bool combine(fi_op op, T target, T operand, T compare, T& updated) noexcept {
+std::optional<T> combine(fi_op op, T target, T operand, T compare) noexcept {
   const auto truth = [](bool value) { return value ? T(1) : T(0); };
+  const auto operand_if = [&](bool swaps) { return swaps ? std::optional(operand) : std::nullopt; };
   const T zero{};
-  updated = operand;
-  switch (op) {
-    case FI_ATOMIC_WRITE:
-      return true;
-    case FI_CSWAP:
-      return compare == target;
-    case FI_CSWAP_NE:
-      return compare != target;
-    case FI_SUM:
-      updated = static_cast<T>(for_arithmetic(target) + for_arithmetic(operand));
-      return true;
-    case FI_PROD:
-      updated = static_cast<T>(for_arithmetic(target) * for_arithmetic(operand));
-      return true;
-    case FI_LOR:
-      updated = truth(target != zero || operand != zero);
-      return true;
-    case FI_LAND:
-      updated = truth(target != zero && operand != zero);
-      return true;
-    case FI_LXOR:
-      updated = truth((target != zero) != (operand != zero));
-      return true;
-    default:
-      break;
-  }
+  if (op == FI_ATOMIC_WRITE) return operand;
+  if (op == FI_CSWAP) return operand_if(compare == target);
+  if (op == FI_CSWAP_NE) return operand_if(compare != target);
+  if (op == FI_SUM) return static_cast<T>(for_arithmetic(target) + for_arithmetic(operand));
+  if (op == FI_PROD) return static_cast<T>(for_arithmetic(target) * for_arithmetic(operand));
+  if (op == FI_LOR) return truth(target != zero || operand != zero);
+  if (op == FI_LAND) return truth(target != zero && operand != zero);
+  if (op == FI_LXOR) return truth((target != zero) != (operand != zero));
   if constexpr (is_ordered<T>) {
-    switch (op) {
-      case FI_MIN:
-        return operand < target;
-      case FI_MAX:
-        return operand > target;
-      case FI_CSWAP_LE:
-        return compare <= target;
-      case FI_CSWAP_LT:
-        return compare < target;
-      case FI_CSWAP_GE:
-        return compare >= target;
-      case FI_CSWAP_GT:
-        return compare > target;
-      default:
-        break;
-    }
+    if (op == FI_MIN) return operand_if(operand < target);
+    if (op == FI_MAX) return operand_if(operand > target);
+    if (op == FI_CSWAP_LE) return operand_if(compare <= target);
+    if (op == FI_CSWAP_LT) return operand_if(compare < target);
+    if (op == FI_CSWAP_GE) return operand_if(compare >= target);
+    if (op == FI_CSWAP_GT) return operand_if(compare > target);
   }
   if constexpr (is_integer<T>) {
-    switch (op) {
-      case FI_BOR:
-        updated = target | operand;
-        return true;
-      case FI_BAND:
-        updated = target & operand;
-        return true;
-      case FI_BXOR:
-        updated = target ^ operand;
-        return true;
-      case FI_MSWAP:
-        updated = (operand & compare) | (target & ~compare);
-        return true;
-      default:
-        break;
-    }
+    if (op == FI_BOR) return target | operand;
+    if (op == FI_BAND) return target & operand;
+    if (op == FI_BXOR) return target ^ operand;
+    if (op == FI_MSWAP) return (operand & compare) | (target & ~compare);
   }
-  return false;
+  return std::nullopt;
 }
 
 template <class T>
@@ -184,30 +123,26 @@ class WideElementLock {
   static inline std::atomic<pthread_t> holder_{};
 };
 
-template <size_t Bytes>
-using Word = std::conditional_t<
-    Bytes == 1, uint8_t,
-    std::conditional_t<Bytes == 2, uint16_t, std::conditional_t<Bytes == 4, uint32_t, uint64_t>>>;
-
 // Copies the element's old bits to `result`, unless that is null.
 template <class T>
 void update(fi_op op, std::byte* element, T operand, T compare, std::byte* result) noexcept {
-  T updated{};
+  std::optional<T> updated;
   if constexpr (sizeof(T) <= sizeof(uint64_t)) {
-    using Bits = Word<sizeof(T)>;
+    using Bits = typename boost::uint_t<8 * sizeof(T)>::exact;
     if (reinterpret_cast<uintptr_t>(element) % sizeof(T) == 0) {
       const std::atomic_ref<Bits> word(*reinterpret_cast<Bits*>(element));
       Bits old = word.load();
-      while (combine(op, std::bit_cast<T>(old), operand, compare, updated) &&
-             !word.compare_exchange_weak(old, std::bit_cast<Bits>(updated))) {
-      }
+      do {
+        updated = combine(op, std::bit_cast<T>(old), operand, compare);
+      } while (updated && !word.compare_exchange_weak(old, std::bit_cast<Bits>(*updated)));
       if (result != nullptr) std::memcpy(result, &old, sizeof old);
       return;
     }
   }
   WideElementLock::lock();
   if (result != nullptr) std::memcpy(result, element, sizeof(T));
-  if (combine(op, load<T>(element, 0), operand, compare, updated)) std::memcpy(element, &updated, sizeof(T));
+  updated = combine(op, load<T>(element, 0), operand, compare);
+  if (updated) std::memcpy(element, &*updated, sizeof(T));
   WideElementLock::unlock_if_held();
 }
 
