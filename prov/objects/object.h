@@ -117,8 +117,6 @@ R unsupported(A... /*arguments*/) noexcept {
 class Object {
  public:
   Object();
-  Object(const Object&) = delete;
-  Object& operator=(const Object&) = delete;
   virtual ~Object() = default;
 
   int close();

@@ -16,9 +16,6 @@ namespace pinion {
 // Aligned, so that the queues of two threads share no cache line.
 class alignas(64) Waitable {
  public:
-  Waitable(const Waitable&) = delete;
-  Waitable& operator=(const Waitable&) = delete;
-
   [[nodiscard]] Domain& domain() const noexcept { return *domain_; }
   [[nodiscard]] GroupLock& lock() noexcept { return lock_; }
   // Both under the lock, which has joined that of the source, and a source stays until it has been

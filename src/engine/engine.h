@@ -34,8 +34,6 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
                                         const Bindings& bindings) {
     return std::unique_ptr<Engine>(new Engine(std::move(links), settings, addresses, regions, bindings));
   }
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
   // Drops pending operations silently, and warns about any request that has leaked.
   ~Engine();
 

@@ -219,13 +219,13 @@ class Link {
   [[nodiscard]] virtual Surplus surplus() const noexcept { return {}; }
   // Runs deadlines and retries; what they decide is reported by the next poll. Called about ten times a
   // second while the endpoint is polled, and during sleep while needs_tick().
-  virtual void tick(uint64_t now_ns) noexcept = 0;
-  [[nodiscard]] virtual bool needs_tick() const noexcept = 0;
+  virtual void tick(uint64_t /*now_ns*/) noexcept {}
+  [[nodiscard]] virtual bool needs_tick() const noexcept { return false; }
 
   // Becomes readable, after prepare_sleep, on anything that poll would report and when a refused reserve or
   // transfer may succeed. Only prepare_sleep makes it unreadable again, as another thread may poll
   // while one sleeps. -1 if nothing can happen from outside.
-  [[nodiscard]] virtual int wait_fd() = 0;
+  [[nodiscard]] virtual int wait_fd() { return -1; }
   // False if poll has work already.
   [[nodiscard]] virtual bool prepare_sleep() noexcept = 0;
   // A sleep has ended. It is only a hint, and another thread may still be asleep.

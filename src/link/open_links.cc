@@ -28,9 +28,6 @@ class PortHolder final : public Link {
   void start(LinkListener& /*listener*/, TrafficStats& /*stats*/) override {}
   Channel* connect(const Address& /*address*/) override { return nullptr; }
   bool poll() noexcept override { return false; }
-  void tick(uint64_t /*now_ns*/) noexcept override {}
-  [[nodiscard]] bool needs_tick() const noexcept override { return false; }
-  int wait_fd() override { return -1; }
   bool prepare_sleep() noexcept override { return true; }
 
  private:

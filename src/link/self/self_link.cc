@@ -166,9 +166,6 @@ class SelfLink final : public Link {
     return true;
   }
 
-  void tick(uint64_t /*now_ns*/) noexcept override {}
-  [[nodiscard]] bool needs_tick() const noexcept override { return false; }
-  int wait_fd() override { return -1; }
   bool prepare_sleep() noexcept override { return !has_work(); }
 
  private:

@@ -14,8 +14,6 @@ class VerbsLink final : public Link {
   // and `settings` outlive the link. Throws Error.
   VerbsLink(std::deque<RailDevice>& ports, Address& name, const Settings& settings);
   ~VerbsLink() override;
-  VerbsLink(const VerbsLink&) = delete;
-  VerbsLink& operator=(const VerbsLink&) = delete;
 
   // Pins the buffers and makes the queues, which otherwise start() does. Throws Error.
   void allocate();

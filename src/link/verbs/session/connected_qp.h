@@ -25,8 +25,6 @@ class ConnectedQp {
   ConnectedQp(LinkContext& context, Connection& connection, Task& task);
   // Destroys the queue pair, and only then releases buffers and pins.
   ~ConnectedQp();
-  ConnectedQp(const ConnectedQp&) = delete;
-  ConnectedQp& operator=(const ConnectedQp&) = delete;
 
   [[nodiscard]] Connection& connection() const noexcept { return connection_; }
   [[nodiscard]] Rail& rail() const noexcept { return rail_; }

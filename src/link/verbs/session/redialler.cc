@@ -118,11 +118,6 @@ std::optional<Failure> Redialler::judge(uint64_t now) noexcept {
                  "it was unreachable for FI_PINION_PEER_TIMEOUT: its node, its port or the network is down"};
 }
 
-bool Redialler::owns(const Connection& dial) const noexcept {
-  return std::ranges::any_of(attempts_,
-                             [&dial](const Attempt& own) { return own.dial == &dial || own.knock == &dial; });
-}
-
 void Redialler::on_outcome(const Connection& dial, Failure failure) noexcept {
   const uint64_t now = now_ns();
   for (Attempt& attempt : attempts_) {

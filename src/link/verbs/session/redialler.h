@@ -27,7 +27,6 @@ class Redialler {
   [[nodiscard]] bool is_searching() const noexcept { return judged_ns_ != 0; }
   [[nodiscard]] uint64_t unreachable_ns() const noexcept { return unreachable_ns_; }
 
-  [[nodiscard]] bool owns(const Connection& dial) const noexcept;
   // One of its dials has ended, in success if `failure` is empty.
   void on_outcome(const Connection& dial, Failure failure) noexcept;
 

@@ -18,8 +18,6 @@ class Session final : private ReportListener {
   // Throws bad_alloc.
   Session(LinkContext& context, Connection& first, Task& task);
   ~Session();
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
 
   // Only its handshake is of use once its queue pair has gone.
   [[nodiscard]] const Connection& first() const noexcept { return first_; }
@@ -56,7 +54,6 @@ class Session final : private ReportListener {
   // Whether the peer's adapter has acknowledged every report.
   [[nodiscard]] bool is_up_to_date() const noexcept;
 
-  [[nodiscard]] bool is_dialling(const Connection& dial) const noexcept { return redialler_.owns(dial); }
   void on_dial_failed(const Connection& dial, Failure failure) noexcept;
   // Takes over a further connection for its packets, whichever side dialled. Throws bad_alloc.
   void adopt(Connection& connection);
