@@ -143,4 +143,11 @@ class Connector final : public RailObserver {
   ControlWatch watch_;
 };
 
+// A dial that is abandoned, unless it is released once it has come back as an event.
+struct AbandonDial {
+  void operator()(Connection* dial) const noexcept { connector->abandon(*dial); }
+  Connector* connector;
+};
+using PendingDial = std::unique_ptr<Connection, AbandonDial>;
+
 }  // namespace pinion::verbs

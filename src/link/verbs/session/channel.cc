@@ -34,8 +34,6 @@ ChannelLimits limits_for(const Connection& connection) noexcept {
 
 }  // namespace
 
-VerbsChannel::~VerbsChannel() { abandon_dial(); }
-
 std::byte* VerbsChannel::reserve(size_t bytes) noexcept {
   SendQueue* sends = state_ == State::open ? session_->sends() : nullptr;
   return sends != nullptr ? sends->reserve(bytes) : nullptr;
@@ -173,16 +171,12 @@ void VerbsChannel::abort() noexcept {
 }
 
 void VerbsChannel::dial() {
-  dial_ = &context_.connector.dial(peer_address);
+  dial_.reset(&context_.connector.dial(peer_address));
   context_.tasks.wake_sleeper();
 }
 
-void VerbsChannel::abandon_dial() noexcept {
-  if (dial_ != nullptr) context_.connector.abandon(*std::exchange(dial_, nullptr));
-}
-
 void VerbsChannel::open(Session& session) noexcept {
-  abandon_dial();
+  dial_.reset();
   state_ = State::open;
   session_ = &session;
   session.open(*this);
@@ -192,20 +186,20 @@ void VerbsChannel::open(Session& session) noexcept {
 }
 
 bool VerbsChannel::is_dialling(const Connection& connection) const noexcept {
-  return dial_ == &connection ||
+  return dial_.get() == &connection ||
          std::ranges::any_of(lanes_, [&](const Lane& lane) { return lane.is_dialling(connection); });
 }
 
 void VerbsChannel::on_dialled(const Connection& connection) {
-  if (dial_ == &connection) dial_ = nullptr;
+  if (dial_.get() == &connection) std::ignore = dial_.release();
   for (Lane& lane : lanes_) {
     if (lane.is_dialling(connection)) lane.on_dialled();
   }
 }
 
 void VerbsChannel::on_dial_failed(const Connection& connection, Failure failure) noexcept {
-  if (dial_ == &connection) {
-    dial_ = nullptr;
+  if (dial_.get() == &connection) {
+    std::ignore = dial_.release();
     return end(failure);
   }
   for (Lane& lane : lanes_) {
@@ -218,7 +212,7 @@ void VerbsChannel::end(Failure failure) noexcept {
   if (state_ == State::ending) return;
   state_ = State::ending;
   if (!closed_by_owner_) failure_ = failure;
-  abandon_dial();
+  dial_.reset();
   for (Lane& lane : lanes_) lane.end(failure);
   if (session_ != nullptr) session_->end(failure);
   context_.tasks.schedule(task_);

@@ -12,9 +12,6 @@ class VerbsChannel final : public Channel {
   // `task` is scheduled whenever advance has something to do.
   VerbsChannel(LinkContext& context, const Address& peer, Task& task) noexcept
       : Channel(LinkKind::verbs, peer), context_(context), task_(task) {}
-  ~VerbsChannel();
-  VerbsChannel(const VerbsChannel&) = delete;
-  VerbsChannel& operator=(const VerbsChannel&) = delete;
 
   [[nodiscard]] std::byte* reserve(size_t bytes) noexcept override;
   void commit(size_t bytes, CommitOptions options) noexcept override;
@@ -59,7 +56,6 @@ class VerbsChannel final : public Channel {
 
   [[nodiscard]] bool is_open() const noexcept { return state_ == State::open && !session_->has_ended(); }
   void end(Failure failure) noexcept;
-  void abandon_dial() noexcept;
   [[nodiscard]] bool has_flushed(uint64_t now) const noexcept;
   // Null if there is no memory for it.
   [[nodiscard]] Lane* lane_for(Purpose purpose, uint8_t peer_rail) noexcept;
@@ -70,7 +66,7 @@ class VerbsChannel final : public Channel {
   Task& task_;
   State state_ = State::dialling;
   bool closed_by_owner_ = false;
-  Connection* dial_ = nullptr;
+  PendingDial dial_{nullptr, {&context_.connector}};
   std::list<Lane> lanes_;
   Failure failure_;
   uint64_t closed_ns_ = 0;

@@ -30,7 +30,7 @@ bool Lane::connect(const Session& session) noexcept {
   if (dial_ == nullptr && now >= retry_ns_) {
     try {
       if (const std::optional<Path> path = choose_path(session))
-        dial_ = &session.paths().dial(purpose_, *path);
+        dial_.reset(&session.paths().dial(purpose_, *path));
     } catch (const std::bad_alloc&) {
       give_up(now);
     }
@@ -44,35 +44,31 @@ void Lane::on_dialled() {
   qp_ = std::make_unique<ConnectedQp>(context_, *dial_, task_);
   qp_->open(&channel_, nullptr);
   qp_->rail().note_working();
-  dial_ = nullptr;
+  std::ignore = dial_.release();
   if (std::exchange(is_down_, false))
     PINION_INFO("transfers to {} use {} again", channel_.peer_address.text(), qp_->rail().port.label);
 }
 
 void Lane::on_dial_failed() noexcept {
-  dial_ = nullptr;
+  std::ignore = dial_.release();
   give_up(now_ns());
 }
 
 void Lane::give_up(uint64_t now) noexcept {
-  abandon_dial();
+  dial_.reset();
   is_down_ = true;
   ++failures_;
   backoff_.note_trouble(now);
   retry_ns_ = now + backoff_.wait_ns(now);
 }
 
-void Lane::abandon_dial() noexcept {
-  if (dial_ != nullptr) context_.connector.abandon(*std::exchange(dial_, nullptr));
-}
-
 void Lane::mute() noexcept {
-  abandon_dial();
+  dial_.reset();
   if (qp_) qp_->mute();
 }
 
 void Lane::end(Failure failure) noexcept {
-  abandon_dial();
+  dial_.reset();
   if (qp_) qp_->disconnect(failure);
 }
 

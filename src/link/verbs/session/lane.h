@@ -13,9 +13,6 @@ class Lane {
   // Its transfers are reported as `channel`'s.
   Lane(LinkContext& context, Task& task, Channel& channel, Purpose purpose, uint8_t peer_rail) noexcept
       : context_(context), task_(task), channel_(channel), purpose_(purpose), peer_rail_(peer_rail) {}
-  ~Lane() { abandon_dial(); }
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
 
   [[nodiscard]] bool serves(Purpose purpose, uint8_t peer_rail) const noexcept {
     return purpose == purpose_ && peer_rail == peer_rail_;
@@ -25,7 +22,9 @@ class Lane {
   // Dials, unless that is under way or has failed lately. False if it is not worth waiting for.
   bool connect(const Session& session) noexcept;
 
-  [[nodiscard]] bool is_dialling(const Connection& connection) const noexcept { return dial_ == &connection; }
+  [[nodiscard]] bool is_dialling(const Connection& connection) const noexcept {
+    return dial_.get() == &connection;
+  }
   // Throws bad_alloc.
   void on_dialled();
   void on_dial_failed() noexcept;
@@ -38,7 +37,6 @@ class Lane {
 
  private:
   [[nodiscard]] std::optional<Path> choose_path(const Session& session) const noexcept;
-  void abandon_dial() noexcept;
   void give_up(uint64_t now) noexcept;
 
   LinkContext& context_;
@@ -49,7 +47,7 @@ class Lane {
   uint8_t failures_ = 0;  // each moves it on to another of our rails
   bool is_down_ = false;  // it has failed, and not connected since
   bool awaits_peer_ = false;
-  Connection* dial_ = nullptr;
+  PendingDial dial_{nullptr, {&context_.connector}};
   std::unique_ptr<ConnectedQp> qp_;
   uint64_t dialled_ns_ = 0, retry_ns_ = 0;
   Backoff backoff_;
