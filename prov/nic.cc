@@ -29,8 +29,7 @@ std::optional<Address> first_of_family(const std::vector<Address>& addresses, co
 std::vector<Address> node_addresses() {
   std::vector<Address> addresses;
   for (const Interface& interface : node_interfaces()) addresses.push_back(interface.address);
-  addresses.push_back({.ip = {127, 0, 0, 1}, .family = AF_INET});
-  addresses.push_back({.ip = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, .family = AF_INET6});
+  addresses.insert(addresses.end(), {localhost, localhost6});
   return addresses;
 }
 

@@ -7,19 +7,12 @@
 #include <string>
 #include <utility>
 
+#include "base/os/cannot.h"
 #include "base/os/system.h"
 #include "base/os/thread.h"
 #include "prov/objects/object.h"
 
 namespace pinion {
-namespace {
-
-[[noreturn]] void fail_wait_object() {
-  const int code = errno;
-  throw Error(code, std::string("cannot make a wait object: ") + error_text(code));
-}
-
-}  // namespace
 
 Deadline::Deadline(int timeout_ms) noexcept {
   if (timeout_ms >= 0) end_ = Clock::now() + std::chrono::milliseconds(timeout_ms);
@@ -80,12 +73,13 @@ WaitObject::WaitObject(fi_wait_obj kind) : kind_(kind) {
   require(kind == FI_WAIT_FD || kind == FI_WAIT_POLLFD, FI_ENOSYS,
           "wait sets and FI_WAIT_MUTEX_COND are not offered: use FI_WAIT_UNSPEC or FI_WAIT_FD");
   epoll_.reset(epoll_create1(EPOLL_CLOEXEC));
-  if (!epoll_) fail_wait_object();
+  if (!epoll_) cannot("make a wait object");
 }
 
 void WaitObject::add(int fd) const {
   epoll_event event{.events = EPOLLIN};
-  if (epoll_ && fd >= 0 && epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) fail_wait_object();
+  if (epoll_ && fd >= 0 && epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0)
+    cannot("make a wait object");
 }
 
 void WaitObject::add(ProgressSource& source) const {

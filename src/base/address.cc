@@ -67,8 +67,6 @@ const std::vector<Interface>& recent_interfaces(std::chrono::milliseconds age) {
 
 using DefaultAddresses = boost::container::static_vector<Address, 7>;
 
-constexpr Address localhost{.ip = {127, 0, 0, 1}, .family = AF_INET};
-
 bool has_adapter(const Interface& interface) {
   return access(("/sys/class/net/" + interface.name + "/device/infiniband").c_str(), F_OK) == 0;
 }
@@ -89,7 +87,7 @@ void add_defaults(const std::vector<Interface>& interfaces, DefaultAddresses& de
 DefaultAddresses find_defaults() noexcept {
   DefaultAddresses defaults;
   defaults.push_back(localhost);
-  defaults.push_back({.ip = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}, .family = AF_INET6});
+  defaults.push_back(localhost6);
   defaults.push_back({.ip = {127, 0, 1, 1}, .family = AF_INET});  // Debian's for the host's own name
   // Without memory, the others are reached by their own address only.
   try_allocating([&] { add_defaults(read_interfaces(), defaults); });
@@ -160,7 +158,7 @@ bool Address::is_wildcard() const noexcept { return ip == decltype(ip){}; }
 
 bool Address::is_loopback() const noexcept {
   if (family == AF_INET) return ip[0] == 127;
-  return ip == decltype(ip){0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
+  return ip == localhost6.ip;
 }
 
 bool Address::is_link_local() const noexcept {

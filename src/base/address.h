@@ -57,6 +57,10 @@ std::span<const Address> default_addresses() noexcept;
 // An order on which all nodes agree: when two endpoints dial each other, the lower one's dial wins.
 bool is_lower(const Address& a, const Address& b) noexcept;
 
+inline constexpr Address localhost{.ip = {127, 0, 0, 1}, .family = AF_INET};
+inline constexpr Address localhost6{.ip = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1},
+                                    .family = AF_INET6};
+
 struct AddressHash {
   size_t operator()(const Address& address) const noexcept;
 };

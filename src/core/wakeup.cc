@@ -10,9 +10,7 @@
 namespace pinion {
 
 Bell::Bell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (fd_) return;
-  const int code = errno;
-  throw Error(code, "cannot create an eventfd to sleep on (see ulimit -n)");
+  if (!fd_) throw Error(errno, "cannot create an eventfd to sleep on (see ulimit -n)");
 }
 
 void Bell::ring() const noexcept {

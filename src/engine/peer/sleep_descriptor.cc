@@ -3,19 +3,14 @@
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 
-#include <cerrno>
-#include <string>
-
-#include "base/error.h"
+#include "base/os/cannot.h"
 #include "base/os/system.h"
 
 namespace pinion {
 namespace {
 
 int checked(int result) {
-  const int error = errno;
-  if (result < 0)
-    throw Error(error, std::string("cannot make the endpoint's wait descriptor: ") + error_text(error));
+  if (result < 0) cannot("make the endpoint's wait descriptor");
   return result;
 }
 
