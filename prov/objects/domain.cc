@@ -106,7 +106,8 @@ int Domain::control(int command, void* argument) {
 }
 
 Region& Domain::add_region(const iovec& range, Access access, Pin pin, bool counted, RegionTerms terms) {
-  require(!terms.chosen_key || !regions_.is_taken(*terms.chosen_key), FI_ENOKEY, "that key is in use");
+  require(!terms.chosen_key || regions_.find_published(*terms.chosen_key) == nullptr, FI_ENOKEY,
+          "that key is in use");
   Region& region = regions_.insert(reinterpret_cast<uintptr_t>(range.iov_base), range.iov_len, access,
                                    std::move(pin), counted || counts_rma_, std::move(terms));
   device_memory_.region_opened(region);

@@ -57,9 +57,6 @@ class RegionTable {
   // Gives the region a slot and its key; `counted` is RegionKey's. Throws Error or bad_alloc.
   Region& insert(uint64_t address, size_t length, Access access, Pin pin, bool counted,
                  RegionTerms terms = {});
-  [[nodiscard]] bool is_taken(uint64_t chosen_key) const noexcept {
-    return find_published(chosen_key) != nullptr;
-  }
   // No later lookup finds the region. Those who found it earlier may go on using it until remove().
   void hide(const Region& region) noexcept;
   void remove(Region& region) noexcept;
@@ -70,10 +67,8 @@ class RegionTable {
     Slot& slot = slot_at(index);
     return slot.open_key.load(std::memory_order_acquire) == key ? &slot.region : nullptr;
   }
-  // As find, by the key that peers use. A chosen one takes a lock.
-  [[nodiscard]] Region* find_remote(uint64_t key) const noexcept {
-    return mode_.chosen_keys ? find_published(key) : find(key);
-  }
+  // The same, by the key that the application chose. It takes a lock.
+  [[nodiscard]] Region* find_published(uint64_t chosen_key) const noexcept;
   [[nodiscard]] const MrMode& mode() const noexcept { return mode_; }
   // The domain's. It is not null wherever a buffer can be device memory.
   [[nodiscard]] DevicePaths* device_paths() const noexcept { return device_paths_; }
@@ -96,7 +91,6 @@ class RegionTable {
     return (*chunks_[index / chunk_slots])[index % chunk_slots];
   }
   uint32_t take_slot();
-  [[nodiscard]] Region* find_published(uint64_t chosen_key) const noexcept;
 
   MrMode mode_;
   DevicePaths* device_paths_;

@@ -54,7 +54,7 @@ const Region* RmaTarget::find_region(uint64_t key) noexcept {
   const Region* region = regions_.find(recent);
   if (region != nullptr && region->chosen_key == key) [[likely]]
     return region;
-  region = regions_.find_remote(key);
+  region = regions_.find_published(key);
   if (region != nullptr) recent = region->key;
   return region;
 }
