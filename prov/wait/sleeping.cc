@@ -1,13 +1,10 @@
 #include "prov/wait/sleeping.h"
 
-#include <sys/epoll.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <string>
 #include <utility>
 
-#include "base/os/cannot.h"
 #include "base/os/system.h"
 #include "base/os/thread.h"
 #include "prov/objects/object.h"
@@ -72,22 +69,19 @@ WaitObject::WaitObject(fi_wait_obj kind) : kind_(kind) {
   if (kind == FI_WAIT_NONE || kind == FI_WAIT_UNSPEC || kind == FI_WAIT_YIELD) return;
   require(kind == FI_WAIT_FD || kind == FI_WAIT_POLLFD, FI_ENOSYS,
           "wait sets and FI_WAIT_MUTEX_COND are not offered: use FI_WAIT_UNSPEC or FI_WAIT_FD");
-  epoll_.reset(epoll_create1(EPOLL_CLOEXEC));
-  if (!epoll_) cannot("make a wait object");
+  set_.emplace("make a wait object");
 }
 
 void WaitObject::add(int fd) const {
-  epoll_event event{.events = EPOLLIN};
-  if (epoll_ && fd >= 0 && epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0)
-    cannot("make a wait object");
+  if (set_) set_->add(fd);
 }
 
 void WaitObject::add(ProgressSource& source) const {
-  if (epoll_) add(source.wait_fd());
+  if (set_) set_->add(source.wait_fd());
 }
 
 void WaitObject::remove(ProgressSource& source) const {
-  if (epoll_) epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, source.wait_fd(), nullptr);
+  if (set_) set_->remove(source.wait_fd());
 }
 
 int WaitObject::control(int command, void* argument) const {
@@ -97,15 +91,15 @@ int WaitObject::control(int command, void* argument) const {
     *static_cast<fi_wait_obj*>(argument) = kind_;
     return 0;
   }
-  if (!epoll_) return -FI_ENODATA;
+  if (!set_) return -FI_ENODATA;
   if (kind_ == FI_WAIT_FD) {
-    *static_cast<int*>(argument) = epoll_.get();
+    *static_cast<int*>(argument) = set_->fd();
     return 0;
   }
   auto& set = *static_cast<fi_wait_pollfd*>(argument);
   set.change_index = 1;
   if (std::exchange(set.nfds, 1) == 0) return -FI_ETOOSMALL;
-  set.fd[0] = {.fd = epoll_.get(), .events = POLLIN};
+  set.fd[0] = {.fd = set_->fd(), .events = POLLIN};
   return 0;
 }
 

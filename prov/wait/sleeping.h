@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/os/cancel_state.h"
-#include "base/os/file_descriptor.h"
+#include "base/os/wait_set.h"
 #include "core/progress_source.h"
 #include "core/wakeup.h"
 #include "prov/wait/group_lock.h"
@@ -97,7 +97,7 @@ class WaitObject {
   explicit WaitObject(fi_wait_obj kind);
 
   [[nodiscard]] bool can_block() const noexcept { return kind_ != FI_WAIT_NONE; }
-  [[nodiscard]] bool has_descriptor() const noexcept { return static_cast<bool>(epoll_); }
+  [[nodiscard]] bool has_descriptor() const noexcept { return set_.has_value(); }
   // Both do nothing without a descriptor.
   void add(int fd) const;
   void add(ProgressSource& source) const;
@@ -107,7 +107,7 @@ class WaitObject {
 
  private:
   fi_wait_obj kind_;
-  FileDescriptor epoll_;
+  std::optional<WaitSet> set_;
 };
 
 }  // namespace pinion

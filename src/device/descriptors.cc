@@ -1,13 +1,12 @@
-// Keeps descriptors from forked children, and combines them for waiting.
+// Keeps descriptors from forked children.
 #include "device/descriptors.h"
 
 #include <fcntl.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include <mutex>
 
-#include "base/os/cannot.h"
+#include "base/os/file_descriptor.h"
 #include "base/os/fork.h"
 
 namespace pinion {
@@ -50,18 +49,5 @@ void KeptFromChildren::leave_parent() noexcept {
   for (const KeptFromChildren& kept : all()) silence(kept.fd_);
   kept_mutex.unlock();
 }
-
-WaitSet::WaitSet(int other_fd) : epoll_(epoll_create1(EPOLL_CLOEXEC)) {
-  add(bell_.fd());
-  add(other_fd);
-}
-
-void WaitSet::add(int other_fd) const {
-  epoll_event event{.events = EPOLLIN};
-  if (!epoll_ || epoll_ctl(fd(), EPOLL_CTL_ADD, other_fd, &event) != 0)
-    cannot("make a descriptor to wait on");
-}
-
-void WaitSet::remove(int other_fd) const noexcept { epoll_ctl(fd(), EPOLL_CTL_DEL, other_fd, nullptr); }
 
 }  // namespace pinion

@@ -1,9 +1,7 @@
-// Helpers for the file descriptors of libibverbs and librdmacm: forking with them, and waiting on them.
+// Helpers for the file descriptors of libibverbs and librdmacm, mainly for forking with them.
 #pragma once
 
 #include "base/containers/list.h"
-#include "base/os/file_descriptor.h"
-#include "core/wakeup.h"
 
 namespace pinion {
 
@@ -27,24 +25,6 @@ class KeptFromChildren {
   ListHook hook_;
   using All = List<KeptFromChildren, &KeptFromChildren::hook_>;
   static All& all() noexcept;
-};
-
-// Readable when one of some other descriptors is, or while its bell rings.
-class WaitSet {
- public:
-  // Throws Error.
-  explicit WaitSet(int other_fd);
-
-  // Throws Error.
-  void add(int other_fd) const;
-  void remove(int other_fd) const noexcept;
-
-  [[nodiscard]] int fd() const noexcept { return epoll_.get(); }
-  [[nodiscard]] const Bell& bell() const noexcept { return bell_; }
-
- private:
-  Bell bell_;
-  FileDescriptor epoll_;
 };
 
 }  // namespace pinion

@@ -1,34 +1,21 @@
 #include "engine/peer/sleep_descriptor.h"
 
-#include <sys/epoll.h>
 #include <sys/timerfd.h>
 
-#include "base/os/cannot.h"
 #include "base/os/system.h"
 
 namespace pinion {
-namespace {
-
-int checked(int result) {
-  if (result < 0) cannot("make the endpoint's wait descriptor");
-  return result;
-}
-
-}  // namespace
 
 int SleepDescriptor::descriptor(std::span<const std::unique_ptr<Link>> links) {
-  if (events_) return events_.get();
-  FileDescriptor events(checked(epoll_create1(EPOLL_CLOEXEC)));
-  FileDescriptor timer(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)));
-  const auto add = [&events](int fd) {
-    epoll_event event{.events = EPOLLIN};
-    if (fd >= 0) checked(epoll_ctl(events.get(), EPOLL_CTL_ADD, fd, &event));
-  };
-  add(timer.get());
-  for (const auto& link : links) add(link->wait_fd());
+  if (events_) return events_->fd();
+  constexpr const char* action = "make the endpoint's wait descriptor";
+  WaitSet events(action);
+  FileDescriptor timer(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+  if (!timer) cannot(action);
+  events.add(timer.get());
+  for (const auto& link : links) events.add(link->wait_fd());
   timer_ = std::move(timer);
-  events_ = std::move(events);
-  return events_.get();
+  return events_.emplace(std::move(events)).fd();
 }
 
 void SleepDescriptor::arm(uint64_t delay_ns) noexcept {

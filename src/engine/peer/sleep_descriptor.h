@@ -3,9 +3,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
-#include "base/os/file_descriptor.h"
+#include "base/os/wait_set.h"
 #include "link/link.h"
 
 namespace pinion {
@@ -26,7 +27,7 @@ class SleepDescriptor {
   void ring_now() noexcept;
   void set_timer(uint64_t delay_ns) noexcept;
 
-  FileDescriptor events_;
+  std::optional<WaitSet> events_;
   FileDescriptor timer_;
   bool armed_ = false;
   bool timer_set_ = false;

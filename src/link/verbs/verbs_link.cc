@@ -264,15 +264,13 @@ bool VerbsLink::needs_tick() const noexcept {
 }
 
 int VerbsLink::wait_fd() {
-  if (wait_fd_ < 0) {
-    const WaitSet& wait_set = context_.tasks.make_wait_set(home_->cq.event_fd());
-    for (const Rail& rail : context_.rails) {
-      if (&rail != home_) wait_set.add(rail.cq.event_fd());
-    }
-    connector_.wake_through(wait_set.bell().fd());
-    wait_fd_ = wait_set.fd();
-  }
-  return wait_fd_;
+  if (wait_set_) return wait_set_->fd();
+  const Bell& bell = context_.tasks.make_bell();
+  WaitSet set("make a descriptor to wait on");
+  set.add(bell.fd());
+  for (const Rail& rail : context_.rails) set.add(rail.cq.event_fd());
+  connector_.wake_through(bell.fd());
+  return wait_set_.emplace(std::move(set)).fd();
 }
 
 bool VerbsLink::prepare_sleep() noexcept {
@@ -281,7 +279,7 @@ bool VerbsLink::prepare_sleep() noexcept {
   for (Rail& rail : context_.rails) {
     // The descriptor of a removed device stays readable. Ticks see to what is left on it.
     if (rail.failure() != nullptr) {
-      context_.tasks.stop_waiting_on(rail.cq.event_fd());
+      if (wait_set_) wait_set_->remove(rail.cq.event_fd());
     } else if (&rail == home_ || !rail.qps.empty()) {
       rail.sends.submit_batch();
       rail.receives.repost_pending();

@@ -4,6 +4,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "base/os/wait_set.h"
 #include "link/verbs/session/remote.h"
 
 namespace pinion::verbs {
@@ -54,7 +55,7 @@ class VerbsLink final : public Link {
   std::unordered_map<Address, Remote, AddressHash> remotes_;
   uint8_t features_ = offered_features;
   uint16_t endpoint_context_ = 0;
-  int wait_fd_ = -1;
+  std::optional<WaitSet> wait_set_;
   std::span<RailStats> rail_stats_;
   std::vector<RailStats> own_rail_stats_;  // unless the listener has given some
   std::deque<RailDevice>& ports_;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/containers/list.h"
-#include "device/descriptors.h"
+#include "core/wakeup.h"
 
 namespace pinion::verbs {
 
@@ -35,25 +35,22 @@ class TaskQueue {
   // What these tasks schedule waits for the next poll, so a listener that reconnects cannot keep us here.
   void run_due(auto run) noexcept { due_.drain(run); }
 
-  // Called once, and only by an endpoint that sleeps. Throws Error.
-  const WaitSet& make_wait_set(int completion_fd) { return wait_set_.emplace(completion_fd); }
-  void stop_waiting_on(int completion_fd) noexcept {
-    if (wait_set_) wait_set_->remove(completion_fd);
-  }
+  // What wakes a sleeper. Only an endpoint that sleeps makes it. Throws Error.
+  const Bell& make_bell() { return bell_.emplace(); }
   void begin_sleep() noexcept {
-    if (wait_set_) wait_set_->bell().clear();
+    if (bell_) bell_->clear();
     asleep_ = true;
   }
   // For when one thread makes work, or starts a timer, while another sleeps.
   void wake_sleeper() noexcept {
-    if (std::exchange(asleep_, false) && wait_set_) wait_set_->bell().ring();
+    if (std::exchange(asleep_, false) && bell_) bell_->ring();
   }
 
  private:
   List<Task, &Task::due_hook> due_;
   List<Task, &Task::timed_hook> timed_;
   bool asleep_ = false;
-  std::optional<WaitSet> wait_set_;
+  std::optional<Bell> bell_;
 };
 
 }  // namespace pinion::verbs
