@@ -76,7 +76,8 @@ class Listener final : public Handshake, public std::enable_shared_from_this<Lis
 
   void listen(Eq& events) {
     require(!engine_, FI_EOPBADSTATE, "the endpoint is listening already");
-    engine_ = Engine::create(port_.take(), settings_, no_addresses_, regions_, {.observer = observer()});
+    engine_ = std::make_unique<Engine>(port_.take(), settings_, no_addresses_, regions_,
+                                       Bindings{.observer = observer()});
     drive(engine_.get());
     events_ = &events;
   }

@@ -274,8 +274,8 @@ ProgressSource& Endpoint::create_engine(LinkSet links, const AddressTable& addre
   if (counts_remote_access()) {
     for (const auto& link : links.links) link->request_rma_notices();
   }
-  own_engine_ =
-      Engine::create(std::move(links), domain_->settings(), addresses, domain_->regions(), bindings);
+  own_engine_ = std::make_unique<Engine>(std::move(links), domain_->settings(), addresses, domain_->regions(),
+                                         bindings);
   engine_ = own_engine_.get();
   member_ = &engine_->member();
   if (receive_context_) engine_->share_receives_of(*receive_context_->engine());

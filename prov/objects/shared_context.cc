@@ -102,7 +102,7 @@ ssize_t SharedReceiveContext::receive_otherwise(const ReceiveOperation& operatio
     for (const auto& [sharer, count] : engines_) sharer->progress();
   }
   const bool may_take = own.inbox().has_messages();
-  const ssize_t result = own.receive(operation);
+  const ssize_t result = own.receive(own.inbox(), operation);
   if (may_take) {
     for (const auto& [sharer, count] : engines_) sharer->settle();
   }

@@ -17,9 +17,9 @@ SharedPort::~SharedPort() { stop(); }
 
 void SharedPort::open(LinkSet links, PeerObserver* observer) {
   name_ = links.name;
-  engine_ = Engine::create(std::move(links), domain_.settings(),
-                           addresses_ != nullptr ? addresses_->table() : no_addresses_, domain_.regions(),
-                           {.observer = observer});
+  engine_ = std::make_unique<Engine>(std::move(links), domain_.settings(),
+                                     addresses_ != nullptr ? addresses_->table() : no_addresses_,
+                                     domain_.regions(), Bindings{.observer = observer});
 }
 
 void SharedPort::start(ProgressSource& source) {

@@ -29,11 +29,8 @@ namespace pinion {
 class alignas(64) Engine final : public ProgressSource, private LinkListener {
  public:
   // Starts the links. The tables outlive the engine. Throws Error.
-  static std::unique_ptr<Engine> create(LinkSet links, const Settings& settings,
-                                        const AddressTable& addresses, const RegionTable& regions,
-                                        const Bindings& bindings) {
-    return std::unique_ptr<Engine>(new Engine(std::move(links), settings, addresses, regions, bindings));
-  }
+  Engine(LinkSet links, const Settings& settings, const AddressTable& addresses, const RegionTable& regions,
+         const Bindings& bindings);
   // Drops pending operations silently, and warns about any request that has leaked.
   ~Engine();
 
@@ -44,15 +41,6 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   [[nodiscard]] inline ssize_t receive(Inbox& inbox, const ReceiveOperation& operation) noexcept;
   [[nodiscard]] ssize_t rma(const Member& member, const RmaOperation& operation) noexcept;
   [[nodiscard]] ssize_t atomic(const Member& member, const AtomicOperation& operation) noexcept;
-  // The same, for the engine's own endpoint.
-  [[nodiscard]] ssize_t send(const SendOperation& operation) noexcept { return send(member(), operation); }
-  [[nodiscard]] ssize_t receive(const ReceiveOperation& operation) noexcept {
-    return receive(inbox(), operation);
-  }
-  [[nodiscard]] ssize_t rma(const RmaOperation& operation) noexcept { return rma(member(), operation); }
-  [[nodiscard]] ssize_t atomic(const AtomicOperation& operation) noexcept {
-    return atomic(member(), operation);
-  }
   // Sends whatever FI_MORE has held back.
   void end_batch() noexcept {
     if (in_batch_) [[unlikely]]
@@ -67,7 +55,6 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   }
   // Cancels one operation, and returns whether there was one. A receive that has matched goes on.
   bool cancel(Member& member, void* context) noexcept;
-  bool cancel(void* context) noexcept { return cancel(member(), context); }
 
   // The endpoint that the engine was made for, and where its messages go.
   [[nodiscard]] Member& member() noexcept { return members_.own(); }
@@ -140,9 +127,6 @@ class alignas(64) Engine final : public ProgressSource, private LinkListener {
   using Phase = ConnectionState::Phase;
   // How long a closing endpoint waits for room for its last replies.
   static constexpr uint64_t goodbye_ns = second_ns;
-
-  Engine(LinkSet links, const Settings& settings, const AddressTable& addresses, const RegionTable& regions,
-         const Bindings& bindings);
 
   // engine.cc: the calls, serving peers and the timers.
   ssize_t queue_send(const Member& member, const SendOperation& operation) noexcept;

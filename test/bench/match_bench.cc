@@ -24,19 +24,22 @@ class Loop {
     settings.unexpected_max_bytes = size_t{1} << 30;
     LinkSet links = open_links({.ip = {127, 0, 0, 1}, .family = AF_INET}, nullptr, settings);
     self_ = addresses_.insert(links.name);
-    engine_ = Engine::create(std::move(links), settings, addresses_, regions_, {&queue_, &queue_});
+    engine_ = std::make_unique<Engine>(std::move(links), settings, addresses_, regions_,
+                                       Bindings{&queue_, &queue_});
   }
 
   void send(uint64_t tag) {
     ssize_t result = 0;
     do {
-      result = engine_->send({{&word_, 1}, word_.iov_len, self_, FI_TAGGED | FI_INJECT, tag});
+      result =
+          engine_->send(engine_->member(), {{&word_, 1}, word_.iov_len, self_, FI_TAGGED | FI_INJECT, tag});
     } while (result == -FI_EAGAIN);
     if (result != 0) throw std::runtime_error("a send failed");
     engine_->progress();
   }
   void receive(uint64_t tag) {
-    if (engine_->receive({{&word_, 1}, word_.iov_len, self_, FI_TAGGED | FI_COMPLETION, tag, ignore_}) != 0) {
+    if (engine_->receive(engine_->inbox(),
+                         {{&word_, 1}, word_.iov_len, self_, FI_TAGGED | FI_COMPLETION, tag, ignore_}) != 0) {
       throw std::runtime_error("a receive failed");
     }
   }

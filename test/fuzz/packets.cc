@@ -106,9 +106,9 @@ class Script {
     links.links.push_back(std::move(link));
     addresses_.insert(stranger);
     addresses_.insert(bystander);
-    engine_ =
-        Engine::create(std::move(links), {.unexpected_max_bytes = budget_bytes, .unexpected_strict = true},
-                       addresses_, regions_, {.transmit_queue = &queue_, .receive_queue = &queue_});
+    engine_ = std::make_unique<Engine>(
+        std::move(links), Settings{.unexpected_max_bytes = budget_bytes, .unexpected_strict = true},
+        addresses_, regions_, Bindings{.transmit_queue = &queue_, .receive_queue = &queue_});
     engine_->require_orders(input_.ConsumeBool() ? costly_orders : 0);
     toggle_region();
   }
@@ -256,7 +256,7 @@ class Script {
                                   FI_MATCH_COMPLETE | FI_FENCE);
     const size_t length = any_length();
     post(length, [&](auto buffer, void* context) {
-      return engine_->send({buffer, length, 0, flags, 0, 0, context, 0});
+      return engine_->send(engine_->member(), {buffer, length, 0, flags, 0, 0, context, 0});
     });
   }
 
@@ -269,7 +269,7 @@ class Script {
     const size_t length = any_length();
     post(length, [&](auto buffer, void* context) {
       posted_.back().is_multiple = (flags & FI_MULTI_RECV) != 0;
-      return engine_->receive({buffer, length, from, flags, 0, ignore, context, 0});
+      return engine_->receive(engine_->inbox(), {buffer, length, from, flags, 0, ignore, context, 0});
     });
   }
 
@@ -279,7 +279,8 @@ class Script {
     const RegionKey key{.software_only = input_.ConsumeBool(), .readable = input_.ConsumeBool()};
     const size_t length = any_length();
     post(length, [&](auto buffer, void* context) {
-      return engine_->rma({buffer, length, 0, flags, 0,
+      return engine_->rma(engine_->member(),
+                          {buffer, length, 0, flags, 0,
                            regions_.mode().is_basic() ? key.encode() : length % 4, 0, context, 0});
     });
   }
@@ -288,18 +289,19 @@ class Script {
     const bool fetches = input_.ConsumeBool();
     const size_t length = 8 * (1 + any_length() / 8);
     post(length, [&](std::span<const iovec> buffer, void* context) {
-      return engine_->atomic({.operands = buffer,
-                              .results = buffer.first(fetches ? 1 : 0),
-                              .length = length,
-                              .flags = FI_COMPLETION | (fetches ? FI_READ : FI_WRITE),
-                              .datatype = FI_UINT64,
-                              .op = FI_SUM,
-                              .context = context});
+      return engine_->atomic(engine_->member(), {.operands = buffer,
+                                                 .results = buffer.first(fetches ? 1 : 0),
+                                                 .length = length,
+                                                 .flags = FI_COMPLETION | (fetches ? FI_READ : FI_WRITE),
+                                                 .datatype = FI_UINT64,
+                                                 .op = FI_SUM,
+                                                 .context = context});
     });
   }
 
   void cancel() {
-    if (!posted_.empty()) engine_->cancel(input_.ConsumeBool() ? &posted_.front() : &posted_.back());
+    if (!posted_.empty())
+      engine_->cancel(engine_->member(), input_.ConsumeBool() ? &posted_.front() : &posted_.back());
   }
 
   void toggle_address() {
@@ -338,15 +340,15 @@ class Script {
     // Operations that had not started may dial again after a goodbye.
     for (int i = 0; i < 2; ++i) in_poll([this] { link_->end(stranger, FI_ECONNRESET); });
     reap();
-    for (Posted& posted : posted_) engine_->cancel(&posted);
+    for (Posted& posted : posted_) engine_->cancel(engine_->member(), &posted);
     reap();
     check(posted_.empty(), "every operation completes");
     check(engine_->census().empty(), "no request outlives its connection");
 
     on_channel([](ScriptedChannel& /*channel*/) {}, bystander);
     post(8, [&](auto buffer, void* context) {
-      const ssize_t result =
-          engine_->send({buffer, 8, 1, FI_MSG | FI_COMPLETION | FI_INJECT_COMPLETE, 0, 0, context, 0});
+      const ssize_t result = engine_->send(
+          engine_->member(), {buffer, 8, 1, FI_MSG | FI_COMPLETION | FI_INJECT_COMPLETE, 0, 0, context, 0});
       check(result == 0, "other peers go on");
       return result;
     });

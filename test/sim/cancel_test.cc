@@ -22,13 +22,13 @@ FailedCompletion await_entry(Rank& rank, std::initializer_list<Rank*> running, u
 void send(Rank& from, Seat& to, Buffer& buffer) {
   const SendOperation operation{
       buffer.pieces(), buffer.size(), from.index_of(to), FI_MSG | FI_COMPLETION, 0, 0, &buffer, 0};
-  EXPECT_EQ(from.call([&](Engine& engine) { return engine.send(operation); }), 0);
+  EXPECT_EQ(from.call([&](Engine& engine) { return engine.send(engine.member(), operation); }), 0);
 }
 
 void receive(Rank& rank, Buffer& buffer) {
   const ReceiveOperation operation{
       buffer.pieces(), buffer.size(), FI_ADDR_UNSPEC, FI_MSG | FI_COMPLETION, 0, 0, &buffer, 0};
-  EXPECT_EQ(rank.call([&](Engine& engine) { return engine.receive(operation); }), 0);
+  EXPECT_EQ(rank.call([&](Engine& engine) { return engine.receive(engine.inbox(), operation); }), 0);
 }
 
 SCENARIO(Cancel, APeerThatAnswersKeepsItsConnectionAndOneThatDoesNotIsShutOut) {
@@ -36,7 +36,9 @@ SCENARIO(Cancel, APeerThatAnswersKeepsItsConnectionAndOneThatDoesNotIsShutOut) {
   Rank& receiver = *cluster.add().rank;
   Buffer out(sender.buffers, large);
   Buffer in(receiver.buffers, large);
-  const auto cancel = [&] { EXPECT_TRUE(sender.call([&](Engine& engine) { return engine.cancel(&out); })); };
+  const auto cancel = [&] {
+    EXPECT_TRUE(sender.call([&](Engine& engine) { return engine.cancel(engine.member(), &out); }));
+  };
   const auto deliver = [&](uint64_t id) {
     out.write(pattern(id, large));
     send(sender, receiver.seat, out);

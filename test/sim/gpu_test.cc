@@ -62,8 +62,8 @@ class GpuPair {
     const uint64_t flags = FI_MSG | FI_COMPLETION;
     const SendOperation sending{out.view, from.size, near.index_of(far.seat), flags};
     const ReceiveOperation receiving{in.view, into.size, FI_ADDR_UNSPEC, flags};
-    EXPECT_EQ(far.call([&](Engine& engine) { return engine.receive(receiving); }), 0);
-    EXPECT_EQ(near.call([&](Engine& engine) { return engine.send(sending); }), 0);
+    EXPECT_EQ(far.call([&](Engine& engine) { return engine.receive(engine.inbox(), receiving); }), 0);
+    EXPECT_EQ(near.call([&](Engine& engine) { return engine.send(engine.member(), sending); }), 0);
     if (meanwhile) meanwhile();
     await_success(far);
     EXPECT_TRUE(into.get() == bytes_of(id_, from.size)) << from.size << " bytes sent";
@@ -79,7 +79,7 @@ class GpuPair {
                                  direction | FI_COMPLETION,
                                  reinterpret_cast<uintptr_t>(remote.data()),
                                  key};
-    EXPECT_EQ(near.call([&](Engine& engine) { return engine.rma(operation); }), 0);
+    EXPECT_EQ(near.call([&](Engine& engine) { return engine.rma(engine.member(), operation); }), 0);
     await_success(near);
     EXPECT_TRUE((direction == FI_WRITE ? remote : local).get() == bytes_of(id_, local.size))
         << local.size << " bytes " << (direction == FI_WRITE ? "written" : "read");

@@ -34,7 +34,8 @@ bool Ledger::send(Rank& rank, Seat& to, const SendPlan& plan) {
                                 message.id,
                                 message.context(),
                                 0};
-  if (!accept(message, rank.call([&](Engine& engine) { return engine.send(operation); }))) return false;
+  if (!accept(message, rank.call([&](Engine& engine) { return engine.send(engine.member(), operation); })))
+    return false;
   undelivered_.insert(message.id);
   return true;
 }
@@ -51,7 +52,7 @@ bool Ledger::receive(Rank& rank, const ReceivePlan& plan) {
     operation.buffers = posted.buffer->pieces();
     operation.length = plan.capacity;
   }
-  return accept(posted, rank.call([&](Engine& engine) { return engine.receive(operation); }));
+  return accept(posted, rank.call([&](Engine& engine) { return engine.receive(engine.inbox(), operation); }));
 }
 
 void Ledger::cancel_one_receive(Rank& rank) {
@@ -69,7 +70,7 @@ void Ledger::cancel_all_receives() {
 }
 
 void Ledger::cancel(Operation& receive) {
-  if (receive.rank->call([&](Engine& engine) { return engine.cancel(receive.context()); })) {
+  if (receive.rank->call([&](Engine& engine) { return engine.cancel(engine.member(), receive.context()); })) {
     receive.cancelled_at = first_id_ + history_.size() - 1;
   }
 }
@@ -109,7 +110,7 @@ void Ledger::complete_peek(Operation& peek, const FailedCompletion& result) {
     peek.buffer = std::make_unique<Buffer>(peek.rank->buffers, claim.length);
     claim.buffers = peek.buffer->pieces();
   }
-  require(peek.rank->call([&](Engine& engine) { return engine.receive(claim); }) == 0, peek,
+  require(peek.rank->call([&](Engine& engine) { return engine.receive(engine.inbox(), claim); }) == 0, peek,
           "could not claim");
 }
 

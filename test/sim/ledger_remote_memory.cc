@@ -43,7 +43,8 @@ bool Ledger::rma(Rank& rank, Seat& to, const RmaPlan& plan) {
   if (plan.fault == KeyFault::wrong_key) operation.key ^= uint64_t{1} << world().random.below(64);
   if (plan.fault == KeyFault::out_of_range) operation.address += world().random.pick<int64_t>({-1, 1});
   if (plan.fault == KeyFault::closed) transfer.window->close();
-  if (!accept(transfer, rank.call([&](Engine& engine) { return engine.rma(operation); }))) return false;
+  if (!accept(transfer, rank.call([&](Engine& engine) { return engine.rma(engine.member(), operation); })))
+    return false;
   spread_cancellation(transfer);
   return true;
 }
@@ -169,7 +170,8 @@ bool Ledger::atomic(Rank& rank, Seat& to, const AtomicPlan& plan) {
     operation.operands = filled(posted.buffer, first_words(std::vector(plan.words, posted.id), plan.words));
   }
   if (plan.form != add) operation.results = filled(posted.results, {});
-  if (!accept(posted, rank.call([&](Engine& engine) { return engine.atomic(operation); }))) return false;
+  if (!accept(posted, rank.call([&](Engine& engine) { return engine.atomic(engine.member(), operation); })))
+    return false;
   std::ranges::copy(after, target.sums.begin());
   return true;
 }

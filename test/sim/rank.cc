@@ -53,12 +53,12 @@ Rank::Rank(Seat& place, const Settings& chosen, MrMode mode, Arena& arena)
   const Entry entry(*this);
   LinkSet links{.name = seat.address};
   links.links.push_back(domain_->open_link(links.name));
-  engine_ = Engine::create(std::move(links), settings, addresses, regions_,
-                           {.transmit_queue = &completions,
-                            .receive_queue = &completions,
-                            .sends = &transmits,
-                            .writes = &transmits,
-                            .reads = &transmits});
+  engine_ = std::make_unique<Engine>(std::move(links), settings, addresses, regions_,
+                                     Bindings{.transmit_queue = &completions,
+                                              .receive_queue = &completions,
+                                              .sends = &transmits,
+                                              .writes = &transmits,
+                                              .reads = &transmits});
 }
 
 std::unique_ptr<VerbsDomain> Rank::open_domain() {

@@ -317,7 +317,7 @@ SCENARIO(LostWrite, DoesNotLandAfterItsRepeat) {
     source.write(pattern(round, length));
     const RmaOperation write{source.pieces(),  length,    peer, FI_WRITE | FI_DELIVERY_COMPLETE,
                              window.address(), window.key};
-    ASSERT_EQ(rank.call([&](Engine& engine) { return engine.rma(write); }), 0);
+    ASSERT_EQ(rank.call([&](Engine& engine) { return engine.rma(engine.member(), write); }), 0);
     ++rank.accepted_transmits;
     ASSERT_TRUE(cluster.run_until([&] { return rank.transmits.value() == rank.accepted_transmits; },
                                   10 * second_ns, "write"));

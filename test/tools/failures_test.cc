@@ -110,12 +110,13 @@ void start_puts(size_t count, bool lose_them) {
   LinkSet links{address_of(1)};
   auto& link =
       static_cast<MemoryLink&>(*links.links.emplace_back(std::make_unique<MemoryLink>(network, links.name)));
-  static const auto engine = Engine::create(std::move(links), {}, addresses, regions, {&queue, &queue});
+  static const auto engine =
+      std::make_unique<Engine>(std::move(links), Settings{}, addresses, regions, Bindings{&queue, &queue});
 
   const iovec buffer{bytes.data(), bytes.size()};
   const RmaOperation put{
       {&buffer, 1}, bytes.size(), addresses.insert(address_of(2)), FI_WRITE | FI_COMPLETION};
-  for (size_t index = 0; index < count; ++index) ASSERT_EQ(engine->rma(put), 0);
+  for (size_t index = 0; index < count; ++index) ASSERT_EQ(engine->rma(engine->member(), put), 0);
   const Peer& peer = *static_cast<Peer*>(link.channels.at(0)->owner);
   if (lose_them) const_cast<TransmitQueue&>(peer.initiator->queue).clear();
   while (engine->stats().listed_peers.get() == 0) engine->progress();

@@ -76,14 +76,16 @@ TEST_F(TraceCommand, ACallThatIsRefusedOrTriedAgainLeavesNoFailedOrUnfinishedReq
     const auto& region = b.regions.insert(reinterpret_cast<uintptr_t>(bytes.data()), bytes.size(),
                                           Access::remote_read, {}, false);
     for (const uint64_t fence : {uint64_t{0}, uint64_t{FI_FENCE}, uint64_t{0}})
-      ASSERT_EQ(a.engine->send({{}, 0, 1, FI_MSG | FI_INJECT | fence}), -FI_EAGAIN);
-    ASSERT_EQ(a.engine->send({{&piece, 1}, bytes.size(), 1, FI_MSG | FI_COMPLETION}), 0);
-    ASSERT_EQ(a.engine->rma({{&piece, 1}, 8, 1, FI_READ | FI_COMPLETION, region.address, region.key}), 0);
-    ASSERT_EQ(b.engine->receive({{}, 0, 0, FI_MSG | FI_PEEK | FI_DISCARD}), 0);
+      ASSERT_EQ(a.engine->send(a.engine->member(), {{}, 0, 1, FI_MSG | FI_INJECT | fence}), -FI_EAGAIN);
+    ASSERT_EQ(a.engine->send(a.engine->member(), {{&piece, 1}, bytes.size(), 1, FI_MSG | FI_COMPLETION}), 0);
+    ASSERT_EQ(a.engine->rma(a.engine->member(),
+                            {{&piece, 1}, 8, 1, FI_READ | FI_COMPLETION, region.address, region.key}),
+              0);
+    ASSERT_EQ(b.engine->receive(b.engine->inbox(), {{}, 0, 0, FI_MSG | FI_PEEK | FI_DISCARD}), 0);
     network.faults = {};
     while (a.done.size() < 2) {
       a.poll();
-      ASSERT_EQ(b.engine->receive({{}, 0, 0, FI_MSG | FI_PEEK | FI_DISCARD}), 0);
+      ASSERT_EQ(b.engine->receive(b.engine->inbox(), {{}, 0, 0, FI_MSG | FI_PEEK | FI_DISCARD}), 0);
     }
   });
   std::map<uint64_t, RequestState> last;

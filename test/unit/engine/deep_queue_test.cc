@@ -97,8 +97,8 @@ class DeepQueue : public testing::Test {
     const size_t first = bytes / pieces;
     const std::array<iovec, 2> room{
         {{receive->room.data(), first}, {receive->room.data() + first, bytes - first}}};
-    ASSERT_EQ(receiver().receive({std::span(room).first(pieces), bytes, source, FI_TAGGED | FI_COMPLETION,
-                                  tag, ignore, &*receive}),
+    ASSERT_EQ(receiver().receive(receiver().inbox(), {std::span(room).first(pieces), bytes, source,
+                                                      FI_TAGGED | FI_COMPLETION, tag, ignore, &*receive}),
               0);
     const auto message = std::ranges::find_if(
         messages_, [&](const Message& each) { return receive->takes(each.source, each.tag); });
@@ -110,7 +110,9 @@ class DeepQueue : public testing::Test {
     for (size_t index = 0; index < bytes; index += 1 + bytes / 16)
       message->bytes[index] = network_.random() | 1;
     const iovec piece{message->bytes.data(), bytes};
-    EXPECT_EQ(nodes_[source]->engine->send({{&piece, 1}, bytes, 0, FI_TAGGED, tag}), 0);
+    EXPECT_EQ(nodes_[source]->engine->send(nodes_[source]->engine->member(),
+                                           {{&piece, 1}, bytes, 0, FI_TAGGED, tag}),
+              0);
     return message;
   }
 
@@ -124,8 +126,8 @@ class DeepQueue : public testing::Test {
   }
 
   void cancel(std::list<Waiting>::iterator receive) {
-    ASSERT_TRUE(receiver().cancel(&*receive));
-    EXPECT_FALSE(receiver().cancel(&*receive));
+    ASSERT_TRUE(receiver().cancel(receiver().member(), &*receive));
+    EXPECT_FALSE(receiver().cancel(receiver().member(), &*receive));
     nodes_[0]->poll();
     ASSERT_EQ(done().size(), 1U);
     const FailedCompletion got = std::exchange(done(), {}).front();
@@ -194,12 +196,14 @@ TEST_F(DeepQueue, UntaggedReceivesKeepTheirOrderAroundAMultiReceiveBuffer) {
   const auto post_untagged = [&](fi_addr_t source, Data& room, uint64_t flags = 0) {
     const iovec piece{room.data(), room.size()};
     ASSERT_EQ(
-        receiver().receive({{&piece, 1}, room.size(), source, FI_MSG | FI_COMPLETION | flags, 0, 0, &room}),
+        receiver().receive(receiver().inbox(),
+                           {{&piece, 1}, room.size(), source, FI_MSG | FI_COMPLETION | flags, 0, 0, &room}),
         0);
   };
   const auto taker_of = [&](Data message) {
     const iovec piece{message.data(), message.size()};
-    EXPECT_EQ(nodes_[1]->engine->send({{&piece, 1}, message.size(), 0, FI_MSG}), 0);
+    EXPECT_EQ(nodes_[1]->engine->send(nodes_[1]->engine->member(), {{&piece, 1}, message.size(), 0, FI_MSG}),
+              0);
     run_until([&] { return !done().empty(); });
     const Completion last = std::exchange(done(), {}).back().completion;
     EXPECT_EQ(last.flags, FI_RECV | FI_MSG);
@@ -273,7 +277,8 @@ TEST_F(DeepQueue, WithNoMemoryForAnUnexpectedMessageOnlyItsSenderIsLost) {
   post(2, 2);
   const iovec none{};
   for (const fi_addr_t sender : {1, 2}) {
-    ASSERT_EQ(nodes_[sender]->engine->send({{&none, 1}, 0, 0, FI_TAGGED, 2}), 0);
+    ASSERT_EQ(
+        nodes_[sender]->engine->send(nodes_[sender]->engine->member(), {{&none, 1}, 0, 0, FI_TAGGED, 2}), 0);
   }
   out_of_pages = true;
   run_until([&] { return done().size() == 2; });

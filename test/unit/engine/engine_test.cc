@@ -68,11 +68,13 @@ class EngineTest : public testing::Test {
   }
 
   void send(Data& data, uint64_t tag, uint64_t flags = 0) {
-    ASSERT_EQ(a_->engine->send({cut(data), data.size(), 1, FI_TAGGED | FI_COMPLETION | flags, tag, 0, &data}),
+    ASSERT_EQ(a_->engine->send(a_->engine->member(),
+                               {cut(data), data.size(), 1, FI_TAGGED | FI_COMPLETION | flags, tag, 0, &data}),
               0);
   }
   void receive(Data& data, uint64_t tag, fi_addr_t from = FI_ADDR_UNSPEC) {
-    ASSERT_EQ(b_->engine->receive({cut(data), data.size(), from, FI_TAGGED | FI_COMPLETION, tag, 0, &data}),
+    ASSERT_EQ(b_->engine->receive(b_->engine->inbox(),
+                                  {cut(data), data.size(), from, FI_TAGGED | FI_COMPLETION, tag, 0, &data}),
               0);
   }
   Region& expose(Data& data) {
@@ -80,8 +82,8 @@ class EngineTest : public testing::Test {
                               Access::remote_read | Access::remote_write, {}, false);
   }
   void access(uint64_t direction, Data& data, const Region& region) {
-    ASSERT_EQ(a_->engine->rma({cut(data), data.size(), 1, direction | FI_COMPLETION, region.address,
-                               region.key, 0, &data}),
+    ASSERT_EQ(a_->engine->rma(a_->engine->member(), {cut(data), data.size(), 1, direction | FI_COMPLETION,
+                                                     region.address, region.key, 0, &data}),
               0);
   }
   template <class Header>
@@ -104,7 +106,7 @@ class EngineTest : public testing::Test {
     for (int node = 2; node < 42; ++node) {
       crowd_.push_back(std::make_unique<MemoryLink>(network_, address_of(node)));
       const fi_addr_t index = a_->addresses.insert(address_of(node));
-      ASSERT_EQ(a_->engine->send({{}, 0, index, FI_TAGGED | FI_COMPLETION}), 0);
+      ASSERT_EQ(a_->engine->send(a_->engine->member(), {{}, 0, index, FI_TAGGED | FI_COMPLETION}), 0);
     }
     a_->poll();
     network_.faults.quiet = true;
@@ -263,7 +265,8 @@ TEST_F(EngineTest, AShutdownEndsEverythingAtOnceWhateverItsState) {
     send(sent, 0);
     access(FI_WRITE, written, expose(target));
     send(written, 1, FI_FENCE);
-    ASSERT_EQ(a_->engine->receive({cut(unused), unused.size(), FI_ADDR_UNSPEC, FI_TAGGED | FI_COMPLETION}),
+    ASSERT_EQ(a_->engine->receive(a_->engine->inbox(),
+                                  {cut(unused), unused.size(), FI_ADDR_UNSPEC, FI_TAGGED | FI_COMPLETION}),
               0);
     for (unsigned round = 0; round < seed; ++round) (round % 2 == 0 ? a_ : b_)->poll();
     const uint64_t warnings = warning_count();

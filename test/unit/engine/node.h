@@ -21,7 +21,8 @@ struct Node {
     LinkSet links{address_of(self)};
     links.links.push_back(std::make_unique<MemoryLink>(network, links.name));
     link = static_cast<MemoryLink*>(links.links.back().get());
-    engine = Engine::create(std::move(links), settings, addresses, regions, {&queue, &queue});
+    engine =
+        std::make_unique<Engine>(std::move(links), settings, addresses, regions, Bindings{&queue, &queue});
   }
 
   void poll() {
