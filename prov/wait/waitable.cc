@@ -1,7 +1,5 @@
 #include "prov/wait/waitable.h"
 
-#include <algorithm>
-
 #include "prov/objects/cntr.h"
 #include "prov/objects/cq.h"
 

@@ -34,12 +34,10 @@ class PortHolder final : public Link {
   FileDescriptor socket_;
 };
 
-using VerbsOpener = std::unique_ptr<Link> (VerbsDomain::*)(Address&);
-
 // Throws Error, with FI_EADDRINUSE if the port is taken.
-HeldPort hold(Address name, VerbsDomain* verbs, VerbsOpener open_verbs, LinkChoice choice) {
+HeldPort hold(Address name, VerbsDomain* verbs, bool idle, LinkChoice choice) {
   const bool uses_verbs = verbs != nullptr && choice != LinkChoice::local;
-  std::unique_ptr<Link> verbs_link = uses_verbs ? (verbs->*open_verbs)(name) : nullptr;
+  std::unique_ptr<Link> verbs_link = uses_verbs ? verbs->open_link(name, idle) : nullptr;
   if (name.port == 0) name.port = random_port();
   FileDescriptor socket = local::bind_name(name);
   if (!socket) throw Error(FI_EADDRINUSE, "another endpoint of this node holds " + name.text());
@@ -84,8 +82,7 @@ LinkSet HeldPort::open(uint16_t context) && {
 }
 
 LinkSet open_links(Address name, VerbsDomain* verbs, const Settings& settings) {
-  return on_free_ports(name, [&] { return hold(name, verbs, &VerbsDomain::open_link, settings.link); })
-      .open(0);
+  return on_free_ports(name, [&] { return hold(name, verbs, /*idle=*/false, settings.link); }).open(0);
 }
 
 bool turn_off_shared_memory(LinkSet& set) {
@@ -103,7 +100,7 @@ std::vector<HeldPort> hold_ports(Address first, size_t count, VerbsDomain* verbs
     for (Address name = first; ports.size() < count; name.port = ports.back().name().port + 1) {
       if (!ports.empty() && name.port == 0)
         throw Error(FI_EADDRINUSE, "its contexts would need ports above 65535");
-      ports.push_back(hold(name, verbs, &VerbsDomain::open_idle_link, settings.link));
+      ports.push_back(hold(name, verbs, /*idle=*/true, settings.link));
     }
     return ports;
   });

@@ -1,7 +1,6 @@
 // Joins a device and a registration cache.
 #include "link/verbs/verbs_domain.h"
 
-#include "device/device.h"
 #include "device/loopback.h"
 #include "link/verbs/verbs_link.h"
 #include "observe/log.h"
@@ -25,13 +24,10 @@ class OpenDomain final : public VerbsDomain {
 
   RegistrationCache& cache() noexcept override { return ports_.front().cache; }
   DeviceRegistrar& device_registrar() noexcept override { return *loopback_; }
-  std::unique_ptr<Link> open_link(Address& name) override {
+  std::unique_ptr<Link> open_link(Address& name, bool idle) override {
     auto link = std::make_unique<verbs::VerbsLink>(ports_, name, settings_);
-    link->allocate();
+    if (!idle) link->allocate();
     return link;
-  }
-  std::unique_ptr<Link> open_idle_link(Address& name) override {
-    return std::make_unique<verbs::VerbsLink>(ports_, name, settings_);
   }
 
  private:

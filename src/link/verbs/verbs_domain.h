@@ -23,10 +23,8 @@ class VerbsDomain {
   // Of the home rail, which alone reaches device memory.
   [[nodiscard]] virtual DeviceRegistrar& device_registrar() noexcept = 0;
   // Holds the port of `name`, whose IP is one of the adapter's; port 0 is replaced by a free one. Throws
-  // Error, with FI_EADDRINUSE if the port is taken.
-  [[nodiscard]] virtual std::unique_ptr<Link> open_link(Address& name) = 0;
-  // The same, but the link pins nothing until it is started.
-  [[nodiscard]] virtual std::unique_ptr<Link> open_idle_link(Address& name) = 0;
+  // Error, with FI_EADDRINUSE if the port is taken. An `idle` link pins nothing until it is started.
+  [[nodiscard]] virtual std::unique_ptr<Link> open_link(Address& name, bool idle = false) = 0;
 };
 
 }  // namespace pinion

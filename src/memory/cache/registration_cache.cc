@@ -80,12 +80,11 @@ class RegistrationCache::Policy {
 
   int acquire(const void* address, size_t length, Access access, Need need, Pin& pin) noexcept;
   int register_exact(const void* address, size_t length, Access access, Purpose purpose, Pin& pin) noexcept;
-  int lease(const void* address, size_t length, Access access, bool pages_stay,
-            std::unique_ptr<Lease>& lease);
 
   RegistrationStore& store() noexcept { return member_.store(); }
   PinBudget& budget() noexcept { return member_.budget(); }
   Pinner& pinner() noexcept { return pinner_; }
+  Monitor* monitor() noexcept { return member_.monitor(); }
 
  private:
   // Looks for a region that holds the first `least_bytes` of the request.
@@ -244,18 +243,17 @@ int RegistrationCache::Policy::register_exact(const void* address, size_t length
 }
 
 // In make_plan's order. What replaces a page before the wire is armed shows in `unmaps`.
-int RegistrationCache::Policy::lease(const void* address, size_t length, Access access, bool pages_stay,
-                                     std::unique_ptr<Lease>& lease) {
+int RegistrationCache::lease(const void* address, size_t length, Access access, bool pages_stay,
+                             std::unique_ptr<Lease>& lease) {
   const Range pages = Range::of(address, length).whole_pages();
-  Monitor* monitor = store().abandoned() ? nullptr : member_.monitor();
+  Monitor* monitor = policy_->store().abandoned() ? nullptr : policy_->monitor();
   if (!pages_stay && (monitor == nullptr || !monitor->prepare_for_tripwires() || !monitor->watch(pages) ||
                       !monitor->is_current(pages))) {
     return 0;
   }
   UnmapReader unmaps;
   Pin pin;
-  if (const int error = register_exact(address, length, access | Access::own_base, Purpose::application, pin))
-    return error;
+  if (const int error = register_exact(address, length, access | Access::own_base, pin)) return error;
   if (pages_stay) {
     lease = std::make_unique<Lease>(std::move(pin));
     return 0;
@@ -291,11 +289,6 @@ bool RegistrationCache::acquire_if_cheap(const void* address, size_t length, Acc
 
 int RegistrationCache::register_exact(const void* address, size_t length, Access access, Pin& pin) noexcept {
   return policy_->register_exact(address, length, access, Purpose::application, pin);
-}
-
-int RegistrationCache::lease(const void* address, size_t length, Access access, bool pages_stay,
-                             std::unique_ptr<Lease>& lease) {
-  return policy_->lease(address, length, access, pages_stay, lease);
 }
 
 int RegistrationCache::register_queue(const void* address, size_t length, Access access, Pin& pin) noexcept {

@@ -20,8 +20,6 @@ class RegistrationCache {
  public:
   // Joins the process's monitor and budget. Throws Error if a monitor named in `settings` cannot start.
   RegistrationCache(Registrar& registrar, const Settings& settings);
-  RegistrationCache(const RegistrationCache&) = delete;
-  RegistrationCache& operator=(const RegistrationCache&) = delete;
   ~RegistrationCache();
 
   // Pins the whole range. One that the cache has no room for is pinned outside it, if memlock allows.

@@ -2,7 +2,6 @@
 #include "link/verbs/queue/transfers.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/containers/pieces.h"
 #include "base/error.h"

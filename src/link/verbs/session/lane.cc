@@ -1,7 +1,5 @@
 #include "link/verbs/session/lane.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "observe/log.h"
 
