@@ -1,8 +1,8 @@
 // The fabric, of which there is one: the parent of domains, event queues and passive endpoints.
 #pragma once
 
+#include "base/containers/open_objects.h"
 #include "prov/objects/object.h"
-#include "prov/objects/open_objects.h"
 
 namespace pinion {
 

@@ -11,7 +11,6 @@
 
 #include "base/error.h"
 #include "base/os/cancel_state.h"
-#include "base/os/fork.h"
 
 namespace pinion {
 namespace {
@@ -40,37 +39,12 @@ void interrupt_threads() noexcept {
 
 }  // namespace
 
-// Every group of the process, so that fork can disable them at no cost to the data path.
-struct GroupLock::Registry {
-  std::mutex mutex;
-  List<Group, &Group::hook> groups;
+GroupLock::Group::Group() : streak_for_bias(can_interrupt_threads() ? first_streak : 0) {}
 
-  static Registry& get() {
-    static auto* registry = new Registry;
-    return *registry;
-  }
-
-  static void disable_in_child() {
-    get().groups.clear_and_dispose([](Group* group) {
-      group->biased_to = nullptr;
-      group->inherited = true;
-    });
-    get().mutex.unlock();
-  }
-
-  Registry() {
-    at_fork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); }, [] { disable_in_child(); });
-  }
-};
-
-GroupLock::Group::Group() : streak_for_bias(can_interrupt_threads() ? first_streak : 0) {
-  const std::lock_guard guard(Registry::get().mutex);
-  Registry::get().groups.push_back(*this);
-}
-
-GroupLock::Group::~Group() {
-  const std::lock_guard guard(Registry::get().mutex);
-  hook.unlink();
+// Fork disables every group, so that the data path need not ask.
+void GroupLock::Group::leave_parent() noexcept {
+  biased_to = nullptr;
+  inherited = true;
 }
 
 // Afterwards the favourite cannot enter without the mutex, though it may still be inside.

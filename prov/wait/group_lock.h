@@ -10,7 +10,7 @@
 #include <memory>
 #include <mutex>
 
-#include "base/containers/list.h"
+#include "base/containers/open_objects.h"
 #include "core/wakeup.h"
 #include "prov/wait/idle_yield.h"
 
@@ -35,11 +35,10 @@ class GroupLock {
 
  private:
   friend class Guard;
-  struct Registry;
 
   struct alignas(64) Group {
     Group();
-    ~Group();
+    void leave_parent() noexcept;
     void end_bias(bool by_helper) noexcept;
     void count_entry() noexcept;
 
@@ -56,7 +55,7 @@ class GroupLock {
     uint32_t streak_for_bias;
     uint8_t rank = 0;                  // the longest chain of successors that ends here
     std::shared_ptr<Group> successor;  // the group into which this one has merged
-    ListHook hook;
+    OpenObjects<Group>::Entry entry{*this};
   };
 
   [[nodiscard]] Group& group() const noexcept { return *group_.load(std::memory_order_acquire); }

@@ -10,8 +10,8 @@
 #include <mutex>
 #include <vector>
 
+#include "base/containers/open_objects.h"
 #include "core/control_thread.h"
-#include "prov/objects/open_objects.h"
 #include "prov/wait/running_endpoint.h"
 
 namespace pinion {

@@ -1,7 +1,7 @@
 // Helpers for the file descriptors of libibverbs and librdmacm, mainly for forking with them.
 #pragma once
 
-#include "base/containers/list.h"
+#include "base/containers/open_objects.h"
 
 namespace pinion {
 
@@ -13,18 +13,13 @@ void silence(int fd) noexcept;
 // one would keep its parent's connections open after the parent's death, and could destroy them before it.
 class KeptFromChildren {
  public:
-  explicit KeptFromChildren(int fd) noexcept;
-  ~KeptFromChildren();
-  KeptFromChildren(const KeptFromChildren&) = delete;
-  KeptFromChildren& operator=(const KeptFromChildren&) = delete;
+  explicit KeptFromChildren(int fd) noexcept : fd_(fd) {}
+
+  void leave_parent() const noexcept { silence(fd_); }
 
  private:
-  static void leave_parent() noexcept;
-
   int fd_;
-  ListHook hook_;
-  using All = List<KeptFromChildren, &KeptFromChildren::hook_>;
-  static All& all() noexcept;
+  OpenObjects<KeptFromChildren>::Entry entry_{*this};
 };
 
 }  // namespace pinion
