@@ -11,6 +11,8 @@ namespace {
 
 // A copy finishes only after it has been asked about this often.
 constexpr unsigned queries_per_copy = 3;
+// Pinion's wait for a copy from pageable memory is bounded by time, so time must end such a copy too.
+constexpr std::chrono::milliseconds landing_time{1};
 constexpr auto launch_failed = static_cast<Result>(719);
 
 thread_local std::array<Context, 8> context_stack;
@@ -64,6 +66,13 @@ void finish_oldest(OpaqueStream& stream) {
   stream.queries = 0;
 }
 
+// Counts a query of the stream's oldest copy.
+bool is_due(OpaqueStream& stream) {
+  const Copy& copy = stream.copies.front();
+  if (++stream.queries >= queries_per_copy) return true;
+  return stream.queries > 1 && !copy.staged.empty() && Clock::now() - copy.began >= landing_time;
+}
+
 // Whether the first so many copies of the stream have finished. Unlike a real error, the fake's lasts only
 // while it is wanted.
 Result advance(OpaqueStream& stream, uint64_t copies, bool wait) {
@@ -72,7 +81,7 @@ Result advance(OpaqueStream& stream, uint64_t copies, bool wait) {
     return not_ready;
   }
   const auto is_pending = [&] { return stream.started - stream.copies.size() < copies; };
-  if (is_pending() && !fake_cuda.copies_stall && ++stream.queries >= queries_per_copy) finish_oldest(stream);
+  if (is_pending() && !fake_cuda.copies_stall && is_due(stream)) finish_oldest(stream);
   while (wait && is_pending()) finish_oldest(stream);
   if (is_pending()) return not_ready;
   if (!fake_cuda.copies_fail) stream.error = success;

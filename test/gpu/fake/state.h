@@ -2,6 +2,7 @@
 // processes and the adapter can map. A misuse that a real driver might let pass ends the process.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <list>
 #include <map>
@@ -13,6 +14,8 @@
 #include "test/gpu/program_api.h"
 
 namespace pinion::cuda {
+
+using Clock = std::chrono::steady_clock;
 
 // The bytes of an allocation. Whoever else maps them holds a shared lock on the file.
 struct Physical {
@@ -44,6 +47,7 @@ struct Copy {
   Pointer into, from;
   size_t bytes;
   std::vector<std::byte> staged;  // of a copy from pageable memory that has returned
+  Clock::time_point began = Clock::now();
 };
 
 struct OpaqueStream {
