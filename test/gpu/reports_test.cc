@@ -1,5 +1,5 @@
 // Ten failures that users have reported of other stacks, each under the name of its report. A test of
-// staleness has a control: with a driver whose buffer ids repeat, the same steps deliver old bytes.
+// staleness has a control: with a driver that defeats the remedy, the same steps deliver old bytes.
 #include <sys/resource.h>
 
 #include "test/gpu/gpu_ranks.h"
@@ -32,16 +32,26 @@ TEST(GpuReports, AReceiveCompletesWhileAKernelWaitsForIt) {
   });
 }
 
-// openucx/ucx#4188. Nothing has seen a bare pointer before its first send.
-TEST(GpuReports, BytesCopiedJustBeforeASendAreTheOnesSent) {
-  run_on_gpus({.descriptors = false}, [](Rank& r) {
+// Nothing has seen a bare pointer before its first send.
+void copy_and_send(bool hides_copies) {
+  run_on_gpus({.descriptors = false}, [hides_copies](Rank& r) {
+    if (hides_copies && r.rank == 0) fake().hides_copies = true;
     for (const Place place : {ordinary, virtual_memory}) {
       for (const size_t size : {size_t{64}, 60 * kib}) {
         const Buffer buffer(r, r.rank == 0 ? place : ordinary, size);
-        for (int round = 0; round < scaled(20, 2); ++round) EXPECT_TRUE(delivers(r, buffer, size + round));
+        for (int round = 0; round < scaled(20, 2); ++round)
+          EXPECT_EQ(delivers(r, buffer, size + round), r.rank == 0 || !hides_copies);
       }
     }
   });
+}
+
+// openucx/ucx#4188
+TEST(GpuReports, BytesCopiedJustBeforeASendAreTheOnesSent) { copy_and_send(false); }
+
+TEST(GpuReports, ControlBytesJustCopiedAreStaleIfNothingWaitsForThem) {
+  NEEDS_FAKE_DRIVER();
+  copy_and_send(true);
 }
 
 void reallocate_and_send(bool ids_repeat) {

@@ -273,6 +273,7 @@ Result cuStreamCreate(Stream* stream, unsigned flags) {
 
 Result cuStreamQuery(Stream stream) {
   const Call call;
+  if (stream == nullptr && fake_cuda.hides_copies) return success;
   return advance(checked(stream), checked(stream).started, false);
 }
 
@@ -309,8 +310,8 @@ Result cuMemcpyHtoD_v2(Pointer into, const void* from, size_t bytes) {
   Copy& copy = context.default_stream.copies.emplace_back(Copy{into, 0, bytes, {first, first + bytes}});
   copy.from = pointer_to(copy.staged.data());
   ++context.default_stream.started;
-  if (mapping_at(into)->second.sync_memops || (context.flags & context_sync_memops) != 0)
-    wait_for_device(context);
+  const bool syncs = mapping_at(into)->second.sync_memops || (context.flags & context_sync_memops) != 0;
+  if (syncs && !fake_cuda.hides_copies) wait_for_device(context);
   return success;
 }
 

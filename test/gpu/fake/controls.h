@@ -18,6 +18,8 @@ struct Controls {
   std::atomic<bool> copies_fail{false};   // when they should finish
   std::atomic<bool> copies_stall{false};  // until somebody waits for them
   std::atomic<bool> repeats_ids{false};   // an allocation's id is its address: the control of staleness tests
+  // Another control: SYNC_MEMOPS has no effect, and a query finds the default stream idle.
+  std::atomic<bool> hides_copies{false};
   std::atomic<bool> refuses_ipc{false};
 
   // What an adapter would pin: a shared mapping of the memory that is behind the range now. It keeps that
