@@ -189,12 +189,10 @@ void check_pair(Rank& r, Target at, Call call, const Datatype& type, fi_op op) {
   SCOPED_TRACE(testing::Message() << "call " << static_cast<int>(call) << ", type " << type.name << ", op "
                                   << op);
   const size_t count = sample_count * sample_count * (call == Call::compare ? sample_count : 1);
-  Bytes before(count * type.size);
-  Bytes operands = before;
-  Bytes compares = before;
-  Bytes results = before;
-  Bytes after = before;
-  Bytes expected = before;
+  std::vector<uint8_t> before(count * type.size);
+  auto operands = before;
+  auto compares = before;
+  auto expected = before;
   bool valid = call_takes(call, op);
   for (size_t i = 0, offset = 0; i < count; ++i, offset += type.size) {
     type.sample(i % sample_count, &before[offset]);
@@ -204,20 +202,26 @@ void check_pair(Rank& r, Target at, Call call, const Datatype& type, fi_op op) {
     valid &= type.apply(op, &expected[offset], &operands[offset], &compares[offset]);
   }
   expect_queries_say(r, call, type, op, valid);
-  const Atomic atomic{
-      call,          type.name, op, count, op == FI_ATOMIC_READ ? nullptr : operands.data(), compares.data(),
-      results.data()};
+  const Bytes first(before);
+  const Bytes out(operands);
+  const Bytes against(compares);
+  Bytes fetched(before.size());
+  Bytes last(before.size());
+  const Atomic atomic{call,           type.name,     op, count, op == FI_ATOMIC_READ ? nullptr : out.data(),
+                      against.data(), fetched.data()};
   if (!valid) {
     EXPECT_EQ(issue(r, at, atomic), -FI_EOPNOTSUPP);
     return;
   }
   // The atomic orders keep these three in line.
-  r.post([&] { return issue(r, at, {Call::base, FI_UINT8, FI_ATOMIC_WRITE, before.size(), before.data()}); });
+  r.post([&] { return issue(r, at, {Call::base, FI_UINT8, FI_ATOMIC_WRITE, first.size(), first.data()}); });
   r.post([&] { return issue(r, at, atomic); });
   r.post([&] {
-    return issue(r, at, {Call::fetch, FI_UINT8, FI_ATOMIC_READ, after.size(), {}, {}, after.data()});
+    return issue(r, at, {Call::fetch, FI_UINT8, FI_ATOMIC_READ, last.size(), {}, {}, last.data()});
   });
   r.complete_all(3);
+  const auto results = fetched.on_host();
+  const auto after = last.on_host();
   for (size_t offset = 0; offset < before.size(); offset += type.size) {
     ASSERT_TRUE(type.equal(&after[offset], &expected[offset])) << "element " << offset / type.size;
     ASSERT_TRUE(call == Call::base || type.equal(&results[offset], &before[offset])) << offset / type.size;
@@ -225,8 +229,9 @@ void check_pair(Rank& r, Target at, Call call, const Datatype& type, fi_op op) {
 }
 
 void check_every_pair(Rank& r) {
-  alignas(32) std::array<uint8_t, 4096> memory{};
-  const Region region(r.domain, memory);
+  constexpr size_t alignment = 32;
+  Bytes memory(4096 + alignment);
+  const Region region(r.domain, &memory[-reinterpret_cast<uintptr_t>(memory.data()) % alignment], 4096);
   const Target target = r.exchange(region.target)[r.other];
   for (const Datatype& type : datatypes()) {
     for (int op = FI_MIN; r.rank == 0 && op <= FI_MSWAP; ++op) {
@@ -242,7 +247,7 @@ TEST(Atomics, EveryPairAgreesWithTheManual) { run_ranks(check_every_pair); }
 
 TEST(Atomics, EveryPairAgreesWithTheManualOnSelf) { run_ranks({.job = {.ranks = 1}}, check_every_pair); }
 
-using Words = std::vector<uint32_t>;
+using Words = Array<uint32_t>;
 
 std::array<fi_ioc, 3> split(Words& words, size_t first) {
   return {{{words.data(), first}, {&words[first], 1}, {&words[first + 1], words.size() - first - 1}}};
@@ -250,8 +255,9 @@ std::array<fi_ioc, 3> split(Words& words, size_t first) {
 
 void check_vector_forms(Rank& r, Target at, size_t count) {
   SCOPED_TRACE(count);
-  Words operands(count);
-  std::iota(operands.begin(), operands.end(), 1);
+  std::vector<uint32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 1);
+  Words operands(numbers);
   Words compares(count);
   Words results(count);
   const auto out = split(operands, 1);
@@ -261,8 +267,9 @@ void check_vector_forms(Rank& r, Target at, size_t count) {
   fi_msg_atomic message{out.data(), nullptr, 3, 1, &remote, 1, FI_UINT32, FI_ATOMIC_WRITE, &r, 0};
   const auto finish = [&](uint64_t direction, uint32_t multiple) {
     EXPECT_EQ(r.complete(&r).flags & (FI_ATOMIC | FI_READ | FI_WRITE), FI_ATOMIC | direction);
+    const auto fetched = results.on_host();
     for (size_t i = 0; direction == FI_READ && i < count; ++i)
-      ASSERT_EQ(results[i], multiple * operands[i]) << i;
+      ASSERT_EQ(fetched[i], multiple * numbers[i]) << i;
   };
 
   r.post([&] { return fi_atomicmsg(r.ep, &message, FI_COMPLETION); });
@@ -283,7 +290,7 @@ void check_vector_forms(Rank& r, Target at, size_t count) {
                               1, at.address, at.key, FI_UINT32, FI_CSWAP, &r);
   });
   finish(FI_READ, 4);
-  std::ranges::copy(results, compares.begin());
+  copy_bytes(compares.data(), results.data(), 4 * count);
   message.op = FI_CSWAP;
   for (const uint32_t multiple : {4, 1}) {
     r.post([&] {
@@ -315,17 +322,17 @@ TEST(Atomics, KeepTheirOrderAcrossInjectsAndLongArrays) {
     const Words threes(memory.size(), 3);
     Words seen(scaled(200, 12));
     for (uint32_t& fetched : seen) {
-      uint32_t one = 1;
+      Value<uint32_t> one(1);
       r.post([&] {
-        return fi_inject_atomic(r.ep, &one, 1, r.other, last.address, last.key, FI_UINT32, FI_SUM);
+        return fi_inject_atomic(r.ep, one.data(), 1, r.other, last.address, last.key, FI_UINT32, FI_SUM);
       });
-      one = 0;
+      one.set(0);
       r.post([&] { return issue(r, whole, {Call::base, FI_UINT32, FI_PROD, threes.size(), threes.data()}); });
       r.post([&] { return issue(r, last, {Call::fetch, FI_UINT32, FI_ATOMIC_READ, 1, {}, {}, &fetched}); });
     }
     r.complete_all(2 * seen.size());
     uint32_t expected = 0;
-    for (const uint32_t fetched : seen) ASSERT_EQ(fetched, expected = (expected + 1) * 3);
+    for (const uint32_t fetched : seen.on_host()) ASSERT_EQ(fetched, expected = (expected + 1) * 3);
     r.barrier();
   });
 }
@@ -347,7 +354,7 @@ TEST(Atomics, BadArgumentsAreRefusedAndChangeNothing) {
     EXPECT_EQ(issue(r, at, {Call::fetch, FI_UINT32, FI_SUM, 1, ones.data(), nullptr, nullptr}), -FI_EINVAL);
     EXPECT_EQ(issue(r, at, {Call::compare, FI_UINT32, FI_CSWAP, 1, ones.data(), nullptr, &most}), -FI_EINVAL);
     expect_messages_flow(r, r.other);
-    EXPECT_EQ(memory, Words(16));
+    EXPECT_EQ(memory.on_host(), std::vector<uint32_t>(16));
   });
 }
 

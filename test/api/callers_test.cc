@@ -119,7 +119,7 @@ TEST(Callers, CountersBoundAfterEnablingCountAndDriveTheEndpoint) {
       EXPECT_EQ(fi_cntr_wait(counter, 1, 30'000), 0);
       EXPECT_EQ(fi_cntr_read(counter), 1);
     }
-    EXPECT_EQ(window[0], 'x');
+    EXPECT_EQ(value_of(window[0]), 'x');
     r.barrier();
     r.drop();
   });

@@ -60,7 +60,7 @@ TEST(Cancel, OperationsThatHaveNotBegunEndAtOnceAndTheOthersGoOn) {
     r.hear(0);
     r.receive(0, first);
     r.receive(0, first);
-    EXPECT_EQ(first[0], 4);
+    EXPECT_EQ(value_of(first[0]), 4);
     r.barrier();
     EXPECT_TRUE(all_zero(window));
   });
@@ -106,7 +106,7 @@ TEST(Cancel, EverythingEndsWhileThePeerIsStopped) {
       cancel(r, room.data());
       const int error = r.result(room.data()).err;
       EXPECT_TRUE(error != 0 || holds(room, 2)) << "it received what the sender wrote after cancelling";
-      EXPECT_LT(std::ranges::count(std::span(window).subspan(length, 64), 0xee), 64);
+      EXPECT_LT(std::ranges::count(Bytes(std::span(window).subspan(length, 64)).on_host(), 0xee), 64);
       r.tell(0);
       return expect_messages_flow(r, 0);
     }
@@ -130,14 +130,14 @@ TEST(Cancel, EverythingEndsWhileThePeerIsStopped) {
       const bool adapter_may_finish = over_verbs() && i >= 1 && i <= 3;
       EXPECT_TRUE(error == FI_ECANCELED || (error == 0 && adapter_may_finish))
           << i << ": " << fi_strerror(error);
-      std::ranges::fill(buffers[i], 0xee);
+      wipe(buffers[i], 0xee);
     }
     Process::resume(1);
     r.settle();
     r.tell(1);
     r.hear(1);
     expect_messages_flow(r, 1);
-    for (const Bytes& buffer : buffers) EXPECT_EQ(buffer, Bytes(buffer.size(), 0xee));
+    for (const Bytes& buffer : buffers) EXPECT_TRUE(same(buffer, Bytes(buffer.size(), 0xee)));
   });
 }
 

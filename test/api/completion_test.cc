@@ -49,7 +49,7 @@ TEST(Completions, FillExactlyTheEntryOfEachFormat) {
     const size_t entry_bytes = formats.at(format);
     await_unexpected(r, 2);
     for (int i = 0; i < 2; ++i) r.start_receive(0, bytes, 7);
-    Bytes entries(3 * sizeof(fi_cq_tagged_entry));
+    std::vector<uint8_t> entries(3 * sizeof(fi_cq_tagged_entry));
     ASSERT_EQ(fi_cq_read(r.cq, entries.data(), 3), 2);
     EXPECT_TRUE(all_zero(std::span(entries).subspan(2 * entry_bytes)));
     fi_cq_tagged_entry second{};
@@ -201,8 +201,8 @@ TEST(Counters, CountEachOperationOnceAndNothingInternal) {
     Bytes window(rendezvous_bytes + 1);
     const Region region(r.domain, window);
     const Target target = r.exchange(region.target)[r.other];
-    uint64_t one = 1;
-    uint64_t fetched = 0;
+    const Value<uint64_t> one(1);
+    Value<uint64_t> fetched;
     for (const size_t size : size_classes()) {
       Bytes out(size + 1);
       Bytes in(size + 1);
@@ -212,15 +212,15 @@ TEST(Counters, CountEachOperationOnceAndNothingInternal) {
       EXPECT_EQ(r.write(r.other, out, target), 0);
       EXPECT_EQ(r.read(r.other, in, target), 0);
     }
-    r.post([&] { return fi_tinject(r.ep, &one, sizeof one, r.other, 0); });
+    r.post([&] { return fi_tinject(r.ep, one.data(), 8, r.other, 0); });
     r.receive(r.other, bytes_in(fetched));
-    r.post([&] { return fi_inject_write(r.ep, &one, sizeof one, r.other, target.address, target.key); });
+    r.post([&] { return fi_inject_write(r.ep, one.data(), 8, r.other, target.address, target.key); });
     r.post([&] {
-      return fi_inject_atomic(r.ep, &one, 1, r.other, target.address, target.key, FI_UINT64, FI_SUM);
+      return fi_inject_atomic(r.ep, one.data(), 1, r.other, target.address, target.key, FI_UINT64, FI_SUM);
     });
     r.post([&] {
-      return fi_fetch_atomic(r.ep, &one, 1, nullptr, &fetched, nullptr, r.other, target.address, target.key,
-                             FI_UINT64, FI_SUM, &fetched);
+      return fi_fetch_atomic(r.ep, one.data(), 1, nullptr, fetched.data(), nullptr, r.other, target.address,
+                             target.key, FI_UINT64, FI_SUM, &fetched);
     });
     r.complete(&fetched);
     const uint64_t sizes = size_classes().size();
@@ -240,20 +240,22 @@ TEST(Counters, CountEachOperationOnceAndNothingInternal) {
 // MPICH's flush relies on this.
 TEST(Counters, AnInjectedWriteCountsOnlyOnceItIsVisible) {
   run_ranks({.options = {.counters = FI_WRITE}}, [](Rank& r) {
-    uint64_t word = 0;
+    Value<uint64_t> word;
     const Region region(r.domain, bytes_in(word));
     const Target target = r.exchange(region.target)[1];
     r.connect_all();
     for (uint64_t round = 1; round <= scaled(200U, 30U); ++round) {
       if (r.rank == 0) {
-        r.post([&] { return fi_inject_write(r.ep, &round, sizeof round, 1, target.address, target.key); });
+        const Value<uint64_t> out(round);
+        r.post(
+            [&] { return fi_inject_write(r.ep, out.data(), sizeof round, 1, target.address, target.key); });
         await_count(r, FI_WRITE, round);
         r.tell(1);
         r.hear(1);
       } else {
         while (!r.has_news(0)) r.poll();
         r.hear(0, Progress::no);
-        ASSERT_EQ(word, round);
+        ASSERT_EQ(word.get(), round);
         r.tell(0);
       }
     }

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "api/connections.h"
@@ -53,23 +54,23 @@ TEST(Connected, CarriesConnectionDataMessagesAndShutdown) {
 TEST(Connected, HasRmaAndAtomicsDrivenByAThreadThatReadsEvents) {
   run_processes({}, [](Process& process) {
     const Side side(process);
-    std::array<uint64_t, 2> words{0, 40};
-    const Region region(side.home.domain.get(), words.data(), sizeof words);
+    Array<uint64_t> words{0, 40};
+    const Region region(side.home.domain.get(), bytes_in(words));
     const Target target = process.exchange(region.target)[0];
     const Connection connection = side.connect();
     if (process.rank == 0) {
       std::thread([&] { side.expect(FI_SHUTDOWN); }).join();
-      EXPECT_EQ(words, (std::array<uint64_t, 2>{2, 42}));
+      EXPECT_EQ(words.on_host(), (std::vector<uint64_t>{2, 42}));
       return;
     }
-    const uint64_t two = 2;
-    uint64_t before = 0;
-    must(fi_write(connection.ep.get(), &two, sizeof two, nullptr, 0, target.address, target.key, nullptr));
+    const Value<uint64_t> two(2);
+    Value<uint64_t> before;
+    must(fi_write(connection.ep.get(), two.data(), 8, nullptr, 0, target.address, target.key, nullptr));
     connection.complete();
-    must(fi_fetch_atomic(connection.ep.get(), &two, 1, nullptr, &before, nullptr, 0, target.address + 8,
-                         target.key, FI_UINT64, FI_SUM, nullptr));
+    must(fi_fetch_atomic(connection.ep.get(), two.data(), 1, nullptr, before.data(), nullptr, 0,
+                         target.address + 8, target.key, FI_UINT64, FI_SUM, nullptr));
     connection.complete();
-    EXPECT_EQ(before, 40);
+    EXPECT_EQ(before.get(), 40);
   });
 }
 
@@ -78,9 +79,10 @@ TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
     const Side side(process);
     const Connection connection = side.connect();
     fid_ep* ep = connection.ep.get();
-    std::string bytes(1 << 20, 'a');
+    Bytes bytes(mib, 'a');
     // So that the buffer's registration is cached, and the next announcement carries its key.
-    process.rank == 1 ? connection.send(bytes) : void(connection.receive());
+    if (process.rank == 1) must(fi_send(ep, bytes.data(), bytes.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
+    process.rank == 1 ? void(connection.complete()) : void(connection.receive());
     if (process.rank == 0) {
       EXPECT_EQ(connection.receive(), "first");
       Process::tell(1);
@@ -88,7 +90,7 @@ TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
       must(fi_recv(ep, bytes.data(), bytes.size(), nullptr, 0, nullptr));
       side.expect(FI_SHUTDOWN);
       EXPECT_EQ(errors_queued(connection.cq.get()).size(), 1U);
-      EXPECT_EQ(bytes.find('x'), std::string::npos);
+      EXPECT_EQ(std::ranges::count(bytes.on_host(), 'x'), 0);
       return Process::barrier();
     }
     char unused = 0;
@@ -101,7 +103,7 @@ TEST(Connected, AShutdownCancelsWhatIsOutstandingAndNoBufferIsReadAfterIt) {
     Process::hear(0, Progress::no);
     must(fi_shutdown(ep, 0));
     EXPECT_EQ(errors_queued(connection.cq.get()), std::vector(3, FI_ECANCELED));
-    std::ranges::fill(bytes, 'x');
+    wipe(bytes, 'x');
     Process::tell(0);
     Process::barrier();
   });
@@ -111,7 +113,7 @@ TEST(Connected, EveryPostedReceiveGetsAnEntryWhenThePeerIsLost) {
   run_processes({}, [](Process& process) {
     const Side side(process);
     const Connection connection = side.connect();
-    std::array<char, 3> bytes{};
+    Array<char> bytes(3);
     for (char& byte : bytes) must(fi_recv(connection.ep.get(), &byte, 1, nullptr, 0, &byte));
     Process::barrier();
     if (process.rank == 1) return;
@@ -327,7 +329,7 @@ TEST(Connected, ClosingOneDropsItsWorkSilentlyAndLeavesTheOthersAlone) {
     const Side side(process);
     Connection closed = side.connect();
     const Connection kept = side.connect();
-    std::string large(1 << 20, 'a');
+    Bytes large(mib, 'a');
     if (process.rank == 1) {
       must(fi_send(closed.ep.get(), large.data(), large.size(), nullptr, 0, nullptr));
       closed.send("unread");
@@ -373,9 +375,9 @@ TEST(Connected, ADeathACancelAndAShutdownEachEndOnlyTheirOwnReceives) {
       return Process::barrier();
     }
     const Connection third = side.connect();
-    char byte = 0;
+    Value<char> byte;
     for (const Connection* each : {&third, &first, &second, &second})
-      must(fi_recv(each->ep.get(), &byte, 1, nullptr, 0, &byte));
+      must(fi_recv(each->ep.get(), byte.data(), 1, nullptr, 0, &byte));
     must(fi_cancel(&second.ep->fid, &byte));
     EXPECT_EQ(errors_queued(second.cq.get()), std::vector{FI_ECANCELED});
     Process::kill(1);
@@ -384,7 +386,7 @@ TEST(Connected, ADeathACancelAndAShutdownEachEndOnlyTheirOwnReceives) {
     must(fi_shutdown(second.ep.get(), 0));
     EXPECT_EQ(errors_queued(second.cq.get()), std::vector{FI_ECANCELED});
     third.complete();
-    EXPECT_EQ(byte, '!');
+    EXPECT_EQ(byte.get(), '!');
     Process::barrier();
   });
 }
@@ -394,15 +396,15 @@ TEST(Connected, RemoteAccessIsCountedOnItsOwnEndpoint) {
     Side side(process);
     const std::array counters{opened(fi_cntr_open, side.home.domain, {.wait_obj = FI_WAIT_UNSPEC}),
                               opened(fi_cntr_open, side.home.domain, {.wait_obj = FI_WAIT_UNSPEC})};
-    uint64_t word = 0;
-    const Region region(side.home.domain.get(), &word, sizeof word);
+    Value<uint64_t> word;
+    const Region region(side.home.domain.get(), bytes_in(word));
     const Target target = process.exchange(region.target)[0];
     size_t next = 0;
     side.prepare = [&](fid_ep* ep) { must(fi_ep_bind(ep, &counters.at(next++)->fid, FI_REMOTE_WRITE)); };
     const std::array connections{side.connect(), side.connect()};
     if (process.rank == 1) {
-      must(fi_write(connections[1].ep.get(), &word, sizeof word, nullptr, 0, target.address, target.key,
-                    nullptr));
+      must(
+          fi_write(connections[1].ep.get(), word.data(), 8, nullptr, 0, target.address, target.key, nullptr));
       connections[1].complete();
     } else {
       must(fi_cntr_wait(counters[1].get(), 1, 50000));

@@ -25,13 +25,15 @@ struct Connection {
     return entry;
   }
   void send(const std::string& text) const {
-    must(fi_send(ep.get(), text.data(), text.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
+    const Array<char> out(text);
+    must(fi_send(ep.get(), out.data(), out.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
     complete();
   }
   [[nodiscard]] std::string receive() const {
-    std::string text(1 << 20, '\0');
-    must(fi_recv(ep.get(), text.data(), text.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
-    text.resize(complete().len);
+    Array<char> in(mib);
+    must(fi_recv(ep.get(), in.data(), in.size(), nullptr, FI_ADDR_UNSPEC, nullptr));
+    std::string text(complete().len, '\0');
+    copy_bytes(text.data(), in.data(), text.size());
     return text;
   }
 };

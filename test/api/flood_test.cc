@@ -30,7 +30,7 @@ class Flood {
     std::erase_if(r_.completions, [&](const Completion& done) { return release(done); });
     const size_t slot = sent % ring_.size();
     if (busy_[slot]) return false;
-    std::memcpy(ring_[slot].data(), &sent, sizeof sent);
+    copy_bytes(ring_[slot].data(), &sent, sizeof sent);
     const ssize_t result =
         fi_tsend(r_.ep, ring_[slot].data(), ring_[slot].size(), nullptr, peer_, 1, &ring_[slot]);
     if (result == -FI_EAGAIN) return false;
@@ -72,11 +72,12 @@ void drain(Rank& r, fi_addr_t peer, uint64_t count, size_t size, Where where = {
   Bytes expected = pattern(size, 0);
   Bytes in(size);
   for (uint64_t number = 0; number < count; ++number) {
-    std::memcpy(expected.data(), &number, sizeof number);
+    copy_bytes(expected.data(), &number, sizeof number);
     must(fi_trecv(r.ep, in.data(), size, nullptr, peer, 1, 0, nullptr), where);
     fi_cq_tagged_entry entry{};
     while (fi_cq_read(r.cq, &entry, 1) != 1) relax(where);
-    if (in != expected) abandon("message " + std::to_string(number) + " is wrong or out of order", where);
+    if (!same(in, expected))
+      abandon("message " + std::to_string(number) + " is wrong or out of order", where);
   }
 }
 

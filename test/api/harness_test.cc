@@ -3,7 +3,7 @@
 
 #include <csignal>
 
-#include "api/harness/rank.h"
+#include "api/transfers.h"
 
 namespace pinion::test {
 namespace {
@@ -61,6 +61,61 @@ TEST(Harness, WarningsAreThoseExpected) {
   EXPECT_TRUE(failed_with(collect({}, warn), "unexpected warning"));
   EXPECT_TRUE(failed_with(collect({.must_warn = {"other"}, .may_warn = {""}}, warn), "no rank warned"));
   EXPECT_TRUE(collect({.must_warn = {"trouble"}}, warn).failures.empty());
+}
+
+// The controls of the runs with device buffers. They choose the mode for themselves.
+Job with_buffers(const char* choice, int ranks = 2) {
+  return {.ranks = ranks, .settings = {{"PINION_TEST_BUFFERS", choice}}};
+}
+
+void exit_on_fault() {
+  std::ignore = std::signal(SIGSEGV, [](int) { _exit(7); });
+}
+
+TEST(DeviceBuffers, FaultWhenTheCpuTouchesThem) {
+  const auto touch = [](Process&) {
+    const Bytes bytes = pattern(64, 1);
+    ASSERT_TRUE(holds(bytes, 1));
+    exit_on_fault();
+    EXPECT_EQ(*static_cast<const volatile uint8_t*>(bytes.data()), value_of(bytes[0]));
+  };
+  EXPECT_TRUE(failed_with(collect(with_buffers("device", 1), touch), "exited with status 7"));
+  EXPECT_TRUE(collect(with_buffers("host", 1), touch).failures.empty());
+}
+
+TEST(DeviceBuffers, FaultInAProviderThatTakesThemForTheHosts) {
+  const Options unaware{.hints = [](fi_info& hints) { hints.caps &= ~FI_HMEM; }};
+  const Outcome outcome = collect_ranks({.job = with_buffers("device", 1), .options = unaware}, [](Rank& r) {
+    Bytes bytes(64);
+    exit_on_fault();
+    r.send(0, bytes);
+    r.receive(0, bytes);
+  });
+  EXPECT_TRUE(failed_with(outcome, "exited with status 7"));
+}
+
+TEST(DeviceBuffers, TakeThePathThatTheModeNames) {
+  for (const bool staged : {false, true}) {
+    run_ranks({.job = with_buffers(staged ? "staged" : "device")}, [staged](Rank& r) {
+      Bytes bytes = pattern(rendezvous_bytes, r.rank);
+      if (r.rank == 0) return r.send(1, bytes);
+      r.receive(0, bytes);
+      EXPECT_TRUE(holds(bytes, 0));
+      fi_pinion_gpu_stats stats{};
+      must(r.home->ops->gpu_stats(&stats, sizeof stats));
+      EXPECT_EQ(staged ? stats.staged_bytes : scaled(stats.ipc_bytes, stats.direct_bytes), bytes.size());
+    });
+  }
+}
+
+TEST(DeviceBuffers, AJobThatPostsNoneFails) {
+  const Outcome outcome = collect_ranks({.job = with_buffers("device", 1)}, [](Rank& r) {
+    const Bytes unused(8);
+    uint64_t on_the_stack = 0;
+    r.send(0, bytes_in(on_the_stack));
+    r.receive(0, bytes_in(on_the_stack));
+  });
+  EXPECT_TRUE(failed_with(outcome, "met no device buffer"));
 }
 
 }  // namespace

@@ -165,12 +165,12 @@ TEST(Regression, rendezvous_leak) {
   run_ranks({.job = {.deadline_s = 120}}, [](Rank& r) {
     constexpr size_t size = 16 * kib + 8;
     const uint64_t windows = scaled(sanitized ? 50 : 2000, 4);
-    std::vector<uint64_t> memory(2 * size / 8);
+    Array<uint64_t> memory(2 * size / 8);
     const Region region(r.domain, memory.data(), 2 * size);
     const Target target = r.exchange(region.target)[1];
     Bytes out(size);
     Bytes in(size);
-    out[size - 8] = 1;
+    set_value(out[size - 8], 1);
     const auto run = [&](uint64_t count) {
       for (uint64_t i = 0; r.rank == 0 && i < count; ++i) one_sided_window(r, target, out, in);
       r.barrier();
@@ -186,7 +186,7 @@ TEST(Regression, rendezvous_leak) {
     EXPECT_EQ(r.stats().pool_in_use_bytes, 0U);
     EXPECT_LE(r.stats().pool_peak_bytes, before.pool_peak_bytes + 4 * 64 * size);
     expect_resident_within(resident, 4 * 64 * size);
-    EXPECT_EQ(memory.back(), r.rank == 1 ? (warm_up + windows) * 128 : 0);
+    EXPECT_EQ(memory.on_host().back(), r.rank == 1 ? (warm_up + windows) * 128 : 0);
   });
 }
 

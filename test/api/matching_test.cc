@@ -91,10 +91,10 @@ TEST(Matching, AgreesWithAModelOfTagsMasksAndSources) {
     auto random = seeded(2);
     const auto any_tag = [&] { return (random() % 4) | (random() % 2) << 63; };
     Model model;
-    std::deque<uint64_t> rooms;
+    std::deque<Value<uint64_t>> rooms;
     const auto receive = [&](Wanted wanted) {
       model.post(rooms.size(), wanted);
-      uint64_t* room = &rooms.emplace_back(~0ULL);
+      uint64_t* room = rooms.emplace_back(~0ULL).data();
       must(fi_trecv(r.ep, room, sizeof *room, nullptr, wanted.source, wanted.tag, wanted.ignore, room));
     };
     for (uint64_t step = 0; step < scaled(4000U, 600U); ++step) {
@@ -105,7 +105,8 @@ TEST(Matching, AgreesWithAModelOfTagsMasksAndSources) {
       }
       const uint64_t tag = any_tag();
       model.arrive(step, {source, tag});
-      senders.at(source - 1).send(0, bytes_in(step), tag);
+      Value<uint64_t> number(step);
+      senders.at(source - 1).send(0, bytes_in(number), tag);
       r.poll_until([&] {
         return r.completions.size() + r.stats().unexpected_messages ==
                model.matches.size() + model.waiting_messages();
@@ -114,10 +115,10 @@ TEST(Matching, AgreesWithAModelOfTagsMasksAndSources) {
     while (model.waiting_messages() > 0) receive({.ignore = ~0ULL});
     r.complete_all(model.matches.size());
     for (size_t i = 0; i < rooms.size(); ++i) {
-      ASSERT_EQ(rooms[i], model.matches.contains(i) ? model.matches[i] : ~0ULL) << "receive " << i;
+      ASSERT_EQ(rooms[i].get(), model.matches.contains(i) ? model.matches[i] : ~0ULL) << "receive " << i;
       if (model.matches.contains(i)) continue;
-      must(fi_cancel(&r.ep->fid, &rooms[i]));
-      EXPECT_EQ(r.result(&rooms[i]).err, FI_ECANCELED);
+      must(fi_cancel(&r.ep->fid, rooms[i].data()));
+      EXPECT_EQ(r.result(rooms[i].data()).err, FI_ECANCELED);
     }
   });
 }
@@ -174,18 +175,18 @@ TEST(Matching, TaggedAndUntaggedNeverMeet) {
 
 TEST(Matching, ADirectedUntaggedReceiveWaitsForItsSource) {
   run_ranks({.job = {.ranks = 3}}, [](Rank& r) {
-    int value = r.rank;
+    Value<int> value(r.rank);
     if (r.rank != 0) {
       r.hear(0);
-      return r.post([&] { return fi_inject(r.ep, &value, sizeof value, 0); });
+      return r.post([&] { return fi_inject(r.ep, value.data(), sizeof(int), 0); });
     }
-    must(fi_recv(r.ep, &value, sizeof value, nullptr, 2, &value));
+    must(fi_recv(r.ep, value.data(), sizeof(int), nullptr, 2, &value));
     r.tell(1);
     await_unexpected(r, 1);
     r.tell(2);
     EXPECT_EQ(r.complete(&value).source, 2U);
-    EXPECT_EQ(value, 2);
-    must(fi_recv(r.ep, &value, sizeof value, nullptr, FI_ADDR_UNSPEC, &value));
+    EXPECT_EQ(value.get(), 2);
+    must(fi_recv(r.ep, value.data(), sizeof(int), nullptr, FI_ADDR_UNSPEC, &value));
     EXPECT_EQ(r.complete(&value).source, 1U);
   });
 }
@@ -260,8 +261,8 @@ TEST(Peek, AloneDrivesProgressAndAClaimOfNothingIsRefused) {
 
 TEST(Cancel, TakesOneReceiveOutOfTheQueue) {
   run_ranks([](Rank& r) {
-    std::array<uint64_t, 4> rooms{};
-    for (size_t i = 0; i < 3; ++i) r.start_receive(r.other, bytes_in(rooms.at(i)));
+    Array<uint64_t> rooms(4);
+    for (size_t i = 0; i < 3; ++i) r.start_receive(r.other, bytes_in(rooms[i]));
     must(fi_recv(r.ep, &rooms[3], 8, nullptr, FI_ADDR_UNSPEC, &rooms[3]));
     for (uint64_t* room : {&rooms[1], &rooms[3]}) {
       must(fi_cancel(&r.ep->fid, room));
@@ -270,9 +271,9 @@ TEST(Cancel, TakesOneReceiveOutOfTheQueue) {
       EXPECT_NE(cancelled.flags & FI_RECV, 0U);
     }
     r.barrier();
-    for (uint64_t value : {1, 2}) r.send(r.other, bytes_in(value));
+    for (uint64_t& value : Array<uint64_t>{1, 2}) r.send(r.other, bytes_in(value));
     r.complete_all(2);
-    EXPECT_EQ(rooms, (std::array<uint64_t, 4>{1, 0, 2, 0}));
+    EXPECT_EQ(rooms.on_host(), (std::vector<uint64_t>{1, 0, 2, 0}));
     // Cancelling what is over, or never was, writes no entry.
     for (uint64_t& room : rooms) std::ignore = fi_cancel(&r.ep->fid, &room);
     std::ignore = fi_cancel(&r.ep->fid, nullptr);

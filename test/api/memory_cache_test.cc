@@ -8,9 +8,9 @@
 #include <cstring>
 #include <random>
 
+#include "api/adapter.h"
 #include "api/harness/rank.h"
 #include "api/memory_privileges.h"
-#include "api/memory_small_adapter.h"
 
 namespace pinion::test {
 namespace {

@@ -97,9 +97,10 @@ void transfer(Rank& r, const Transfer& t) {
   constexpr size_t slack = 9;
   const bool sender = r.rank == 0;
   const bool receiver = r.other == 0;
-  Bytes expected = pattern(t.size, t.size);
-  Pieces out(expected, scatters(t.form) ? 4 : 1);
-  expected.resize(t.size + slack);
+  Bytes expected(t.size + slack);
+  const auto message = std::span(expected).first(t.size);
+  fill(message, t.size);
+  Pieces out(message, scatters(t.form) ? 4 : 1);
   Pieces in(Bytes(expected.size()), t.receive_pieces);
   const auto post_receive = [&] { r.post([&] { return receive_any_form(r.ep, t.kind, in); }); };
 
@@ -108,9 +109,7 @@ void transfer(Rank& r, const Transfer& t) {
   if (sender) {
     r.hear(r.other);
     r.post([&] { return (t.kind == FI_MSG ? send_untagged : send_tagged)(r.ep, t.form, out, r.other); });
-    for (const iovec& piece : out.iov) {
-      if (injects(t.form)) std::fill_n(static_cast<uint8_t*>(piece.iov_base), piece.iov_len, 0xff);
-    }
+    if (injects(t.form)) out.spoil();
   }
   if (receiver && t.unexpected) {
     await_unexpected(r, 1);
@@ -180,7 +179,7 @@ TEST(Messages, HugeAndUnalignedInBothDirectionsAtOnce) {
     r.send(r.other, std::span(out).subspan(3));
     EXPECT_EQ(r.complete(room.data()).len, size);
     EXPECT_TRUE(holds(room, r.other));
-    EXPECT_EQ(in.front() | in.back(), 0);
+    EXPECT_EQ(value_of(in[0]) | value_of(in[size + 1]), 0);
     EXPECT_EQ(r.link_stats().message_bytes, size);
   });
 }
@@ -284,9 +283,9 @@ TEST(Messages, KeepTheirOrderAcrossSizesAndInjects) {
 
 TEST(Messages, ALongStreamLosesNothingThoughTheQueueIsSmall) {
   run_ranks({.options = {.cq_size = 4}}, [](Rank& r) {
-    std::vector<uint64_t> numbers(scaled(50'000, 3000));
+    Array<uint64_t> numbers(scaled(50'000, 3000));
     for (size_t i = 0; i < numbers.size(); ++i) {
-      numbers[i] = r.rank == 0 ? i : ~0ULL;
+      set_value(numbers[i], r.rank == 0 ? i : ~0ULL);
       r.rank == 0 ? r.start_send(1, bytes_in(numbers[i])) : r.start_receive(0, bytes_in(numbers[i]));
     }
     r.poll_until([&] {
@@ -294,7 +293,7 @@ TEST(Messages, ALongStreamLosesNothingThoughTheQueueIsSmall) {
       return r.completions.size() == numbers.size();
     });
     r.complete_all(numbers.size());
-    for (size_t i = 0; i < numbers.size(); ++i) ASSERT_EQ(numbers[i], i);
+    for (size_t i = 0; i < numbers.size(); ++i) ASSERT_EQ(value_of(numbers[i]), i);
   });
 }
 
@@ -302,14 +301,14 @@ TEST(Messages, ASendThatIsAcceptedLeavesBeforeClose) {
   run_ranks([](Rank& r) {
     r.connect_all();
     for (uint64_t i = 0; i < 20; ++i) {
-      uint64_t number = i;
-      if (r.rank == 0) r.post([&] { return fi_tinject(r.ep, &number, sizeof number, 1, 0); });
+      Value<uint64_t> number(i);
+      if (r.rank == 0) r.post([&] { return fi_tinject(r.ep, number.data(), sizeof i, 1, 0); });
     }
     if (r.rank == 0) return r.drop();
     for (uint64_t i = 0; i < 20; ++i) {
-      uint64_t number = ~0ULL;
+      Value<uint64_t> number(~0ULL);
       r.receive(0, bytes_in(number));
-      EXPECT_EQ(number, i);
+      EXPECT_EQ(number.get(), i);
     }
   });
 }

@@ -35,11 +35,12 @@ std::span<uint8_t> map_pages(size_t bytes, void* at = nullptr) {
 }
 
 int add_one(Rank& r, int peer, Target at, fi_datatype type = FI_UINT8) {
-  const std::array<uint8_t, 16> one{1};
-  std::array<uint8_t, 16> old{};
+  Bytes one(16);
+  Bytes old(16);
+  set_value(one[0], 1);
   r.post([&] {
-    return fi_fetch_atomic(r.ep, &one, 1, nullptr, &old, nullptr, peer, at.address, at.key, type, FI_SUM,
-                           &old);
+    return fi_fetch_atomic(r.ep, one.data(), 1, nullptr, old.data(), nullptr, peer, at.address, at.key, type,
+                           FI_SUM, &old);
   });
   return r.result(&old).err;
 }
@@ -133,7 +134,7 @@ TEST(ChosenKeys, AKeyIsUniqueAndGrantsOnlyItsRangeAndRights) {
       Bytes bytes(length, 5);
       EXPECT_EQ(r.write(1, bytes, {window.size() - length, 0}), 0);
       EXPECT_EQ(r.read(1, bytes, {window.size() - length, UINT64_MAX}), 0);
-      EXPECT_EQ(bytes, Bytes(length, 5));
+      EXPECT_TRUE(same(bytes, Bytes(length, 5)));
       EXPECT_EQ(r.write(1, bytes, {window.size() - length + 1, 0}), FI_EACCES);
       EXPECT_EQ(r.write(1, bytes, {0, UINT64_MAX}), FI_EACCES);
       EXPECT_EQ(r.write(1, bytes, {0, 1}), FI_EACCES);
@@ -141,7 +142,8 @@ TEST(ChosenKeys, AKeyIsUniqueAndGrantsOnlyItsRangeAndRights) {
     }
     r.barrier();
     if (r.rank == 1) {
-      EXPECT_EQ((Bytes{window[0], window[3], window[49'999], window[50'000]}), (Bytes{0, 2, 0, 5}));
+      const auto seen = window.on_host();
+      EXPECT_EQ((std::vector<int>{seen[0], seen[3], seen[49'999], seen[50'000]}), (std::vector{0, 2, 0, 5}));
     }
   });
 }

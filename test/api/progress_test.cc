@@ -31,10 +31,10 @@ std::optional<uint64_t> helper_sleeps() {
 }
 
 void add_one(Endpoint& from, fi_addr_t peer, Target at, Where where = {}) {
-  static const uint64_t one = 1;
+  const Value<uint64_t> one(1);
   from.post(
       [&] {
-        return fi_atomic(from.ep, &one, 1, nullptr, peer, at.address, at.key, FI_UINT64, FI_SUM, &from);
+        return fi_atomic(from.ep, one.data(), 1, nullptr, peer, at.address, at.key, FI_UINT64, FI_SUM, &from);
       },
       where);
   from.complete(&from, where);
@@ -56,7 +56,7 @@ void receive_numbered(Rank& r, uint64_t count, size_t size) {
 TEST(HelperThread, ServesEveryKindOfAccessToARankThatComputes) {
   run_ranks([](Rank& r) {
     Bytes memory(rendezvous_bytes);
-    uint64_t word = 0;
+    Value<uint64_t> word;
     const Region region(r.domain, memory);
     const Region counted(r.domain, bytes_in(word));
     const auto at = r.exchange(std::array{region.target, counted.target}, Progress::no)[1];
@@ -70,7 +70,7 @@ TEST(HelperThread, ServesEveryKindOfAccessToARankThatComputes) {
     }
     r.barrier(Progress::no);
     r.poll();
-    EXPECT_EQ(word, r.rank == 1 ? size_classes().size() : 0);
+    EXPECT_EQ(word.get(), r.rank == 1 ? size_classes().size() : 0);
   });
 }
 
@@ -414,7 +414,7 @@ TEST(HelperThread, RacesCallsForksClosesCancellationsAndSignals) {
     run_ranks(
         {.job = {.may_warn = {"a forked child"}}, .options = {.hints = thread_safe, .wait = FI_WAIT_UNSPEC}},
         [seed](Rank& r) {
-          uint64_t word = 0;
+          Value<uint64_t> word;
           Bytes memory(rendezvous_bytes);
           const Region counted(r.domain, bytes_in(word));
           const Region region(r.domain, memory);
@@ -435,7 +435,7 @@ TEST(HelperThread, RacesCallsForksClosesCancellationsAndSignals) {
           if (r.rank == 0) r.hear(1);
           adds = r.exchange(adds)[0];
           r.poll();
-          EXPECT_EQ(word, r.rank == 1 ? adds : 0) << "seed " << seed;
+          EXPECT_EQ(word.get(), r.rank == 1 ? adds : 0) << "seed " << seed;
         });
   }
 }

@@ -31,10 +31,12 @@ void run_ordered(uint64_t order, const std::function<void(Rank&, Bytes&, Target)
 // Every operation is posted at once, and each read must see what a copy that runs them in turn sees.
 void expect_sequential(Rank& r, Target at, bool with_atomics) {
   struct Step {
-    Bytes bytes, expected;
+    Bytes bytes;
+    std::vector<uint8_t> expected;
   };
   std::deque<Step> steps;
-  Bytes model(window_bytes);
+  std::vector<uint8_t> model(window_bytes);
+  const Value<uint8_t> one(1);
   auto random = seeded(3);
   for (int count = 0; count < scaled(300, 50); ++count) {
     const size_t length = std::array<size_t, 4>{8, 2000, 20'000, window_bytes}[random() % 4];
@@ -43,16 +45,15 @@ void expect_sequential(Rank& r, Target at, bool with_atomics) {
     const uint64_t kind = random() % (with_atomics ? 3 : 2);
     Step& step = steps.emplace_back(Step{pattern(kind == 2 ? 1 : length, count), {}});
     if (kind == 0) {
-      std::ranges::copy(step.bytes, last.begin());
+      std::ranges::copy(step.bytes.on_host(), last.begin());
       r.start_write(1, step.bytes, place);
     } else if (kind == 1) {
       step.expected.assign(last.begin(), last.end());
       r.start_read(1, step.bytes, place);
     } else {
-      static constexpr uint8_t one = 1;
       step.expected = {model.back()++};
       r.post([&] {
-        return fi_fetch_atomic(r.ep, &one, 1, nullptr, step.bytes.data(), nullptr, 1,
+        return fi_fetch_atomic(r.ep, one.data(), 1, nullptr, step.bytes.data(), nullptr, 1,
                                at.address + window_bytes - 1, at.key, FI_UINT8, FI_SUM, &step);
       });
     }

@@ -76,9 +76,7 @@ class Window {
     if (r_.rank == 0) {
       Pieces out(pattern(size, size), contiguous(form) ? 1 : 4);
       r_.post([&] { return write_in_form(r_.ep, form, out, size, r_.other, target_ + margin); });
-      for (const iovec& piece : out.iov) {
-        if (injects(form)) std::fill_n(static_cast<uint8_t*>(piece.iov_base), piece.iov_len, 0xff);
-      }
+      if (injects(form)) out.spoil();
       if (form < Form::inject) {
         EXPECT_EQ(r_.complete(&out).flags & (FI_RMA | FI_WRITE | FI_READ), FI_RMA | FI_WRITE);
       }
@@ -232,12 +230,12 @@ TEST(Rma, AFenceHoldsItsOperationAndThoseBehindIt) {
     const Region region(r.domain, window);
     const Target target = r.exchange(region.target)[1];
     for (uint64_t round = 0; r.rank == 0 && round < scaled(40U, 4U); ++round) {
-      Bytes expected = pattern(mib, round);
-      const Bytes out = expected;
+      const Bytes out = pattern(mib, round);
+      std::vector<uint8_t> expected = out.on_host();
       Bytes in(mib);
-      uint8_t one = 1;
+      Value<uint8_t> one(1);
       const Target last = target + (mib - 1);
-      const fi_ioc operand{&one, 1};
+      const fi_ioc operand{one.data(), 1};
       const fi_rma_ioc word{last.address, 1, last.key};
       const fi_msg_atomic add{&operand, nullptr, 1, 1, &word, 1, FI_UINT8, FI_SUM, &one, 0};
       const iovec room{in.data(), mib};
@@ -247,10 +245,10 @@ TEST(Rma, AFenceHoldsItsOperationAndThoseBehindIt) {
           [&] { return fi_write(r.ep, out.data(), mib, nullptr, 1, target.address, target.key, nullptr); });
       r.post([&] { return fi_atomicmsg(r.ep, &add, FI_COMPLETION | FI_FENCE); });
       r.post([&] { return fi_readmsg(r.ep, &read, FI_COMPLETION | FI_FENCE); });
-      uint8_t behind = 0;
+      Value<uint8_t> behind;
       r.start_read(1, bytes_in(behind), last);
       r.complete_all(4);
-      EXPECT_EQ(behind, ++expected.back());
+      EXPECT_EQ(behind.get(), ++expected.back());
       ASSERT_TRUE(same(in, expected));
     }
     r.barrier();
@@ -290,7 +288,7 @@ void expect_to_stay_sparse(size_t bytes) {
     void* pages =
         mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     ASSERT_NE(pages, MAP_FAILED);
-    const std::span sparse(static_cast<Bytes::value_type*>(pages), bytes);
+    const std::span sparse(static_cast<uint8_t*>(pages), bytes);
     const Region local_only(r.domain, sparse, FI_SEND | FI_RECV);
     const Region region(r.domain, sparse);
     Target last = r.exchange(region.target)[r.other];
@@ -443,24 +441,24 @@ TEST(Keys, NoByteLandsAfterARegionClosesUnderTraffic) {
 
 TEST(Keys, ABadOneAmongGoodOnesFailsAloneOrCancelsThoseBehindIt) {
   run_ranks(bad_keys, [](Rank& r) {
-    std::array<uint64_t, 16> slots{};
+    Array<uint64_t> slots(16);
     const Region region(r.domain, bytes_in(slots));
     const Target target = r.exchange(region.target)[1];
-    std::array<uint64_t, 16> values{};
+    Array<uint64_t> values(16);
     std::array<int, 16> errors{};
     constexpr size_t guilty = 8;
     for (size_t i = 0; r.rank == 0 && i < values.size(); ++i) {
-      values.at(i) = i + 1;
-      r.start_write(1, bytes_in(values.at(i)), target + (i == guilty ? sizeof slots : 8 * i));
+      set_value(values[i], i + 1);
+      r.start_write(1, bytes_in(values[i]), target + (i == guilty ? 8 * slots.size() : 8 * i));
     }
     expect_messages_flow(r, r.other);
-    for (size_t i = 0; r.rank == 0 && i < values.size(); ++i) errors.at(i) = r.result(&values.at(i)).err;
+    for (size_t i = 0; r.rank == 0 && i < values.size(); ++i) errors.at(i) = r.result(&values[i]).err;
     errors = r.exchange(errors)[0];
     for (size_t i = 0; r.rank == 1 && i < slots.size(); ++i) {
       const int error = errors.at(i);
       EXPECT_TRUE(i == guilty ? error == FI_EACCES : error == 0 || (i > guilty && error == FI_ECANCELED))
           << "write " << i << ": " << fi_strerror(error);
-      EXPECT_EQ(slots.at(i), error == 0 ? i + 1 : 0) << i;
+      EXPECT_EQ(value_of(slots[i]), error == 0 ? i + 1 : 0) << i;
     }
   });
 }

@@ -191,7 +191,7 @@ TEST(Scalable, RmaAndAtomicsGoThroughTheNamedContext) {
       EXPECT_EQ(written.source, 0U);
       EXPECT_TRUE(holds(std::span(window).subspan(8), 1));
       pair.receive(0, 8, 9);
-      EXPECT_EQ(window[0], 10);
+      EXPECT_EQ(value_of(window[0]), 10);
       EXPECT_TRUE(s.contexts[0].is_quiet());
       return;
     }
@@ -200,12 +200,13 @@ TEST(Scalable, RmaAndAtomicsGoThroughTheNamedContext) {
     must(fi_writedata(pair.tx.get(), bytes.data(), bytes.size(), nullptr, 7, peer, target.address + 8,
                       target.key, &bytes));
     pair.complete(&bytes);
-    for (uint64_t expected = 0, addend = 5; expected < 10; expected += addend) {
-      uint64_t before = 99;
-      must(fi_fetch_atomic(pair.tx.get(), &addend, 1, nullptr, &before, nullptr, peer, target.address,
-                           target.key, FI_UINT64, FI_SUM, &before));
+    const Value<uint64_t> addend(5);
+    for (uint64_t expected = 0; expected < 10; expected += 5) {
+      Value<uint64_t> before(99);
+      must(fi_fetch_atomic(pair.tx.get(), addend.data(), 1, nullptr, before.data(), nullptr, peer,
+                           target.address, target.key, FI_UINT64, FI_SUM, &before));
       pair.complete(&before);
-      EXPECT_EQ(before, expected);
+      EXPECT_EQ(before.get(), expected);
     }
     wipe(bytes);
     must(fi_read(pair.tx.get(), bytes.data(), bytes.size(), nullptr, peer, target.address + 8, target.key,

@@ -213,7 +213,7 @@ TEST(SharedContexts, ConnectionsFeedOneReceiveContextWhichOutlastsEachOfThem) {
   run_processes({}, [](Process& process) {
     Side side(process);
     const auto context = open_receive_context(side.home);
-    std::array<char, 2> letters{};
+    Array<char> letters(2);
     if (process.rank == 0) {
       side.prepare = [&](fid_ep* ep) { must(fi_ep_bind(ep, &context->fid, 0)); };
       for (char& letter : letters) must(fi_recv(context.get(), &letter, 1, nullptr, 0, &letter));
@@ -231,7 +231,7 @@ TEST(SharedContexts, ConnectionsFeedOneReceiveContextWhichOutlastsEachOfThem) {
       second.ep.reset();
       Process::tell(1);
       EXPECT_EQ(first.complete().op_context, &letters[1]);
-      EXPECT_EQ(letters, (std::array{'a', 'b'}));
+      EXPECT_EQ(letters.on_host(), (std::vector{'a', 'b'}));
     }
     Process::barrier();
   });
@@ -240,12 +240,12 @@ TEST(SharedContexts, ConnectionsFeedOneReceiveContextWhichOutlastsEachOfThem) {
 // As MPICH does with an endpoint for each window.
 TEST(SharedContexts, EndpointsThatOnlyTransmitShareConnectionsAndKeepTheirOwnCounters) {
   run_ranks({.traffic = false}, [](Rank& r) {
-    std::array<uint64_t, 8> words{};
-    const Region region(r.domain, words.data(), sizeof words);
+    Array<uint64_t> words(8);
+    const Region region(r.domain, words.data(), 8 * words.size());
     const Target target = r.exchange(region.target)[1];
     if (r.rank == 1) {
       Process::barrier();
-      EXPECT_EQ(words, (std::array<uint64_t, 8>{1, 2, 3, 4, 5, 6, 7, 8}));
+      EXPECT_EQ(words.on_host(), (std::vector<uint64_t>{1, 2, 3, 4, 5, 6, 7, 8}));
       EXPECT_EQ(r.link_stats().connections, 1U);
       return;
     }
@@ -260,8 +260,9 @@ TEST(SharedContexts, EndpointsThatOnlyTransmitShareConnectionsAndKeepTheirOwnCou
         must(fi_enable(ep));
       }
       for (const Sharer& window : windows) {
-        must(fi_write(window.ep.get(), &value, 8, nullptr, 1, target.address + 8 * (value - 1), target.key,
-                      &value));
+        const Value<uint64_t> out(value);
+        must(fi_write(window.ep.get(), out.data(), 8, nullptr, 1, target.address + 8 * (value - 1),
+                      target.key, &value));
         window.complete();
         ++value;
       }

@@ -79,25 +79,25 @@ TEST(Threads, ShareOneEndpointWithSleepersAndTheProgressThread) {
 TEST(Threads, FourInEachOfFourProcessesAddToOneWordExactly) {
   run_ranks({.job = {.ranks = 4}, .options = {.hints = thread_safe}}, [](Rank& r) {
     const uint64_t adds = scaled(1000, 40);
-    uint64_t word = 0;
+    Value<uint64_t> word;
     const Region region(r.domain, bytes_in(word));
     const Target at = r.exchange(region.target)[0];
     std::atomic<uint64_t> sum_of_fetched{0};
     in_threads(4, [&](int) {
       const Sharer sharer{r.cq};
-      const uint64_t one = 1;
-      std::array<uint64_t, 8> fetched{};
+      const Value<uint64_t> one(1);
+      Array<uint64_t> fetched(8);
       std::array<Pending, 8> pending;
       for (uint64_t done = 0; done < adds; done += pending.size()) {
         for (size_t i = 0; i < pending.size(); ++i) {
           sharer.start([&] {
-            return fi_fetch_atomic(r.ep, &one, 1, nullptr, &fetched.at(i), nullptr, 0, at.address, at.key,
+            return fi_fetch_atomic(r.ep, one.data(), 1, nullptr, &fetched[i], nullptr, 0, at.address, at.key,
                                    FI_UINT64, FI_SUM, &pending.at(i));
           });
         }
         for (size_t i = 0; i < pending.size(); ++i) {
           sharer.finish(pending.at(i));
-          sum_of_fetched += fetched.at(i);
+          sum_of_fetched += value_of(fetched[i]);
         }
       }
     });
@@ -105,7 +105,7 @@ TEST(Threads, FourInEachOfFourProcessesAddToOneWordExactly) {
     for (const uint64_t part : r.exchange(sum_of_fetched.load())) sum += part;
     const uint64_t total = 16 * adds;
     EXPECT_EQ(sum, total * (total - 1) / 2) << "each value must be fetched once";
-    EXPECT_EQ(word, r.rank == 0 ? total : 0);
+    EXPECT_EQ(word.get(), r.rank == 0 ? total : 0);
   });
 }
 

@@ -37,16 +37,23 @@ class Pieces {
     for (size_t i = 0; i < count; ++i) {
       const size_t share = count == 4 && i == 1 ? 0 : whole.size() / (i + 3);
       const size_t length = i + 1 == count ? whole.size() : share;
-      Bytes& piece = pieces_.emplace_back(whole.begin(), whole.begin() + static_cast<ptrdiff_t>(length));
+      Bytes& piece = pieces_.emplace_back(whole.first(length));
       iov.push_back({piece.data(), length});
       whole = whole.subspan(length);
     }
   }
 
-  [[nodiscard]] Bytes joined() const {
-    Bytes whole;
-    for (const Bytes& piece : pieces_) whole.insert(whole.end(), piece.begin(), piece.end());
+  [[nodiscard]] std::vector<uint8_t> joined() const {
+    std::vector<uint8_t> whole;
+    for (const Bytes& piece : pieces_) {
+      const std::vector<uint8_t> part = piece.on_host();
+      whole.insert(whole.end(), part.begin(), part.end());
+    }
     return whole;
+  }
+
+  void spoil() {
+    for (Bytes& piece : pieces_) wipe(piece, 0xff);
   }
 
   std::vector<iovec> iov;
@@ -58,6 +65,16 @@ class Pieces {
 template <class T>
 std::span<uint8_t> bytes_in(T& value) {
   return {reinterpret_cast<uint8_t*>(&value), sizeof value};
+}
+
+template <class T>
+std::span<uint8_t> bytes_in(Value<T>& value) {
+  return bytes_in(*value.data());
+}
+
+template <class T>
+std::span<uint8_t> bytes_in(Array<T>& values) {
+  return {reinterpret_cast<uint8_t*>(values.data()), values.size() * sizeof(T)};
 }
 
 // The same sequence in every rank and every run.

@@ -186,15 +186,15 @@ TEST(Waits, ASleeperServesRmaAndAtomics) {
       return sread_one(r);
     }
     Bytes expected = pattern(mib, 1);
-    const uint8_t one = 1;
+    const Value<uint8_t> one(1);
     EXPECT_EQ(r.write(1, expected, target), 0);
     r.poll_for(quiet_time());
     r.post([&] {
-      return fi_atomic(r.ep, &one, 1, nullptr, 1, target.address, target.key, FI_UINT8, FI_SUM, &r);
+      return fi_atomic(r.ep, one.data(), 1, nullptr, 1, target.address, target.key, FI_UINT8, FI_SUM, &r);
     });
     r.complete(&r);
     EXPECT_EQ(r.read(1, memory, target), 0);
-    ++expected[0];
+    set_value(expected[0], value_of(expected[0]) + 1);
     EXPECT_TRUE(same(memory, expected));
     r.send(1, bytes_in(done));
   });

@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "api/adapter.h"
 #include "api/transfers.h"
-#include "test/gpu/adapter.h"
 #include "test/gpu/driver.h"
 
 #define NEEDS_FAKE_DRIVER() \

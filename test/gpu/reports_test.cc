@@ -159,7 +159,7 @@ void remap_and_send(bool ids_repeat) {
                            : fi_recv(r.ep, start, length, descriptor, 0, &r);
       });
       r.complete(&r);
-      const Bytes all = memory.get();
+      const auto all = memory.get();
       const bool stale = ids_repeat && seed == 2 && r.rank == 1;
       EXPECT_EQ(static_cast<bool>(holds(std::span(all).subspan(chunk - 100, length), seed)), !stale);
       memory.remap(1);

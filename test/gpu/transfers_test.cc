@@ -25,8 +25,8 @@ std::vector<size_t> sizes() {
 
 // The pattern's first bytes, and zeros after them.
 Bytes start_of(uint64_t seed, size_t bytes, size_t size) {
-  Bytes expected = pattern(bytes, seed);
-  expected.resize(size);
+  Bytes expected(size);
+  fill(std::span(expected).first(std::min(bytes, size)), seed);
   return expected;
 }
 
@@ -90,7 +90,7 @@ TEST_P(GpuTransfers, AtomicsFetchCompareAndAdd) {
       std::vector<uint64_t> all(count);
       for (size_t index = 0; index < count; ++index) all[index] = first + index * step;
       const auto* bytes = reinterpret_cast<const uint8_t*>(all.data());
-      return Bytes(bytes, bytes + count * 8);
+      return Bytes(std::span(bytes, count * 8));
     };
     for (const auto& [near, far] : mixes()) {
       SCOPED_TRACE(testing::Message() << name_of(near) << " and " << name_of(far));
@@ -245,7 +245,7 @@ TEST(GpuCalls, BarePointersMayBeInjectedAndFillMultiReceiveBuffers) {
       const fi_msg message{&room, nullptr, 1, 0, &r, 0};
       r.post([&] { return fi_recvmsg(r.ep, &message, FI_MULTI_RECV | FI_COMPLETION); });
       r.complete_all(3);
-      const Bytes all = buffer.get();
+      const auto all = buffer.get();
       for (uint64_t seed = 0; seed < 3; ++seed)
         EXPECT_TRUE(holds(std::span(all).subspan(seed * 1000, 1000), seed));
     }

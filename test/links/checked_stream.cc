@@ -34,9 +34,9 @@ CheckedStream::CheckedStream(Endpoint& endpoint, int peer_rank)
   Process::tell(peer_rank, region_.target);
   peer_ = endpoint.insert(Process::hear<Name>(peer_rank));
   target_ = Process::hear<Target>(peer_rank);
-  for (Slot& slot : receives_) slot.buffer.resize(longest_message);
-  read_.buffer.resize(window_->bytes.size());
-  fetch_.buffer.resize(sizeof(uint64_t));
+  for (Slot& slot : receives_) slot.buffer = Bytes(longest_message);
+  read_.buffer = Bytes(window_->bytes.size());
+  fetch_.buffer = Bytes(sizeof(uint64_t));
 }
 
 std::span<const uint8_t> CheckedStream::message(uint64_t number) const {

@@ -16,7 +16,7 @@ namespace pinion::test {
 
 class Process;
 
-enum class NoteKind : int { failure, skip, operations, gather, relay, signal };
+enum class NoteKind : int { failure, skip, operations, device_buffers, gather, relay, signal };
 
 struct Note {
   NoteKind kind;
@@ -62,5 +62,6 @@ struct Seat {
 
 [[noreturn]] void run_child(const Seat& seat, const std::function<void(Process&)>& body);
 void count_operations(uint64_t count);
+void note_device_buffers(bool met_by_provider);
 
 }  // namespace pinion::test

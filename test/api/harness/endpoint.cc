@@ -65,8 +65,7 @@ void* context_of(std::span<const uint8_t> bytes) { return const_cast<uint8_t*>(b
 Owned<fi_info> make_hints(const Options& options) {
   Owned<fi_info> hints(fi_allocinfo());
   hints->caps = options.caps;
-  // The fake CUDA driver then calls every buffer device memory: see test/gpu/run.
-  if (std::getenv("FAKE_CUDA_HEAP") != nullptr) hints->caps |= FI_HMEM;
+  if (buffers_on_device()) hints->caps |= FI_HMEM;
   hints->ep_attr->type = FI_EP_RDM;
   hints->domain_attr->mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
   hints->domain_attr->threading = FI_THREAD_DOMAIN;

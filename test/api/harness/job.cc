@@ -93,6 +93,9 @@ class Parent {
       if (state_->skipped || state_->failed || std::ranges::any_of(outcome_.warnings, has_text)) continue;
       outcome_.failures.push_back({__FILE__, __LINE__, "no rank warned of \"" + text + "\""});
     }
+    if (wants_device_buffers_ && !met_device_buffers_ && !state_->skipped && !state_->failed)
+      outcome_.failures.push_back(
+          {__FILE__, __LINE__, "the provider met no device buffer; see test/gpu/api-tests"});
     return outcome_;
   }
 
@@ -162,6 +165,9 @@ class Parent {
         break;
       case NoteKind::operations:
         outcome_.operations += std::stoull(note.text);
+        break;
+      case NoteKind::device_buffers:
+        (note.number != 0 ? met_device_buffers_ : wants_device_buffers_) = true;
         break;
       case NoteKind::gather:
         children_[rank].gathered = note.text;
@@ -250,6 +256,8 @@ class Parent {
   std::vector<Child> children_;
   JobState* state_;
   Outcome outcome_;
+  bool wants_device_buffers_ = false;
+  bool met_device_buffers_ = false;
 };
 
 }  // namespace

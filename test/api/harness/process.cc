@@ -102,6 +102,7 @@ void run_child(const Seat& own_seat, const std::function<void(Process&)>& body) 
   start_jitter(seat.rank);
   const Forwarder forwarder;
   try {
+    choose_buffers();
     Process process(seat.rank, seat.size);
     body(process);
   } catch (const std::exception& error) {
@@ -113,6 +114,10 @@ void run_child(const Seat& own_seat, const std::function<void(Process&)>& body) 
 
 void count_operations(uint64_t count) {
   write_note(seat.socket, {NoteKind::operations, 0, 0, std::to_string(count)});
+}
+
+void note_device_buffers(bool met_by_provider) {
+  write_note(seat.socket, {NoteKind::device_buffers, 0, met_by_provider ? 1 : 0});
 }
 
 void abandon(const std::string& reason, Where where) {

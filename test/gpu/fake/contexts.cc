@@ -128,12 +128,6 @@ void check_not_being_copied(Pointer address, size_t bytes) {
   }
 }
 
-[[gnu::constructor]] static void start_if_asked() {
-  if (std::getenv("FAKE_CUDA_HEAP") == nullptr) return;
-  state().claims_heap = state().initialised = true;
-  activate(0);
-}
-
 Result cuInit(unsigned /*flags*/) {
   const Call call;
   state().initialised = true;
@@ -170,7 +164,7 @@ Result cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
 
 Result cuDeviceTotalMem_v2(size_t* bytes, int /*device*/) {
   const Call call;
-  *bytes = fake_cuda::capacity_bytes;
+  *bytes = fake_cuda.capacity_bytes;
   return success;
 }
 

@@ -1,5 +1,5 @@
 // What tests can ask of the fake driver beyond the driver's own calls. The library exports one of these,
-// under the name fake_cuda. FAKE_CUDA_HEAP=1 makes it start by itself and call all host memory managed.
+// under the name fake_cuda.
 #pragma once
 
 #include <atomic>
@@ -8,9 +8,8 @@
 
 namespace pinion::fake_cuda {
 
-inline constexpr size_t capacity_bytes = size_t{64} << 20;  // of each of its two GPUs
-
 struct Controls {
+  std::atomic<size_t> capacity_bytes{size_t{64} << 20};  // of each of its two GPUs
   std::atomic<uint64_t> calls{0};
   std::atomic<uint64_t> contexts_created{0};
   std::atomic<uint64_t> dead_context_uses{0};  // undefined, unless the context is a primary one

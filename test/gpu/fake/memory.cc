@@ -16,7 +16,7 @@ namespace {
 
 using Kind = Mapping::Kind;
 
-constexpr size_t arena_bytes = size_t{1} << 30;
+constexpr size_t arena_bytes = size_t{8} << 30;
 constexpr size_t page = 4096;
 constexpr auto already_mapped = static_cast<Result>(208);
 
@@ -30,9 +30,9 @@ struct Exported {
 size_t rounded(size_t bytes, size_t step) { return (bytes + step - 1) / step * step; }
 
 Pointer arena() {
-  static const Pointer start = rounded(pointer_to(mmap(nullptr, 2 * arena_bytes, PROT_NONE,
+  static const Pointer start = rounded(pointer_to(mmap(nullptr, arena_bytes + virtual_chunk_bytes, PROT_NONE,
                                                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)),
-                                       arena_bytes);
+                                       virtual_chunk_bytes);
   return start;
 }
 
@@ -61,7 +61,7 @@ size_t used_bytes(int device) {
 
 std::shared_ptr<Physical> make_physical(size_t bytes, int device) {
   bytes = rounded(bytes, page);
-  if (used_bytes(device) + bytes > fake_cuda::capacity_bytes) return nullptr;
+  if (used_bytes(device) + bytes > fake_cuda.capacity_bytes) return nullptr;
   const int fd = memfd_create("fake-gpu", MFD_CLOEXEC);
   if (ftruncate(fd, static_cast<off_t>(bytes)) != 0) misuse("no file for device memory");
   auto physical = state().physicals.emplace_back(std::make_shared<Physical>(fd, bytes));
@@ -203,8 +203,7 @@ Result cuPointerGetAttributes(unsigned count, PointerAttribute* names, void** va
   const Call call;
   if (!state().initialised) return not_initialized;
   const auto* found = mapping_at(address);
-  const Mapping heap{Kind::managed, 0, nullptr, &state().contexts[0], 1, true};
-  const Mapping* mapping = found != nullptr ? &found->second : state().claims_heap ? &heap : nullptr;
+  const Mapping* mapping = found != nullptr ? &found->second : nullptr;
   const Mapping& shown = mapping != nullptr ? *mapping : Mapping{};
   for (unsigned index = 0; index < count; ++index) {
     const auto give = [&](auto value) { std::memcpy(values[index], &value, sizeof value); };
@@ -244,7 +243,7 @@ Result cuMemGetAddressRange_v2(Pointer* base, size_t* bytes, Pointer address) {
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
   const Call call;
-  *total = fake_cuda::capacity_bytes;
+  *total = fake_cuda.capacity_bytes;
   *free = *total - used_bytes(Call::context().device);
   return success;
 }

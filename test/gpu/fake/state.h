@@ -77,7 +77,6 @@ struct OpaqueContext {
 struct State {
   std::recursive_mutex mutex;
   bool initialised = false;
-  bool claims_heap = false;
   uint64_t last_id = 0;
   std::array<OpaqueContext, 2> contexts;
   std::list<OpaqueStream> streams;

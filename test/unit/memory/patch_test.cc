@@ -52,7 +52,7 @@ TEST_F(Patches, EveryMemoryCallReachesTheHookWithItsArguments) {
     EXPECT_EQ(errno, EINVAL);
     EXPECT_EQ(diverted_by([] { syscall(SYS_process_madvise, -1, 0L, 0L, 0L, 0L); }), SYS_process_madvise);
     // The allocator calls no public function.
-    EXPECT_EQ(diverted_by([] { Bytes().reserve(64 * mib); }), SYS_munmap);
+    EXPECT_EQ(diverted_by([] { std::vector<uint8_t>().reserve(64 * mib); }), SYS_munmap);
     EXPECT_EQ(diverted_by([] { EXPECT_EQ(syscall(SYS_getpid), getpid()); }), 0);
   });
 }
