@@ -281,6 +281,24 @@ TEST(Messages, KeepTheirOrderAcrossSizesAndInjects) {
   });
 }
 
+// On any machine, the local link tries its route through memory within 128 large packets.
+TEST(Messages, InPiecesArriveWholeByEitherRoute) {
+  run_ranks([](Rank& r) {
+    for (size_t i = 0; i < scaled<size_t>(300, 4); ++i) {
+      const size_t size = 6200 + 5 * i;
+      if (r.rank == 0) {
+        const Pieces out(pattern(size, i), 4);
+        r.post([&] { return fi_tsendv(r.ep, out.iov.data(), nullptr, out.iov.size(), 1, 0, &r); });
+        r.complete(&r);
+      } else {
+        Bytes in(size);
+        r.receive(0, in);
+        ASSERT_TRUE(holds(in, i)) << size;
+      }
+    }
+  });
+}
+
 TEST(Messages, ALongStreamLosesNothingThoughTheQueueIsSmall) {
   run_ranks({.options = {.cq_size = 4}}, [](Rank& r) {
     Array<uint64_t> numbers(scaled(50'000, 3000));
