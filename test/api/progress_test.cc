@@ -196,6 +196,32 @@ TEST(QueuedInjects, AreRefusedAtTheBoundAndNoneIsLost) {
   });
 }
 
+TEST(QueuedInjects, OfAccessesAreNotOvertakenByAMessage) {
+  run_ranks({.job = {.rank_settings = {{1, without_helper().settings}}}}, [](Rank& r) {
+    const uint64_t count = scaled(2000, 600);
+    Value<uint64_t> sum;
+    Bytes byte(1);
+    const Region region(r.domain, bytes_in(sum));
+    const Target at = r.exchange(region.target)[1];
+    r.connect_all();
+    r.barrier(Progress::no);
+    if (r.rank == 0) {
+      const Value<uint64_t> one(1);
+      for (uint64_t i = 0; i < count; ++i)
+        ASSERT_EQ(fi_inject_atomic(r.ep, one.data(), 1, 1, at.address, at.key, FI_UINT64, FI_SUM), 0);
+      r.start_send(1, byte);
+    }
+    r.barrier(Progress::no);
+    if (r.rank == 0) {
+      r.complete_all(1);
+    } else {
+      r.receive(0, byte);
+      EXPECT_EQ(sum.get(), count);
+    }
+    r.barrier();
+  });
+}
+
 TEST(QueuedInjects, LeaveBeforeTheirEndpointClosesOrItsProcessExits) {
   run_ranks({.job = {.ranks = 1}}, [](Rank& r) {
     constexpr uint64_t count = 1000;

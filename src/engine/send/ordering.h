@@ -50,8 +50,10 @@ class Ordering {
     return (access.peer->initiator->under_way & passed) != 0;
   }
 
-  // The same for a message.
+  // The same for a message. Whatever was asked for, it does not leave ahead of an injected access that is
+  // still queued: the program has no completion to wait for, and takes that one to be on its way.
   [[nodiscard]] bool message_would_pass(const Peer& peer) const noexcept {
+    if (peer.transmits->queued_inject_bytes != 0 && !peer.initiator->queue.empty()) return true;
     const unsigned earlier = follows(FI_ORDER_SAR, FI_ORDER_SAW);
     if (earlier == 0) return false;
     const bool in_flight = peer.initiator->unanswered != 0 || peer.initiator->pieces != 0;

@@ -57,7 +57,7 @@ Transmit* Transmits::accept(Peer& peer, const AtomicOperation& operation) noexce
 
 Transmit* Transmits::keep(Transmit& transmit) noexcept {
   const uint64_t flags = transmit.flags;
-  if (has_cancelled_ || ordering_.is_wanted()) [[unlikely]]
+  if (has_cancelled_ || ordering_.is_wanted() || queued_inject_bytes_ != 0) [[unlikely]]
     keep_unusual(transmit);
   // An unattended request usually leaves during its call, unless it must wait for its match.
   const bool may_wait = !is_unattended(flags) || (flags & FI_MATCH_COMPLETE) != 0;
