@@ -19,12 +19,11 @@ std::optional<uint64_t> helper_sleeps() {
   std::optional<uint64_t> sleeps;
   for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
     std::ifstream status(task.path() / "status");
-    bool is_helper = false;
-    for (std::string word; status >> word;) {
-      is_helper |= word == "pinion-progress";
-      uint64_t count = 0;
-      if (is_helper && word == "voluntary_ctxt_switches:" && status >> count)
-        sleeps = sleeps.value_or(0) + count;
+    constexpr std::string_view label = "voluntary_ctxt_switches:";
+    std::string line;
+    if (!std::getline(status, line) || !line.ends_with("pinion-progress")) continue;
+    while (std::getline(status, line)) {
+      if (line.starts_with(label)) sleeps = sleeps.value_or(0) + std::stoull(line.substr(label.size()));
     }
   }
   return sleeps;
@@ -143,20 +142,28 @@ TEST(HelperThread, SleepsThroughAPingPong) {
     Bytes in(8);
     // A stretch in which the machine held a rank up for long says nothing, and is tried again.
     for (bool undisturbed = false; !undisturbed;) {
-      r.poll_for(150ms);
+      // Every pause counts, also while the helper settles and while /proc is read.
+      Clock::duration longest{};
+      auto last_lap = Clock::now();
+      const auto lap = [&] {
+        const auto began = std::exchange(last_lap, Clock::now());
+        r.poll();
+        longest = std::max(longest, Clock::now() - began);
+      };
+      for (const auto settled = last_lap + 150ms; last_lap < settled;) lap();
       const auto before = helper_sleeps();
       ASSERT_TRUE(before);
-      Clock::duration longest{};
-      const auto start = Clock::now();
+      lap();
+      const auto start = last_lap;
       for (uint8_t more = 1; more != 0; more = in[0]) {
-        const auto round_start = Clock::now();
         if (r.rank == 1) r.receive(0, in);
-        if (r.rank == 0) in[0] = round_start - start < 350ms ? 1 : 0;
+        if (r.rank == 0) in[0] = last_lap - start < 350ms ? 1 : 0;
         r.post([&] { return fi_tinject(r.ep, in.data(), in.size(), r.other, 0); });
         if (r.rank == 0) r.receive(1, in);
-        longest = std::max(longest, Clock::now() - round_start);
+        lap();
       }
       const auto after = helper_sleeps();
+      lap();
       const auto all = r.exchange(longest);
       undisturbed = std::max(all[0], all[1]) < 80ms;
       EXPECT_TRUE(!undisturbed || after == before) << "the helper woke";
