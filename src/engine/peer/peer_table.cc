@@ -85,7 +85,8 @@ Peer* PeerTable::resolve_context(fi_addr_t address, int& error) noexcept {
   }
   // Without memory, it is merely looked up again next time.
   std::vector<Peer*>& by_index = later_contexts_[context - 1]->by_index;
-  if (index < by_index.size() || try_allocating([&] { by_index.resize(index + 1); })) by_index[index] = peer;
+  const size_t needed = index + 1;
+  if (needed <= by_index.size() || try_allocating([&] { by_index.resize(needed); })) by_index[index] = peer;
   return peer;
 }
 
