@@ -150,18 +150,22 @@ TEST(HelperThread, SleepsThroughAPingPong) {
         r.poll();
         longest = std::max(longest, Clock::now() - began);
       };
-      for (const auto settled = last_lap + 150ms; last_lap < settled;) lap();
+      const auto bounce_for = [&](Clock::duration length) {
+        lap();
+        const auto start = last_lap;
+        for (uint8_t more = 1; more != 0; more = in[0]) {
+          if (r.rank == 1) r.receive(0, in);
+          if (r.rank == 0) in[0] = last_lap - start < length ? 1 : 0;
+          r.post([&] { return fi_tinject(r.ep, in.data(), in.size(), r.other, 0); });
+          if (r.rank == 0) r.receive(1, in);
+          lap();
+        }
+      };
+      // With traffic: a helper that has slept on an adapter's queue leaves it armed for one more completion.
+      bounce_for(150ms);
       const auto before = helper_sleeps();
       ASSERT_TRUE(before);
-      lap();
-      const auto start = last_lap;
-      for (uint8_t more = 1; more != 0; more = in[0]) {
-        if (r.rank == 1) r.receive(0, in);
-        if (r.rank == 0) in[0] = last_lap - start < 350ms ? 1 : 0;
-        r.post([&] { return fi_tinject(r.ep, in.data(), in.size(), r.other, 0); });
-        if (r.rank == 0) r.receive(1, in);
-        lap();
-      }
+      bounce_for(350ms);
       const auto after = helper_sleeps();
       lap();
       const auto all = r.exchange(longest);
