@@ -141,11 +141,7 @@ void LocalLink::on_doorbell(size_t slot) noexcept {
 
 bool LocalLink::serve_busy() noexcept {
   bool happened = false;
-  decltype(endpoint_->busy) due;
-  due.swap(endpoint_->busy);
-  while (!due.empty()) {
-    LocalChannel& channel = due.front();
-    due.pop_front();
+  endpoint_->busy.drain([&](LocalChannel& channel) {
     if (channel.is_closing()) {
       finish(channel);
       happened = true;
@@ -153,7 +149,7 @@ bool LocalLink::serve_busy() noexcept {
       happened |= channel.report();
       if (channel.polling.mode == Mode::doorbell) happened |= channel.poll_peer();
     }
-  }
+  });
   return happened;
 }
 
